@@ -1,0 +1,8 @@
+"""Entry point of ``python -m rdma_transport.softroce``."""
+
+import sys
+
+from . import main
+
+if __name__ == "__main__":
+    sys.exit(main())
