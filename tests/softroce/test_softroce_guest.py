@@ -1,0 +1,133 @@
+"""Real guests. Booting is slow, so the tests share one run of one guest and one of two."""
+
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+pytestmark = pytest.mark.guest
+
+AWKWARD_ARGUMENTS = ["two words", "it's", '"$HOME"', "", "line\nbreak", "--hosts", "é\\"]
+EVERY_BYTE = bytes(range(256)) * 4096
+
+PROBE = """
+import json, os, subprocess, sys
+
+def can_write(folder):
+    try:
+        open(os.path.join(folder, sys.argv[1]), "x").close()
+    except OSError:
+        return False
+    return True
+
+def succeeds(command):
+    return subprocess.run(command, shell=True, capture_output=True).returncode == 0
+
+facts = {
+    "arguments": sys.argv[2:],
+    "folder": os.getcwd(),
+    "environment": dict(os.environ),
+    "port": open("/sys/class/infiniband/rxe0/ports/1/state").read(),
+    "writable": [can_write(each) for each in ("/tmp", os.environ["TMPDIR"], "/dev/shm", "/etc")],
+    "network": [
+        succeeds("tc qdisc add dev eth0 root netem loss 2%"),
+        succeeds("ip link add veth0 type veth peer name veth1"),
+        succeeds("ip link add dummy0 type dummy"),
+    ],
+}
+with open(os.path.join(os.environ["SOFTROCE_OUT"], "facts.json"), "w") as file:
+    json.dump(facts, file)
+subprocess.Popen(["sleep", "3600"])
+sys.stdout.buffer.write(bytes(range(256)) * 4096)
+sys.stderr.write("a complaint")
+sys.exit(42)
+"""
+
+# Guest 0's command ends at once, and its server has to outlive it.
+PING_PONG = """
+echo "$SOFTROCE_HOSTS $SOFTROCE_ADDRESSES $(cat /sys/class/net/eth0/mtu)"
+if [ "$SOFTROCE_HOST" = 0 ]; then
+    ibv_rc_pingpong -d rxe0 -g 1 -n 20 -e &
+    until ss -ltn | grep -q :18515; do sleep 0.1; done
+    touch "$SOFTROCE_OUT/listening"
+else
+    until [ -e "$SOFTROCE_OUT/listening" ]; do sleep 0.1; done
+    sleep 1
+    ibv_rc_pingpong -d rxe0 -g 1 -n 20 -e "${SOFTROCE_ADDRESSES%,*}"
+fi
+"""
+
+
+def softroce(*arguments, **keywords):
+    command = [sys.executable, "-m", "rdma_transport.softroce", "--timeout", "600", *arguments]
+    return subprocess.run(command, capture_output=True, check=False, **keywords)
+
+
+@pytest.fixture(scope="module")
+def single(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a folder, with a comma")
+    (folder / "probe.py").write_text(PROBE)
+    marker = f"softroce-marker-{os.getpid()}"
+    variables = {"RDMA_SETTING": "a 'b'", "UNRELATED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    result = softroce(
+        *("--guest", "--out", "out", "--env", "GIVEN=$x y"),
+        *("--", sys.executable, "probe.py", marker, *AWKWARD_ARGUMENTS),
+        cwd=folder,
+        env=os.environ | variables,
+    )
+    assert (folder / "out/facts.json").exists(), result.stderr.decode()
+    facts = json.loads((folder / "out/facts.json").read_text())
+    return SimpleNamespace(result=result, started_in=folder, marker=marker, **facts)
+
+
+@pytest.fixture(scope="module")
+def double():
+    result = softroce("--hosts", "2", "--mtu", "1500,4200", "--", "sh", "-c", PING_PONG, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.splitlines()
+
+
+def test_the_device_is_active(single):
+    assert single.port == "4: ACTIVE\n"
+
+
+def test_the_status_is_the_commands_despite_a_lingering_child(single):
+    assert single.result.returncode == 42
+
+
+def test_output_arrives_whole_and_on_its_own_stream(single):
+    assert single.result.stdout == EVERY_BYTE
+    assert single.result.stderr.splitlines()[-1] == b"a complaint"
+
+
+def test_arguments_and_folder_survive(single):
+    assert single.arguments == AWKWARD_ARGUMENTS
+    assert single.folder == str(single.started_in)
+
+
+def test_only_chosen_variables_are_passed(single):
+    expected = {"RDMA_SETTING": "a 'b'", "GIVEN": "$x y", "SOFTROCE_HOST": "0", "UNRELATED": None}
+    assert {name: single.environment.get(name) for name in expected} == expected
+    assert single.environment["PATH"].startswith(os.environ["PATH"])
+
+
+def test_only_private_space_is_writable(single):
+    assert single.writable == [True, True, True, False]
+    assert not os.path.exists(f"/tmp/{single.marker}")
+    assert not os.path.exists(f"/dev/shm/{single.marker}")
+
+
+def test_the_network_can_be_shaped(single):
+    assert single.network == [True, True, True]
+
+
+def test_each_guest_knows_the_layout(double):
+    assert "[0] 2 192.0.2.1,192.0.2.2 1500" in double
+    assert "[1] 2 192.0.2.1,192.0.2.2 4200" in double
+
+
+def test_verbs_cross_the_cable_after_one_command_has_ended(double):
+    assert any(line.startswith("[1] 20 iters in") for line in double)
