@@ -1,8 +1,6 @@
 """Start QEMU for one guest."""
 
-import ctypes
 import os
-import signal
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -13,7 +11,6 @@ from . import _programs
 from ._machine import Machine
 from ._options import Options
 
-_PR_SET_PDEATHSIG = 1
 _MOST_DEFAULT_CPUS = 4
 # A crash must end QEMU, not hang it. The rest drops hardening and self-tests that cost time.
 _KERNEL_ARGUMENTS = (
@@ -42,6 +39,7 @@ def start(
 ) -> subprocess.Popen[bytes]:
     """Boot guest `index`. QEMU gets its own copies of the sockets."""
     arguments = [
+        *_die_with_parent(),
         _programs.require(setup.machine.qemu),
         *("-nodefaults", "-no-user-config", "-no-reboot"),
         *("-display", "none", "-serial", "stdio"),
@@ -54,7 +52,6 @@ def start(
         *_port_arguments(ports),
         *_network_arguments(index, cable),
     ]
-    prctl = ctypes.CDLL(None).prctl
     return subprocess.Popen(
         arguments,
         stdin=subprocess.DEVNULL,
@@ -63,9 +60,13 @@ def start(
         pass_fds=[end.fileno() for end in (*ports, cable) if end is not None],
         # Ctrl-C should reach only this process, or it would look like a guest's death.
         start_new_session=True,
-        # No clean-up runs after SIGKILL, so the kernel has to end QEMU then.
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)),
     )
+
+
+def _die_with_parent() -> list[str]:
+    # No clean-up runs after SIGKILL, so the kernel has to end QEMU then.
+    setpriv = _programs.find("setpriv")
+    return [setpriv, "--pdeathsig", "KILL"] if setpriv else []
 
 
 def _processor_arguments(setup: Setup) -> list[str]:
