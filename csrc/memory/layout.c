@@ -1,0 +1,202 @@
+#include "memory/layout.h"
+
+#include <stdlib.h>
+
+#include "util/bytes.h"
+
+/* Merges the axes that are adjacent in memory, so that copies are as long as can be. */
+static void fold_axes(rt_piece *piece, const rt_part *part)
+{
+    piece->run = part->strides && piece->size ? rt_dtype_size(part->dtype) : piece->size;
+    piece->axis_count = 0;
+    if (piece->run == piece->size)
+        return;
+    for (unsigned index = part->dimensions; index-- > 0;) {
+        rt_axis axis = {part->shape[index], part->strides[index]};
+        rt_axis *inner = piece->axis_count ? &piece->axes[piece->axis_count - 1] : NULL;
+        if (axis.extent == 1)
+            continue;
+        if (!inner && axis.stride == (int64_t)piece->run)
+            piece->run *= (uint64_t)axis.extent;
+        else if (inner && axis.stride == inner->stride * inner->extent)
+            inner->extent *= axis.extent;
+        else
+            piece->axes[piece->axis_count++] = axis;
+    }
+}
+
+static rt_piece piece_of(const rt_reader *reader, const rt_part *part, rt_axis *axes)
+{
+    rt_piece piece = {
+        .data = part->data, .offset = reader->offset, .size = reader->size, .axes = axes};
+    fold_axes(&piece, part);
+    return piece;
+}
+
+bool rt_layout_init(rt_layout *layout, const rt_tensor *tensor, rt_bytes description)
+{
+    rt_reader reader;
+    rt_reader_open(&reader, description);
+    *layout = (rt_layout){0};
+    if (tensor->count == 0)
+        return true;
+    if (tensor->count == 1) {
+        rt_axis axes[RT_MAX_DIMENSIONS];
+        rt_reader_next(&reader);
+        rt_piece only = piece_of(&reader, tensor->parts, axes);
+        *layout = rt_layout_flat(only.data, only.size);
+        if (only.axis_count == 0)
+            return true;
+        rt_reader_open(&reader, description);
+    }
+
+    size_t axis_count = 0;
+    for (size_t index = 0; index < tensor->count; index++)
+        axis_count += tensor->parts[index].strides ? tensor->parts[index].dimensions : 0;
+    layout->pieces = malloc(tensor->count * sizeof(rt_piece) + axis_count * sizeof(rt_axis));
+    if (!layout->pieces)
+        return false;
+    rt_axis *axes = (rt_axis *)(layout->pieces + tensor->count);
+    while (rt_reader_next(&reader)) {
+        rt_piece piece = piece_of(&reader, &tensor->parts[reader.position], axes);
+        axes += piece.axis_count;
+        layout->pieces[layout->count++] = piece;
+        layout->size = piece.offset + piece.size;
+    }
+    return true;
+}
+
+void rt_layout_free(rt_layout *layout)
+{
+    free(layout->pieces);
+    *layout = (rt_layout){0};
+}
+
+/* The last piece that starts at or before `offset`. */
+static const rt_piece *piece_at(const rt_layout *layout, uint64_t offset)
+{
+    size_t low = 0;
+    size_t high = layout->count;
+    while (high - low > 1) {
+        size_t middle = low + (high - low) / 2;
+        if (layout->pieces[middle].offset <= offset)
+            low = middle;
+        else
+            high = middle;
+    }
+    return &layout->pieces[low];
+}
+
+static char *address_of_run(const rt_piece *piece, uint64_t run_index)
+{
+    char *address = piece->data;
+    for (unsigned index = 0; index < piece->axis_count; index++) {
+        const rt_axis *axis = &piece->axes[index];
+        address += (int64_t)(run_index % (uint64_t)axis->extent) * axis->stride;
+        run_index /= (uint64_t)axis->extent;
+    }
+    return address;
+}
+
+static inline void copy_each(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                             size_t run, uint64_t count)
+{
+    for (int64_t index = 0; index < (int64_t)count; index++)
+        memcpy(to + index * to_stride, from + index * from_stride, run);
+}
+
+/* A constant length turns memcpy into a single move. */
+static void copy_runs(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                      size_t run, uint64_t count)
+{
+    if (run == 1)
+        copy_each(to, to_stride, from, from_stride, 1, count);
+    else if (run == 2)
+        copy_each(to, to_stride, from, from_stride, 2, count);
+    else if (run == 4)
+        copy_each(to, to_stride, from, from_stride, 4, count);
+    else if (run == 8)
+        copy_each(to, to_stride, from, from_stride, 8, count);
+    else
+        copy_each(to, to_stride, from, from_stride, run, count);
+}
+
+static void copy_piece(const rt_piece *piece, uint64_t offset, char *packed, size_t length,
+                       bool reading)
+{
+    while (length) {
+        uint64_t run_index = offset / piece->run;
+        uint64_t within = offset % piece->run;
+        char *address = address_of_run(piece, run_index) + within;
+        uint64_t run = rt_min(piece->run - within, length);
+        uint64_t count = 1;
+        int64_t stride = 0;
+        if (run == piece->run && piece->axis_count) {
+            uint64_t extent = (uint64_t)piece->axes[0].extent;
+            count = rt_min(extent - run_index % extent, length / run);
+            stride = piece->axes[0].stride;
+        }
+        if (reading)
+            copy_runs(packed, (int64_t)run, address, stride, run, count);
+        else
+            copy_runs(address, stride, packed, (int64_t)run, run, count);
+        packed += run * count;
+        offset += run * count;
+        length -= run * count;
+    }
+}
+
+static void copy_pieces(const rt_layout *layout, uint64_t offset, char *packed, size_t length,
+                        bool reading)
+{
+    const rt_piece *piece = piece_at(layout, offset);
+    while (length) {
+        uint64_t step;
+        if (offset < piece->offset) {
+            step = rt_min(piece->offset - offset, length);
+            if (reading)
+                memset(packed, 0, step);
+        } else if (offset < piece->offset + piece->size) {
+            step = rt_min(piece->offset + piece->size - offset, length);
+            copy_piece(piece, offset - piece->offset, packed, step, reading);
+        } else {
+            piece++;
+            continue;
+        }
+        packed += step;
+        offset += step;
+        length -= step;
+    }
+}
+
+void rt_layout_read(const rt_layout *layout, uint64_t offset, char *to, size_t length)
+{
+    if (!rt_layout_is_flat(layout))
+        copy_pieces(layout, offset, to, length, true);
+    else if (length)
+        memcpy(to, layout->flat + offset, length);
+}
+
+void rt_layout_write(const rt_layout *layout, uint64_t offset, const char *from, size_t length)
+{
+    if (!rt_layout_is_flat(layout))
+        copy_pieces(layout, offset, (char *)from, length, false);
+    else if (length)
+        memcpy(layout->flat + offset, from, length);
+}
+
+uint64_t rt_layout_run(const rt_layout *layout, uint64_t offset, char **data)
+{
+    if (offset >= layout->size)
+        return 0;
+    if (rt_layout_is_flat(layout)) {
+        *data = layout->flat + offset;
+        return layout->size - offset;
+    }
+    const rt_piece *piece = piece_at(layout, offset);
+    offset -= piece->offset;
+    if (offset >= piece->size)
+        return 0;
+    *data = address_of_run(piece, offset / piece->run) + offset % piece->run;
+    return piece->run - offset % piece->run;
+}

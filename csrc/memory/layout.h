@@ -1,0 +1,49 @@
+/* Where each byte of a payload lies in memory. */
+#ifndef RT_MEMORY_LAYOUT_H
+#define RT_MEMORY_LAYOUT_H
+
+#include "rdma_transport.h"
+
+typedef struct rt_axis {
+    int64_t extent;
+    int64_t stride;
+} rt_axis;
+
+/* One array: runs of adjacent bytes, repeated along axes. */
+typedef struct rt_piece {
+    char *data;
+    uint64_t offset;
+    uint64_t size;
+    uint64_t run;
+    unsigned axis_count;
+    rt_axis *axes; /* innermost first */
+} rt_piece;
+
+typedef struct rt_layout {
+    uint64_t size;
+    char *flat;       /* serves when there are no pieces */
+    rt_piece *pieces; /* by offset, with padding between them; one allocation */
+    size_t count;
+} rt_layout;
+
+static inline rt_layout rt_layout_flat(void *data, uint64_t size)
+{
+    return (rt_layout){.size = size, .flat = data};
+}
+
+static inline bool rt_layout_is_flat(const rt_layout *layout)
+{
+    return layout->pieces == NULL;
+}
+
+/* `description` must be that of `tensor`. False without memory. */
+bool rt_layout_init(rt_layout *layout, const rt_tensor *tensor, rt_bytes description);
+void rt_layout_free(rt_layout *layout);
+
+/* Padding reads as zeros and is not written. */
+void rt_layout_read(const rt_layout *layout, uint64_t offset, char *to, size_t length);
+void rt_layout_write(const rt_layout *layout, uint64_t offset, const char *from, size_t length);
+/* How many bytes from `offset` on are adjacent in memory. 0 in padding. */
+uint64_t rt_layout_run(const rt_layout *layout, uint64_t offset, char **data);
+
+#endif

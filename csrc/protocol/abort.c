@@ -1,0 +1,125 @@
+/* Aborted steps (rule 11). */
+#include "protocol/internal.h"
+
+static uint64_t step_hash(const rt_key *key)
+{
+    return rt_hash_bytes(key->step, key->scope.data, key->scope.length);
+}
+
+static bool same_step(const rt_key *left, const rt_key *right)
+{
+    return left->has_step && right->has_step && left->step == right->step &&
+           rt_bytes_equal(left->scope, right->scope);
+}
+
+const rt_aborted *rt_aborted_find(rt_protocol *protocol, const rt_key *key)
+{
+    if (!key->has_step || protocol->aborts.count == 0)
+        return NULL;
+    rt_entry *entry = rt_table_find(&protocol->aborts, step_hash(key));
+    for (; entry; entry = rt_table_next(entry)) {
+        rt_aborted *aborted = RT_OWNER(entry, rt_aborted, by_step);
+        if (same_step(&aborted->key, key))
+            return aborted;
+    }
+    return NULL;
+}
+
+static void forget_oldest(rt_protocol *protocol)
+{
+    rt_aborted *oldest = RT_OWNER(protocol->aborts_by_age.next, rt_aborted, by_age);
+    rt_table_remove(&protocol->aborts, &oldest->by_step);
+    rt_list_remove(&oldest->by_age);
+    free(oldest);
+}
+
+void rt_aborts_free(rt_protocol *protocol)
+{
+    while (protocol->aborts.count)
+        forget_oldest(protocol);
+}
+
+static const rt_aborted *remember(rt_protocol *protocol, const rt_key *step, rt_bytes reason)
+{
+    rt_aborted *aborted = malloc(sizeof *aborted + step->scope.length + reason.length + 1);
+    if (!aborted)
+        return NULL;
+    if (protocol->aborts.count == RT_REMEMBERED_ABORTS)
+        forget_oldest(protocol);
+    char *cursor = aborted->text;
+    aborted->key =
+        (rt_key){.scope = rt_bytes_put(&cursor, step->scope), .has_step = true, .step = step->step};
+    aborted->reason = rt_bytes_put(&cursor, reason).data;
+    *cursor = '\0';
+    rt_table_insert(&protocol->aborts, &aborted->by_step, step_hash(step));
+    rt_list_append(&protocol->aborts_by_age, &aborted->by_age);
+    protocol->last_abort++;
+    return aborted;
+}
+
+void rt_aborted_tell(rt_protocol *protocol, int peer, const rt_aborted *aborted)
+{
+    rt_message message = {
+        .type = RT_ABORT,
+        .key = aborted->key,
+        .description = {aborted->reason, strlen(aborted->reason)},
+    };
+    rt_emit(protocol, peer, &message, NULL);
+}
+
+static void tell_once(rt_protocol *protocol, int peer, const rt_aborted *aborted)
+{
+    rt_member *member = &protocol->members[peer];
+    if (member->last_abort_told != protocol->last_abort)
+        rt_aborted_tell(protocol, peer, aborted);
+    member->last_abort_told = protocol->last_abort;
+}
+
+/* Peers involved hear it from us too, before any WITHDRAW: the origin's word may be slower. */
+static void apply(rt_protocol *protocol, const rt_aborted *aborted)
+{
+    for (int peer = 0; peer < protocol->size; peer++) {
+        RT_EACH (node, &protocol->members[peer].sends) {
+            rt_op *send = RT_OWNER(node, rt_op, queue);
+            if (!same_step(&send->key, &aborted->key))
+                continue;
+            tell_once(protocol, peer, aborted);
+            rt_op_doom(send, RT_ABORTED, aborted->reason);
+            rt_send_cancel(protocol, send);
+        }
+    }
+    RT_EACH (node, &protocol->all_topics) {
+        rt_topic *topic = RT_OWNER(node, rt_topic, of_protocol);
+        if (!same_step(&topic->key, &aborted->key))
+            continue;
+        RT_EACH (of_topic, &topic->channels)
+            tell_once(protocol, RT_OWNER(of_topic, rt_channel, of_topic)->peer, aborted);
+        rt_topic_clear(protocol, topic, RT_ABORTED, aborted->reason);
+    }
+}
+
+bool rt_protocol_abort(rt_protocol *protocol, rt_bytes scope, uint64_t step, rt_bytes reason)
+{
+    rt_key key = {.scope = scope, .has_step = true, .step = step};
+    if (rt_aborted_find(protocol, &key))
+        return true;
+    const rt_aborted *aborted = remember(protocol, &key, reason);
+    if (!aborted)
+        return false;
+    for (int peer = 0; peer < protocol->size; peer++)
+        tell_once(protocol, peer, aborted);
+    apply(protocol, aborted);
+    return true;
+}
+
+const char *rt_on_abort(rt_protocol *protocol, int peer, const rt_message *message)
+{
+    if (rt_aborted_find(protocol, &message->key))
+        return NULL;
+    const rt_aborted *aborted = remember(protocol, &message->key, message->description);
+    if (!aborted)
+        return rt_out_of_memory;
+    protocol->members[peer].last_abort_told = protocol->last_abort;
+    apply(protocol, aborted);
+    return NULL;
+}

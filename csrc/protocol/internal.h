@@ -1,0 +1,158 @@
+/* What the parts of the state machine share. */
+#ifndef RT_PROTOCOL_INTERNAL_H
+#define RT_PROTOCOL_INTERNAL_H
+
+#include <stdlib.h>
+
+#include "protocol/description.h"
+#include "protocol/protocol.h"
+#include "util/bytes.h"
+
+/* Everything under one scope, key and step. */
+struct rt_topic {
+    rt_entry by_key;
+    rt_list of_protocol;
+    rt_key key;
+    uint64_t text_hash;
+    uint64_t last_ticket; /* of the youngest receive (rule 8) */
+    rt_list channels;
+    rt_list any_source; /* waiting receives */
+    rt_list unclaimed;  /* landings from every peer, oldest first */
+    char text[];
+};
+
+/* A peer's offer, kept by the sender. */
+typedef struct rt_held_offer {
+    rt_place place;
+    uint64_t capacity;
+    size_t description_length;
+    char description[];
+} rt_held_offer;
+
+/* A topic's traffic with one peer, both ways. */
+struct rt_channel {
+    rt_topic *topic;
+    int peer;
+    rt_list of_topic;
+    rt_list of_member;
+    rt_list receives; /* waiting, and naming this peer */
+    rt_list unclaimed;
+    rt_list landings; /* all, whatever their state */
+    rt_landing *offer;
+    rt_held_offer *held;
+};
+
+typedef struct rt_aborted {
+    rt_entry by_step;
+    rt_list by_age;
+    rt_key key;
+    const char *reason;
+    char text[];
+} rt_aborted;
+
+extern const char rt_out_of_memory[];
+
+/* topic.c. Pruning frees what is unused, so only entry points do it, and last. */
+uint64_t rt_key_hash(const rt_key *key);
+rt_topic *rt_topic_open(rt_protocol *protocol, const rt_key *key);
+rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer);
+rt_channel *rt_channel_find(rt_protocol *protocol, const rt_key *key, int peer);
+void rt_channel_prune(rt_protocol *protocol, rt_channel *channel);
+void rt_topic_prune(rt_protocol *protocol, rt_topic *topic);
+/* Lets every channel of a topic make the offer that it now can, and prunes. */
+void rt_topic_settle(rt_protocol *protocol, rt_topic *topic);
+
+/* protocol.c */
+void rt_emit(rt_protocol *protocol, int peer, rt_message *message, const rt_layout *payload);
+void rt_op_doom(rt_op *op, rt_status doom, const char *detail);
+void rt_op_end(rt_protocol *protocol, rt_op *op, rt_status status, const char *detail);
+/* Ends a new operation if the protocol is closing or its step is aborted. */
+bool rt_op_refused(rt_protocol *protocol, rt_op *op);
+uint32_t rt_room_cost(const rt_key *key, rt_bytes description, uint64_t size);
+/* Copies into `small` if it fits there, and otherwise onto the heap. */
+bool rt_keep(rt_bytes *kept, rt_bytes bytes, char *small, size_t small_size);
+void rt_unkeep(rt_bytes *kept, const char *small);
+
+/* member.c */
+const char *rt_member_loss(const rt_member *member);
+void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message);
+
+/* sender.c */
+void rt_send_start(rt_protocol *protocol, rt_op *send);
+rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send);
+void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail);
+void rt_held_offer_drop(rt_protocol *protocol, rt_channel *channel);
+const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_message *message);
+const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_message *message);
+const char *rt_on_buffer_idle(rt_protocol *protocol, int peer, const rt_message *message);
+void rt_on_cancel(rt_protocol *protocol, int peer, const rt_message *message);
+
+/* landing.c */
+rt_landing *rt_landing_new(rt_protocol *protocol, rt_channel *channel, rt_landing_state state);
+bool rt_landing_describe(rt_protocol *protocol, rt_landing *landing, const rt_message *header);
+rt_landing *rt_landing_by_id(rt_protocol *protocol, int peer, uint64_t id);
+void rt_landing_enqueue(rt_landing *landing);
+void rt_landing_requeue(rt_landing *landing);
+void rt_landing_dequeue(rt_landing *landing);
+bool rt_landing_is_queued(const rt_landing *landing);
+bool rt_landing_is_offer(const rt_landing *landing);
+/* Whether the peer may write to the receive's own memory. */
+bool rt_landing_exposes_out(const rt_landing *landing);
+void rt_landing_drop_buffer(rt_protocol *protocol, rt_landing *landing);
+/* Frees an unwanted landing, now or when its payload has been absorbed. */
+void rt_landing_abandon(rt_protocol *protocol, rt_landing *landing);
+void rt_landing_free(rt_protocol *protocol, rt_landing *landing);
+void rt_room_release(rt_protocol *protocol, int peer, uint32_t room);
+
+/* match.c */
+rt_op *rt_oldest_receive(const rt_channel *channel);
+bool rt_receive_accepts(const rt_op *receive, rt_bytes description);
+void rt_receive_bind(rt_protocol *protocol, rt_op *receive, rt_landing *landing);
+void rt_receive_unbind(rt_protocol *protocol, rt_op *receive);
+void rt_receive_end(rt_protocol *protocol, rt_op *receive, rt_status status, const char *detail);
+void rt_receive_stop_asking(rt_protocol *protocol, rt_op *receive);
+bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
+                           const rt_message *header);
+void rt_channel_match(rt_protocol *protocol, rt_channel *channel);
+
+/* offer.c */
+void rt_hint_record(rt_protocol *protocol, const rt_channel *channel, uint64_t size);
+void rt_offer_make(rt_protocol *protocol, rt_channel *channel);
+void rt_offer_send(rt_protocol *protocol, rt_landing *offer);
+void rt_offer_recall(rt_protocol *protocol, rt_landing *offer);
+void rt_offer_void(rt_protocol *protocol, rt_channel *channel);
+void rt_on_cancel_ack(rt_protocol *protocol, int peer, const rt_message *message);
+
+/* arrival.c */
+const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *message);
+const char *rt_on_payload(rt_protocol *protocol, int peer, const rt_message *message);
+const char *rt_on_withdraw(rt_protocol *protocol, int peer, const rt_message *message);
+
+/* withdraw.c */
+rt_status rt_receive_cancel(rt_protocol *protocol, rt_op *receive);
+/* Ends every receive of a topic with `doom`, and drops what is unclaimed. Prunes. */
+void rt_topic_clear(rt_protocol *protocol, rt_topic *topic, rt_status doom, const char *detail);
+void rt_channel_lose(rt_protocol *protocol, rt_channel *channel);
+
+/* abort.c */
+const rt_aborted *rt_aborted_find(rt_protocol *protocol, const rt_key *key);
+void rt_aborted_tell(rt_protocol *protocol, int peer, const rt_aborted *aborted);
+const char *rt_on_abort(rt_protocol *protocol, int peer, const rt_message *message);
+void rt_aborts_free(rt_protocol *protocol);
+
+static inline bool rt_member_is_linked(const rt_member *member)
+{
+    return member->state == RT_MEMBER_LINKED || member->state == RT_MEMBER_LEAVING;
+}
+
+static inline bool rt_member_is_absent(const rt_member *member)
+{
+    return member->state == RT_MEMBER_LOST || member->state == RT_MEMBER_LEAVING;
+}
+
+static inline bool rt_op_has_out(const rt_op *receive)
+{
+    return receive->description.length != 0;
+}
+
+#endif

@@ -1,0 +1,156 @@
+/* Members arrive, leave and are lost. */
+#include "protocol/internal.h"
+
+static const char left[] = "it closed its endpoint";
+
+const char *rt_member_loss(const rt_member *member)
+{
+    return member->loss ? member->loss : left;
+}
+
+static void set_state(rt_protocol *protocol, int peer, rt_member_state state)
+{
+    rt_member *member = &protocol->members[peer];
+    bool was_absent = rt_member_is_absent(member);
+    member->state = state;
+    if (peer != protocol->rank)
+        protocol->absent += rt_member_is_absent(member) - was_absent;
+}
+
+static void say_goodbye(rt_protocol *protocol, int peer, bool last)
+{
+    rt_message goodbye = {.type = RT_GOODBYE, .last = last};
+    rt_emit(protocol, peer, &goodbye, NULL);
+}
+
+/* ---- Arriving ---- */
+
+static void drop_unclaimed(rt_protocol *protocol, rt_member *member)
+{
+    RT_EACH (of_member, &member->channels) {
+        rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
+        RT_EACH (node, &channel->unclaimed)
+            rt_landing_free(protocol, RT_OWNER(node, rt_landing, channel_queue));
+        rt_channel_prune(protocol, channel);
+    }
+}
+
+bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit)
+{
+    rt_member *member = &protocol->members[peer];
+    member->last_header = calloc(RT_HEADER_SLOTS, sizeof *member->last_header);
+    if (!member->last_header)
+        return false;
+    drop_unclaimed(protocol, member);
+    free(member->loss);
+    member->loss = NULL;
+    member->eager_limit = eager_limit;
+    member->unreachable = member->finished = false;
+    member->headers_sent = member->headers_seen = 0;
+    member->room_used = member->room_returned = 0;
+    member->room_taken = member->room_released = member->room_reported = 0;
+    set_state(protocol, peer, RT_MEMBER_LINKED);
+
+    RT_EACH (node, &protocol->aborts_by_age)
+        rt_aborted_tell(protocol, peer, RT_OWNER(node, rt_aborted, by_age));
+    RT_EACH (node, &member->channels)
+        rt_offer_make(protocol, RT_OWNER(node, rt_channel, of_member));
+    RT_EACH (node, &member->sends)
+        rt_send_start(protocol, RT_OWNER(node, rt_op, queue));
+    if (protocol->closing)
+        say_goodbye(protocol, peer, false);
+    return true;
+}
+
+/* ---- Leaving ---- */
+
+static bool all_others_gone(const rt_protocol *protocol)
+{
+    for (int peer = 0; peer < protocol->size; peer++) {
+        const rt_member *member = &protocol->members[peer];
+        if (peer != protocol->rank && !rt_member_is_absent(member) && !member->unreachable)
+            return false;
+    }
+    return protocol->size > 1;
+}
+
+static void fail_any_source(rt_protocol *protocol, rt_status status, const char *reason)
+{
+    RT_EACH (of_protocol, &protocol->all_topics) {
+        rt_topic *topic = RT_OWNER(of_protocol, rt_topic, of_protocol);
+        RT_EACH (node, &topic->any_source)
+            rt_receive_end(protocol, RT_OWNER(node, rt_op, queue), status, reason);
+        rt_topic_settle(protocol, topic);
+    }
+}
+
+/* For a peer that will send no more headers and take no more tensors. */
+static void stop_waiting(rt_protocol *protocol, int peer, rt_status status, const char *reason)
+{
+    rt_member *member = &protocol->members[peer];
+    bool linked = rt_member_is_linked(member);
+    RT_EACH (node, &member->sends) {
+        rt_op *send = RT_OWNER(node, rt_op, queue);
+        if (!linked || send->state == RT_OP_ANNOUNCED)
+            rt_send_fail(protocol, send, peer == protocol->rank ? RT_CLOSED : status, reason);
+    }
+    RT_EACH (of_member, &member->channels) {
+        rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
+        rt_held_offer_drop(protocol, channel);
+        rt_offer_void(protocol, channel);
+        RT_EACH (node, &channel->receives)
+            rt_receive_end(protocol, RT_OWNER(node, rt_op, queue), status, reason);
+        if (!linked)
+            rt_channel_lose(protocol, channel);
+        rt_channel_prune(protocol, channel);
+    }
+    if (peer != protocol->rank && all_others_gone(protocol))
+        fail_any_source(protocol, status, reason);
+}
+
+void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message)
+{
+    rt_member *member = &protocol->members[peer];
+    member->finished |= message->last;
+    if (member->state == RT_MEMBER_LEAVING)
+        return;
+    set_state(protocol, peer, RT_MEMBER_LEAVING);
+    stop_waiting(protocol, peer, RT_PEER_LOST, left);
+}
+
+/* Rule 12. */
+void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const char *reason)
+{
+    rt_member *member = &protocol->members[peer];
+    free(member->last_header);
+    member->last_header = NULL;
+    member->unreachable = status == RT_UNREACHABLE;
+    if (!member->unreachable) {
+        free(member->loss);
+        member->loss = strdup(reason);
+        set_state(protocol, peer, RT_MEMBER_LOST);
+    }
+    stop_waiting(protocol, peer, status, reason);
+}
+
+void rt_protocol_close(rt_protocol *protocol)
+{
+    if (protocol->closing)
+        return;
+    protocol->closing = true;
+    RT_EACH (node, &protocol->all_topics)
+        rt_topic_clear(protocol, RT_OWNER(node, rt_topic, of_protocol), RT_CLOSED, NULL);
+    for (int peer = 0; peer < protocol->size; peer++)
+        say_goodbye(protocol, peer, false);
+}
+
+bool rt_protocol_busy(const rt_protocol *protocol, int peer)
+{
+    const rt_member *member = &protocol->members[peer];
+    return !rt_list_empty(&member->sends) || member->matched || member->asking;
+}
+
+void rt_protocol_finish(rt_protocol *protocol, int peer)
+{
+    say_goodbye(protocol, peer, true);
+}

@@ -1,0 +1,106 @@
+/* The receiver's offers of a buffer, made before the tensor is known to exist. */
+#include "protocol/internal.h"
+
+static rt_size_hint *hint_for(rt_protocol *protocol, const rt_channel *channel, uint64_t *hash)
+{
+    *hash = rt_hash_number(channel->topic->text_hash, (uint64_t)channel->peer);
+    return &protocol->hints[*hash % RT_SIZE_HINTS];
+}
+
+void rt_hint_record(rt_protocol *protocol, const rt_channel *channel, uint64_t size)
+{
+    uint64_t hash;
+    rt_size_hint *hint = hint_for(protocol, channel, &hash);
+    /* A small tensor needs no offer, so it evicts no other key's hint. */
+    if (hint->hash == hash || size > protocol->members[channel->peer].eager_limit)
+        *hint = (rt_size_hint){hash, size};
+}
+
+static uint64_t expected_size(rt_protocol *protocol, const rt_op *receive)
+{
+    if (rt_op_has_out(receive))
+        return receive->layout.size;
+    uint64_t hash;
+    const rt_size_hint *hint = hint_for(protocol, receive->channel, &hash);
+    return hint->hash == hash ? hint->size : 0;
+}
+
+void rt_offer_send(rt_protocol *protocol, rt_landing *offer)
+{
+    rt_channel *channel = offer->channel;
+    if (!protocol->host->expose(protocol, channel->peer, offer))
+        return;
+    offer->state = RT_LANDING_OFFERED;
+    rt_message request = {
+        .type = RT_TENSOR_REQUEST,
+        .key = channel->topic->key,
+        .number = protocol->members[channel->peer].headers_seen,
+        .size = offer->size,
+        .place = offer->place,
+        .description = offer->receive->description,
+    };
+    rt_emit(protocol, channel->peer, &request, NULL);
+}
+
+/* Rule 4. An offer only saves time, so one that cannot be made is no error. */
+void rt_offer_make(rt_protocol *protocol, rt_channel *channel)
+{
+    rt_member *member = &protocol->members[channel->peer];
+    rt_op *receive = rt_oldest_receive(channel);
+    if (channel->offer || !receive || receive->peer == RT_ANY_PEER ||
+        member->state != RT_MEMBER_LINKED)
+        return;
+    uint64_t size = expected_size(protocol, receive);
+    if (size <= member->eager_limit)
+        return;
+    rt_landing *offer = rt_landing_new(protocol, channel, RT_LANDING_PREPARING);
+    if (!offer)
+        return;
+    if (!rt_op_has_out(receive) && !(offer->buffer = protocol->host->allocate(protocol, size))) {
+        rt_landing_free(protocol, offer);
+        return;
+    }
+    offer->size = offer->buffer ? offer->buffer->capacity : size;
+    offer->receive = receive;
+    receive->landing = offer;
+    channel->offer = offer;
+    rt_offer_send(protocol, offer);
+}
+
+void rt_offer_recall(rt_protocol *protocol, rt_landing *offer)
+{
+    offer->state = RT_LANDING_RECALLED;
+    rt_message cancel = {
+        .type = RT_CANCEL,
+        .key = offer->channel->topic->key,
+        .place.buffer = offer->place.buffer,
+    };
+    rt_emit(protocol, offer->channel->peer, &cancel, NULL);
+}
+
+/* For an offer that the sender can no longer use. */
+void rt_offer_void(rt_protocol *protocol, rt_channel *channel)
+{
+    rt_landing *offer = channel->offer;
+    if (!offer)
+        return;
+    rt_op *receive = offer->receive;
+    /* Rule 6. */
+    if (receive && receive->state == RT_OP_RECALLING)
+        rt_receive_end(protocol, receive, receive->doom, NULL);
+    else if (receive)
+        rt_receive_unbind(protocol, receive);
+    rt_landing_free(protocol, offer);
+}
+
+void rt_on_cancel_ack(rt_protocol *protocol, int peer, const rt_message *message)
+{
+    rt_landing *offer = rt_landing_by_id(protocol, peer, message->place.buffer);
+    /* Rule 5. */
+    if (!offer || offer->state != RT_LANDING_RECALLED)
+        return;
+    rt_channel *channel = offer->channel;
+    rt_offer_void(protocol, channel);
+    rt_offer_make(protocol, channel);
+    rt_channel_prune(protocol, channel);
+}

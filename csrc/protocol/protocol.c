@@ -1,0 +1,167 @@
+/* The state machine's life, and the way in and out for messages and operations. */
+#include "protocol/internal.h"
+
+const char rt_out_of_memory[] = "a message for which this process has no memory";
+
+bool rt_protocol_init(rt_protocol *protocol, const rt_host *host, int size, int rank)
+{
+    *protocol = (rt_protocol){.host = host, .size = size, .rank = rank, .room = RT_EAGER_ROOM};
+    rt_list_init(&protocol->all_topics);
+    rt_list_init(&protocol->aborts_by_age);
+    protocol->members = calloc((size_t)size, sizeof *protocol->members);
+    protocol->hints = calloc(RT_SIZE_HINTS, sizeof *protocol->hints);
+    if (!protocol->members || !protocol->hints) {
+        free(protocol->members);
+        free(protocol->hints);
+        return false;
+    }
+    for (int peer = 0; peer < size; peer++) {
+        rt_list_init(&protocol->members[peer].channels);
+        rt_list_init(&protocol->members[peer].sends);
+    }
+    return true;
+}
+
+void rt_protocol_free(rt_protocol *protocol)
+{
+    rt_aborts_free(protocol);
+    for (int peer = 0; peer < protocol->size; peer++)
+        free(protocol->members[peer].loss);
+    free(protocol->members);
+    free(protocol->hints);
+}
+
+bool rt_keep(rt_bytes *kept, rt_bytes bytes, char *small, size_t small_size)
+{
+    char *copy = bytes.length <= small_size ? small : malloc(bytes.length);
+    if (copy)
+        *kept = rt_bytes_put(&(char *){copy}, bytes);
+    return copy != NULL;
+}
+
+void rt_unkeep(rt_bytes *kept, const char *small)
+{
+    if (kept->data != small)
+        free((char *)kept->data);
+    *kept = (rt_bytes){0};
+}
+
+uint32_t rt_room_cost(const rt_key *key, rt_bytes description, uint64_t size)
+{
+    return (uint32_t)(RT_EAGER_OVERHEAD + rt_key_length(key) + description.length + size);
+}
+
+/* ---- Operations ---- */
+
+/* An abort outranks a close, which outranks a cancel. */
+void rt_op_doom(rt_op *op, rt_status doom, const char *detail)
+{
+    if (op->doom == RT_ABORTED || (op->doom == RT_CLOSED && doom == RT_CANCELLED))
+        return;
+    op->doom = doom;
+    if (detail)
+        op->detail = strdup(detail);
+}
+
+void rt_op_end(rt_protocol *protocol, rt_op *op, rt_status status, const char *detail)
+{
+    /* Rule 11: whatever became of the payload, the step has failed. */
+    if (op->doom == RT_ABORTED)
+        status = RT_ABORTED;
+    else if (detail)
+        op->detail = strdup(detail);
+    op->status = status;
+    op->state = RT_OP_ENDED;
+    protocol->host->ended(protocol, op);
+}
+
+bool rt_op_refused(rt_protocol *protocol, rt_op *op)
+{
+    rt_list_init(&op->queue);
+    const rt_aborted *aborted = rt_aborted_find(protocol, &op->key);
+    if (protocol->closing)
+        rt_op_end(protocol, op, RT_CLOSED, NULL);
+    else if (aborted)
+        rt_op_end(protocol, op, RT_ABORTED, aborted->reason);
+    else
+        return false;
+    return true;
+}
+
+rt_status rt_protocol_cancel(rt_protocol *protocol, rt_op *op, rt_status doom)
+{
+    if (op->state == RT_OP_ENDED)
+        return RT_OK;
+    rt_op_doom(op, doom, NULL);
+    if (op->sending)
+        return rt_send_cancel(protocol, op);
+    rt_topic *topic = op->topic;
+    rt_status outcome = rt_receive_cancel(protocol, op);
+    rt_topic_settle(protocol, topic);
+    return outcome;
+}
+
+void rt_protocol_clear(rt_protocol *protocol, rt_op *op)
+{
+    if (op->buffer)
+        protocol->host->release(protocol, op->buffer);
+    op->buffer = NULL;
+    free(op->detail);
+    op->detail = NULL;
+    rt_unkeep(&op->found, op->small_found);
+}
+
+/* ---- Messages ---- */
+
+void rt_emit(rt_protocol *protocol, int peer, rt_message *message, const rt_layout *payload)
+{
+    rt_member *member = &protocol->members[peer];
+    if (!rt_member_is_linked(member))
+        return;
+    member->room_reported = member->room_released;
+    message->released = member->room_released;
+    protocol->host->emit(protocol, peer, message, payload);
+}
+
+void rt_protocol_heartbeat(rt_protocol *protocol, int peer)
+{
+    rt_emit(protocol, peer, &(rt_message){.type = RT_ACK}, NULL);
+}
+
+const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message)
+{
+    rt_member *member = &protocol->members[peer];
+    if (message->released - member->room_returned > member->room_used - member->room_returned)
+        return "credit for more than it was sent";
+    member->room_returned = message->released;
+
+    if (rt_message_is_header(message))
+        return rt_on_header(protocol, peer, message);
+    switch (message->type) {
+    case RT_TENSOR_REQUEST:
+        return rt_on_tensor_request(protocol, peer, message);
+    case RT_BUFFER_RESPONSE:
+        return rt_on_buffer_response(protocol, peer, message);
+    case RT_TENSOR_WRITE:
+        return rt_on_payload(protocol, peer, message);
+    case RT_BUFFER_IDLE:
+        return rt_on_buffer_idle(protocol, peer, message);
+    case RT_WITHDRAW:
+        return rt_on_withdraw(protocol, peer, message);
+    case RT_ABORT:
+        return rt_on_abort(protocol, peer, message);
+    case RT_CANCEL:
+        rt_on_cancel(protocol, peer, message);
+        break;
+    case RT_CANCEL_ACK:
+        rt_on_cancel_ack(protocol, peer, message);
+        break;
+    case RT_GOODBYE:
+        rt_on_goodbye(protocol, peer, message);
+        break;
+    case RT_BUFFER_REQUEST:
+    case RT_ACK:
+        break;
+    }
+    return NULL;
+}

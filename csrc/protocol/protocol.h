@@ -1,0 +1,237 @@
+/*
+ * The rendezvous state machine. It has no I/O, threads or clock: a host feeds it events, one at
+ * a time, and carries out what it asks. The rules cited by number are those of docs/protocol.md.
+ */
+#ifndef RT_PROTOCOL_PROTOCOL_H
+#define RT_PROTOCOL_PROTOCOL_H
+
+#include "memory/layout.h"
+#include "protocol/wire.h"
+#include "util/list.h"
+#include "util/table.h"
+
+enum {
+    RT_EAGER_ROOM = 8 << 20, /* for one peer's unclaimed eager tensors */
+    RT_EAGER_OVERHEAD = 256, /* charged for each beyond its bytes */
+    RT_HEADER_SLOTS = 1024,  /* rule 2 */
+    RT_SIZE_HINTS = 8192,    /* keys whose last size is remembered */
+    RT_REMEMBERED_ABORTS = 65536,
+};
+
+typedef struct rt_channel rt_channel;
+typedef struct rt_landing rt_landing;
+typedef struct rt_topic rt_topic;
+
+/* Pool memory. The host may keep more behind it. */
+typedef struct rt_buffer {
+    char *data;
+    uint64_t capacity;
+} rt_buffer;
+
+typedef enum rt_op_state {
+    RT_OP_QUEUED,    /* a send whose peer is not linked yet */
+    RT_OP_ANNOUNCED, /* a send that waits for BUFFER_RESPONSE */
+    RT_OP_MOVING,    /* a send whose payload the host is pushing */
+    RT_OP_PUBLISHED, /* a send whose payload the receiver may read */
+    RT_OP_WAITING,   /* a receive that can match */
+    RT_OP_RECALLING, /* a receive whose exposed `out` is being taken back (rule 6) */
+    RT_OP_MATCHED,
+    RT_OP_ENDED,
+} rt_op_state;
+
+/* A send or a receive. The host owns it, zeroes it, and fills in the first group. */
+typedef struct rt_op {
+    bool sending;
+    int peer;
+    rt_key key;
+    rt_bytes description; /* of the tensor or of `out`; empty in a receive without one */
+    rt_layout layout;
+    uint64_t dtypes;
+
+    /* Results. */
+    rt_status status;
+    char *detail;
+    rt_buffer *buffer; /* the payload, when it did not go straight to `out` */
+    rt_bytes found;
+    uint64_t size;
+
+    rt_op_state state;
+    rt_status doom;  /* why it was asked to end, or RT_OK */
+    bool asking;     /* a CANCEL is out for its exposed memory */
+    uint64_t number; /* a send's header; a receive's place in line */
+    rt_place place;
+    rt_list queue;
+    rt_entry by_number;
+    rt_topic *topic;
+    rt_channel *channel;
+    rt_landing *landing;
+    char small_found[48];
+} rt_op;
+
+typedef enum rt_landing_state {
+    RT_LANDING_PREPARING, /* an offer whose memory the host is still exposing */
+    RT_LANDING_OFFERED,
+    RT_LANDING_RECALLED,  /* an offer whose CANCEL is unanswered */
+    RT_LANDING_ANNOUNCED, /* a BUFFER_REQUEST with no buffer yet */
+    RT_LANDING_ACCEPTING, /* matched; the host is still exposing its memory */
+    RT_LANDING_AWAITED,   /* BUFFER_RESPONSE is out */
+    RT_LANDING_MOVING,
+    RT_LANDING_ARRIVED,
+    RT_LANDING_LOST, /* will never be delivered (rule 12) */
+} rt_landing_state;
+
+/*
+ * The receiver's record of one tensor, or of an offer for one. With neither a receive nor a place
+ * in the queues it is abandoned: its payload is absorbed and dropped.
+ */
+struct rt_landing {
+    rt_landing_state state;
+    rt_channel *channel;
+    rt_op *receive;
+    rt_buffer *buffer; /* NULL when the payload goes to the receive's `out` */
+    rt_place place;
+    uint64_t number;
+    uint64_t size;
+    uint64_t landed; /* kept by the host */
+    bool started;    /* set by the host before it first writes */
+    uint32_t room;
+    rt_bytes description;
+    rt_list of_channel;
+    rt_list channel_queue;
+    rt_list topic_queue;
+    rt_entry by_id;
+    rt_entry by_number;
+    char small_description[48];
+};
+
+typedef enum rt_member_state {
+    RT_MEMBER_UNLINKED,
+    RT_MEMBER_LINKED,
+    RT_MEMBER_LEAVING, /* said GOODBYE, and still delivers what it announced */
+    RT_MEMBER_LOST,
+} rt_member_state;
+
+typedef struct rt_member {
+    rt_member_state state;
+    bool unreachable;
+    bool finished; /* said its last GOODBYE */
+    char *loss;
+    uint64_t eager_limit;
+    uint64_t last_abort_told;
+    rt_list channels;
+
+    /* As a sender. */
+    uint64_t headers_sent;
+    uint64_t *last_header;
+    uint32_t room_used; /* cumulative, and wraps */
+    uint32_t room_returned;
+    size_t held_offers;
+    rt_list sends;
+    rt_table sends_by_number;
+
+    /* As a receiver. */
+    uint64_t headers_seen;
+    uint32_t room_taken;
+    uint32_t room_released;
+    uint32_t room_reported;
+    size_t asking;
+    size_t matched;
+    rt_table landings_by_id;
+    rt_table landings_by_number;
+} rt_member;
+
+typedef struct rt_protocol rt_protocol;
+
+/* None of these may call back into the protocol. */
+typedef struct rt_host {
+    /* Copies the message, and the payload of an eager one, for delivery in order. */
+    void (*emit)(rt_protocol *, int peer, const rt_message *, const rt_layout *payload);
+    void (*ended)(rt_protocol *, rt_op *);
+    rt_buffer *(*allocate)(rt_protocol *, uint64_t size);
+    void (*release)(rt_protocol *, rt_buffer *);
+
+    /* Fills in the landing's place. If not yet, returns false and calls rt_protocol_exposed. */
+    bool (*expose)(rt_protocol *, int peer, rt_landing *);
+    /* Reads a published payload, and calls rt_protocol_landed unless it was retracted. */
+    void (*pull)(rt_protocol *, int peer, rt_landing *);
+
+    /* Turns the send's place from what the receiver can do into what will be done. */
+    void (*route)(rt_protocol *, rt_op *);
+    /* Pushes the payload behind what was emitted so far, and calls rt_protocol_moved. */
+    void (*push)(rt_protocol *, rt_op *);
+    /*
+     * Ends a publication: RT_OK if it had been read, RT_CANCELLED if it never will be. Unless
+     * forced, one that is being read stays, and the answer is RT_PENDING.
+     */
+    rt_status (*retract)(rt_protocol *, rt_op *, bool force);
+} rt_host;
+
+typedef struct rt_size_hint {
+    uint64_t hash;
+    uint64_t size;
+} rt_size_hint;
+
+struct rt_protocol {
+    const rt_host *host;
+    int size;
+    int rank;
+    uint32_t room; /* RT_EAGER_ROOM, except in tests */
+    bool closing;
+    int absent; /* other members that are lost or leaving */
+    rt_member *members;
+    uint64_t last_ticket;
+    uint64_t last_id;
+    uint64_t last_abort;
+    rt_table topics;
+    rt_list all_topics;
+    rt_table aborts;
+    rt_list aborts_by_age;
+    rt_size_hint *hints;
+};
+
+bool rt_protocol_init(rt_protocol *protocol, const rt_host *host, int size, int rank);
+/* After rt_protocol_close, and rt_protocol_lose for every member. */
+void rt_protocol_free(rt_protocol *protocol);
+
+/* ---- From callers ---- */
+
+void rt_protocol_send(rt_protocol *protocol, rt_op *send);
+void rt_protocol_receive(rt_protocol *protocol, rt_op *receive);
+/* Asks an operation to end with `doom`. Returns as rt_cancel does. */
+rt_status rt_protocol_cancel(rt_protocol *protocol, rt_op *op, rt_status doom);
+/* False without memory. */
+bool rt_protocol_abort(rt_protocol *protocol, rt_bytes scope, uint64_t step, rt_bytes reason);
+void rt_protocol_close(rt_protocol *protocol);
+/* Whether a send could go in one message now. */
+bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send);
+/* Frees the results that the host has not taken. */
+void rt_protocol_clear(rt_protocol *protocol, rt_op *op);
+
+/* ---- From links ---- */
+
+/* False without memory. */
+bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit);
+/* Returns NULL, or the peer's offence, after which the link must be dropped. */
+const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message);
+/* The link must be fenced. RT_UNREACHABLE lets later transfers wait for the peer again. */
+void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const char *reason);
+void rt_protocol_heartbeat(rt_protocol *protocol, int peer);
+/* Whether a payload is still owed to the peer or expected by a receive. */
+bool rt_protocol_busy(const rt_protocol *protocol, int peer);
+/* Says the last GOODBYE. */
+void rt_protocol_finish(rt_protocol *protocol, int peer);
+
+/* Finds a landing by the low 32 bits of its id. */
+rt_landing *rt_protocol_landing(rt_protocol *protocol, int peer, uint32_t tag);
+/* Where a landing's payload goes. False when it is to be dropped. */
+bool rt_landing_target(const rt_landing *landing, rt_layout *target);
+void rt_protocol_exposed(rt_protocol *protocol, rt_landing *landing);
+void rt_protocol_landed(rt_protocol *protocol, rt_landing *landing);
+void rt_protocol_moved(rt_protocol *protocol, rt_op *send);
+
+/* Visits the tensors that wait for a receive. */
+void rt_protocol_unclaimed(rt_protocol *protocol,
+                           void (*visit)(void *context, int peer, const rt_key *key),
+                           void *context);
+
+#endif

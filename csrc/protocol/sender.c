@@ -1,0 +1,228 @@
+/* The sending side: one header for each send, then its payload. */
+#include "protocol/internal.h"
+
+static void end_send(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail)
+{
+    if (send->state != RT_OP_QUEUED)
+        rt_table_remove(&protocol->members[send->peer].sends_by_number, &send->by_number);
+    rt_list_remove(&send->queue);
+    rt_op_end(protocol, send, status, detail);
+}
+
+static rt_op *send_by_number(rt_member *member, uint64_t number)
+{
+    rt_entry *entry = rt_table_find(&member->sends_by_number, number);
+    return entry ? RT_OWNER(entry, rt_op, by_number) : NULL;
+}
+
+static uint64_t *last_header(rt_member *member, const rt_key *key)
+{
+    return &member->last_header[rt_key_hash(key) % RT_HEADER_SLOTS];
+}
+
+/* ---- Offers from the receiver ---- */
+
+void rt_held_offer_drop(rt_protocol *protocol, rt_channel *channel)
+{
+    if (channel->held)
+        protocol->members[channel->peer].held_offers--;
+    free(channel->held);
+    channel->held = NULL;
+}
+
+const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_message *message)
+{
+    rt_member *member = &protocol->members[peer];
+    if (member->state != RT_MEMBER_LINKED || message->number > member->headers_sent)
+        return "an offer after GOODBYE, or one that has seen a header never sent";
+    const rt_aborted *aborted = rt_aborted_find(protocol, &message->key);
+    if (aborted) {
+        rt_aborted_tell(protocol, peer, aborted);
+        return NULL;
+    }
+    /* Rule 2: a header that the receiver had not seen may be about to void this offer. */
+    if (*last_header(member, &message->key) > message->number)
+        return NULL;
+
+    rt_held_offer *held = malloc(sizeof *held + message->description.length);
+    rt_channel *channel = held ? rt_channel_open(protocol, &message->key, peer) : NULL;
+    if (!channel || channel->held) {
+        free(held);
+        return channel ? "a second offer on one channel" : NULL;
+    }
+    char *cursor = held->description;
+    held->place = message->place;
+    held->capacity = message->size;
+    held->description_length = rt_bytes_put(&cursor, message->description).length;
+    channel->held = held;
+    member->held_offers++;
+    return NULL;
+}
+
+void rt_on_cancel(rt_protocol *protocol, int peer, const rt_message *message)
+{
+    rt_channel *channel = rt_channel_find(protocol, &message->key, peer);
+    if (channel && channel->held && channel->held->place.buffer == message->place.buffer) {
+        rt_held_offer_drop(protocol, channel);
+        rt_channel_prune(protocol, channel);
+    }
+    /* Rule 5. */
+    rt_message answer = {.type = RT_CANCEL_ACK, .place.buffer = message->place.buffer};
+    rt_emit(protocol, peer, &answer, NULL);
+}
+
+static bool offer_fits(const rt_held_offer *held, const rt_op *send)
+{
+    if (held->description_length == 0)
+        return send->layout.size <= held->capacity;
+    return rt_description_equal((rt_bytes){held->description, held->description_length},
+                                send->description);
+}
+
+/* Rule 3: the send's header consumes or voids the offer. True if it can use it. */
+static bool take_offer(rt_protocol *protocol, rt_op *send)
+{
+    rt_member *member = &protocol->members[send->peer];
+    rt_channel *channel =
+        member->held_offers ? rt_channel_find(protocol, &send->key, send->peer) : NULL;
+    if (!channel || !channel->held)
+        return false;
+    bool usable = send->layout.size > member->eager_limit && offer_fits(channel->held, send);
+    if (usable)
+        send->place = channel->held->place;
+    rt_held_offer_drop(protocol, channel);
+    rt_channel_prune(protocol, channel);
+    return usable;
+}
+
+/* ---- Headers and payloads ---- */
+
+bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
+{
+    const rt_member *member = &protocol->members[send->peer];
+    if (send->layout.size > member->eager_limit)
+        return false;
+    uint32_t held = member->room_used - member->room_returned;
+    return held + rt_room_cost(&send->key, send->description, send->layout.size) <= protocol->room;
+}
+
+static void write_payload(rt_protocol *protocol, rt_op *send, rt_message *message)
+{
+    protocol->host->route(protocol, send);
+    send->state = rt_path_is_pulled(send->place.path) ? RT_OP_PUBLISHED : RT_OP_MOVING;
+    message->type = RT_TENSOR_WRITE;
+    message->number = send->number;
+    message->size = send->layout.size;
+    message->place = send->place;
+    rt_emit(protocol, send->peer, message, NULL);
+    if (send->state == RT_OP_MOVING)
+        protocol->host->push(protocol, send);
+}
+
+/* Rule 1. */
+void rt_send_start(rt_protocol *protocol, rt_op *send)
+{
+    rt_member *member = &protocol->members[send->peer];
+    bool offered = take_offer(protocol, send);
+    send->number = ++member->headers_sent;
+    *last_header(member, &send->key) = send->number;
+    rt_message header = {
+        .key = send->key,
+        .number = send->number,
+        .size = send->layout.size,
+        .description = send->description,
+        .offered = offered,
+    };
+    if (rt_protocol_fits_eager(protocol, send)) {
+        member->room_used += rt_room_cost(&send->key, send->description, header.size);
+        header.type = RT_TENSOR_WRITE;
+        rt_emit(protocol, send->peer, &header, &send->layout);
+        end_send(protocol, send, RT_OK, NULL);
+        return;
+    }
+    rt_table_insert(&member->sends_by_number, &send->by_number, send->number);
+    if (offered) {
+        write_payload(protocol, send, &header);
+    } else {
+        send->state = RT_OP_ANNOUNCED;
+        header.type = RT_BUFFER_REQUEST;
+        rt_emit(protocol, send->peer, &header, NULL);
+    }
+}
+
+void rt_protocol_send(rt_protocol *protocol, rt_op *send)
+{
+    rt_member *member = &protocol->members[send->peer];
+    send->state = RT_OP_QUEUED;
+    send->size = send->layout.size;
+    if (rt_op_refused(protocol, send))
+        return;
+    if (rt_member_is_absent(member)) {
+        rt_op_end(protocol, send, RT_PEER_LOST, rt_member_loss(member));
+        return;
+    }
+    rt_list_append(&member->sends, &send->queue);
+    if (member->state == RT_MEMBER_LINKED)
+        rt_send_start(protocol, send);
+}
+
+const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_message *message)
+{
+    rt_op *send = send_by_number(&protocol->members[peer], message->number);
+    /* Rule 10: it crossed our WITHDRAW. */
+    if (!send)
+        return NULL;
+    if (send->state != RT_OP_ANNOUNCED || message->size != send->layout.size)
+        return "a BUFFER_RESPONSE that is repeated or of the wrong size";
+    send->place = message->place;
+    write_payload(protocol, send, &(rt_message){0});
+    return NULL;
+}
+
+const char *rt_on_buffer_idle(rt_protocol *protocol, int peer, const rt_message *message)
+{
+    rt_op *send = send_by_number(&protocol->members[peer], message->number);
+    if (!send)
+        return NULL;
+    if (send->state != RT_OP_PUBLISHED)
+        return "a BUFFER_IDLE for a tensor that was not published";
+    protocol->host->retract(protocol, send, true);
+    end_send(protocol, send, RT_OK, NULL);
+    return NULL;
+}
+
+void rt_protocol_moved(rt_protocol *protocol, rt_op *send)
+{
+    end_send(protocol, send, RT_OK, NULL);
+}
+
+/* ---- Ending early ---- */
+
+/* Rule 10. */
+rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send)
+{
+    if (send->state == RT_OP_MOVING)
+        return RT_OK;
+    if (send->state == RT_OP_PUBLISHED) {
+        rt_status outcome = protocol->host->retract(protocol, send, false);
+        if (outcome == RT_OK)
+            end_send(protocol, send, RT_OK, NULL);
+        if (outcome != RT_CANCELLED)
+            return RT_OK;
+    }
+    if (send->state != RT_OP_QUEUED) {
+        rt_message message = {.type = RT_WITHDRAW, .number = send->number};
+        rt_emit(protocol, send->peer, &message, NULL);
+    }
+    end_send(protocol, send, send->doom, NULL);
+    return RT_CANCELLED;
+}
+
+void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail)
+{
+    /* The payload may have been read although BUFFER_IDLE never came. */
+    if (send->state == RT_OP_PUBLISHED && protocol->host->retract(protocol, send, true) == RT_OK)
+        end_send(protocol, send, RT_OK, NULL);
+    else
+        end_send(protocol, send, status, detail);
+}

@@ -1,0 +1,133 @@
+/* Topics and channels exist only while something refers to them. */
+#include "protocol/internal.h"
+
+static uint64_t text_hash(const rt_key *key)
+{
+    uint64_t hash = key->scope.length ? rt_hash_bytes(0, key->scope.data, key->scope.length) : 0;
+    return rt_hash_bytes(hash, key->text.data, key->text.length);
+}
+
+static uint64_t with_step(uint64_t hash, const rt_key *key)
+{
+    return key->has_step ? rt_hash_number(hash + 1, key->step) : hash;
+}
+
+uint64_t rt_key_hash(const rt_key *key)
+{
+    return with_step(text_hash(key), key);
+}
+
+static rt_topic *find_topic(rt_protocol *protocol, const rt_key *key, uint64_t hash)
+{
+    rt_entry *entry = rt_table_find(&protocol->topics, hash);
+    for (; entry; entry = rt_table_next(entry)) {
+        rt_topic *topic = RT_OWNER(entry, rt_topic, by_key);
+        if (topic->key.has_step == key->has_step && topic->key.step == key->step &&
+            rt_bytes_equal(topic->key.text, key->text) &&
+            rt_bytes_equal(topic->key.scope, key->scope))
+            return topic;
+    }
+    return NULL;
+}
+
+rt_topic *rt_topic_open(rt_protocol *protocol, const rt_key *key)
+{
+    uint64_t hash = text_hash(key);
+    rt_topic *topic = find_topic(protocol, key, with_step(hash, key));
+    if (topic || !(topic = malloc(sizeof *topic + rt_key_length(key))))
+        return topic;
+    char *cursor = topic->text;
+    topic->key = rt_key_put(&cursor, key);
+    topic->text_hash = hash;
+    topic->last_ticket = 0;
+    rt_list_init(&topic->channels);
+    rt_list_init(&topic->any_source);
+    rt_list_init(&topic->unclaimed);
+    rt_list_append(&protocol->all_topics, &topic->of_protocol);
+    rt_table_insert(&protocol->topics, &topic->by_key, with_step(hash, key));
+    return topic;
+}
+
+void rt_topic_prune(rt_protocol *protocol, rt_topic *topic)
+{
+    if (!rt_list_empty(&topic->channels) || !rt_list_empty(&topic->any_source))
+        return;
+    rt_table_remove(&protocol->topics, &topic->by_key);
+    rt_list_remove(&topic->of_protocol);
+    free(topic);
+}
+
+static rt_channel *find_channel(rt_topic *topic, int peer)
+{
+    RT_EACH (node, &topic->channels) {
+        rt_channel *channel = RT_OWNER(node, rt_channel, of_topic);
+        if (channel->peer == peer)
+            return channel;
+    }
+    return NULL;
+}
+
+rt_channel *rt_channel_find(rt_protocol *protocol, const rt_key *key, int peer)
+{
+    rt_topic *topic = find_topic(protocol, key, rt_key_hash(key));
+    return topic ? find_channel(topic, peer) : NULL;
+}
+
+rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer)
+{
+    rt_topic *topic = rt_topic_open(protocol, key);
+    if (!topic)
+        return NULL;
+    rt_channel *channel = find_channel(topic, peer);
+    if (channel)
+        return channel;
+    channel = malloc(sizeof *channel);
+    if (!channel) {
+        rt_topic_prune(protocol, topic);
+        return NULL;
+    }
+    *channel = (rt_channel){.topic = topic, .peer = peer};
+    rt_list_init(&channel->receives);
+    rt_list_init(&channel->unclaimed);
+    rt_list_init(&channel->landings);
+    rt_list_append(&topic->channels, &channel->of_topic);
+    rt_list_append(&protocol->members[peer].channels, &channel->of_member);
+    return channel;
+}
+
+static bool free_if_unused(rt_channel *channel)
+{
+    if (channel->held || !rt_list_empty(&channel->receives) || !rt_list_empty(&channel->landings))
+        return false;
+    rt_list_remove(&channel->of_topic);
+    rt_list_remove(&channel->of_member);
+    free(channel);
+    return true;
+}
+
+void rt_channel_prune(rt_protocol *protocol, rt_channel *channel)
+{
+    rt_topic *topic = channel->topic;
+    if (free_if_unused(channel))
+        rt_topic_prune(protocol, topic);
+}
+
+void rt_topic_settle(rt_protocol *protocol, rt_topic *topic)
+{
+    RT_EACH (node, &topic->channels) {
+        rt_channel *channel = RT_OWNER(node, rt_channel, of_topic);
+        rt_offer_make(protocol, channel);
+        free_if_unused(channel);
+    }
+    rt_topic_prune(protocol, topic);
+}
+
+void rt_protocol_unclaimed(rt_protocol *protocol,
+                           void (*visit)(void *context, int peer, const rt_key *key), void *context)
+{
+    RT_EACH (node, &protocol->all_topics) {
+        rt_topic *topic = RT_OWNER(node, rt_topic, of_protocol);
+        RT_EACH (queued, &topic->unclaimed)
+            visit(context, RT_OWNER(queued, rt_landing, topic_queue)->channel->peer, &topic->key);
+    }
+}

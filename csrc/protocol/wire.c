@@ -1,0 +1,118 @@
+#include "protocol/wire.h"
+
+#include "protocol/description.h"
+#include "util/bytes.h"
+
+enum {
+    FLAG_STEP = 1,
+    FLAG_OFFERED = 2,
+    FLAG_LAST = 4,
+};
+
+const char *rt_message_name(unsigned type)
+{
+    static const char *const names[RT_MESSAGE_TYPES] = {
+        [RT_TENSOR_REQUEST] = "TENSOR_REQUEST",
+        [RT_BUFFER_REQUEST] = "BUFFER_REQUEST",
+        [RT_BUFFER_RESPONSE] = "BUFFER_RESPONSE",
+        [RT_TENSOR_WRITE] = "TENSOR_WRITE",
+        [RT_BUFFER_IDLE] = "BUFFER_IDLE",
+        [RT_ACK] = "ACK",
+        [RT_CANCEL] = "CANCEL",
+        [RT_CANCEL_ACK] = "CANCEL_ACK",
+        [RT_WITHDRAW] = "WITHDRAW",
+        [RT_ABORT] = "ABORT",
+        [RT_GOODBYE] = "GOODBYE",
+    };
+    return type < RT_MESSAGE_TYPES ? names[type] : NULL;
+}
+
+void rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE])
+{
+    unsigned flags = (message->key.has_step ? FLAG_STEP : 0) |
+                     (message->offered ? FLAG_OFFERED : 0) | (message->last ? FLAG_LAST : 0);
+    rt_store(head, 1, message->type);
+    rt_store(head + 1, 1, flags);
+    rt_store(head + 2, 1, message->place.path);
+    rt_store(head + 3, 1, message->key.scope.length);
+    rt_store(head + 4, 4, message->key.text.length);
+    rt_store(head + 8, 4, message->description.length);
+    rt_store(head + 12, 4, message->released);
+    rt_store(head + 16, 8, message->key.step);
+    rt_store(head + 24, 8, message->number);
+    rt_store(head + 32, 8, message->size);
+    rt_store(head + 40, 8, message->place.buffer);
+    rt_store(head + 48, 8, message->place.address);
+    rt_store(head + 56, 8, message->place.token);
+}
+
+static const char *decode_head(const char *head, rt_message *message)
+{
+    uint64_t type = rt_load(head, 1);
+    uint64_t flags = rt_load(head + 1, 1);
+    uint64_t path = rt_load(head + 2, 1);
+    if (!rt_message_name((unsigned)type))
+        return "a message of an unknown type";
+    if (flags & ~(uint64_t)(FLAG_STEP | FLAG_OFFERED | FLAG_LAST) || path > RT_PATH_MAP)
+        return "a message with unknown flags or an unknown path";
+    *message = (rt_message){
+        .type = (rt_message_type)type,
+        .offered = flags & FLAG_OFFERED,
+        .last = flags & FLAG_LAST,
+        .key.has_step = flags & FLAG_STEP,
+        .place.path = (rt_path)path,
+        .key.scope.length = rt_load(head + 3, 1),
+        .key.text.length = rt_load(head + 4, 4),
+        .description.length = rt_load(head + 8, 4),
+        .released = (uint32_t)rt_load(head + 12, 4),
+        .key.step = flags & FLAG_STEP ? rt_load(head + 16, 8) : 0,
+        .number = rt_load(head + 24, 8),
+        .size = rt_load(head + 32, 8),
+        .place.buffer = rt_load(head + 40, 8),
+        .place.address = rt_load(head + 48, 8),
+        .place.token = rt_load(head + 56, 8),
+    };
+    if (message->key.text.length > RT_MAX_KEY || message->description.length > RT_MAX_DESCRIPTION)
+        return "a key or description beyond the limits";
+    if (rt_message_is_eager(message) && message->size > RT_MAX_EAGER)
+        return "an eager tensor beyond the limit";
+    return NULL;
+}
+
+static const char *check_fields(const rt_message *message)
+{
+    bool header = rt_message_is_header(message);
+    bool offer = message->type == RT_TENSOR_REQUEST;
+    bool eager_path = message->place.path == RT_PATH_EAGER;
+    if (message->offered && (message->type != RT_TENSOR_WRITE || eager_path))
+        return "a misplaced OFFERED flag";
+    if ((offer || message->type == RT_BUFFER_RESPONSE) && eager_path)
+        return "a buffer without a path";
+    if ((header || offer) && message->key.text.length == 0)
+        return "an empty key";
+    if ((header || (offer && message->description.length)) &&
+        !rt_description_check(message->description, message->size))
+        return "a description that is malformed or disagrees with the size";
+    if (message->type == RT_ABORT &&
+        (!message->key.has_step || message->description.length > RT_MAX_REASON))
+        return "an ABORT without a step or with too long a reason";
+    return NULL;
+}
+
+const char *rt_wire_decode(rt_bytes bytes, rt_message *message)
+{
+    if (bytes.length < RT_HEAD_SIZE)
+        return "a message shorter than its head";
+    const char *problem = decode_head(bytes.data, message);
+    if (problem)
+        return problem;
+    uint64_t payload = rt_message_is_eager(message) ? message->size : 0;
+    if (RT_HEAD_SIZE + rt_key_length(&message->key) + message->description.length + payload !=
+        bytes.length)
+        return "a message whose parts do not add up to its length";
+    message->key.scope.data = bytes.data + RT_HEAD_SIZE;
+    message->key.text.data = message->key.scope.data + message->key.scope.length;
+    message->description.data = message->key.text.data + message->key.text.length;
+    message->payload = message->description.data + message->description.length;
+    return check_fields(message);
+}

@@ -1,0 +1,76 @@
+/* Messages, and their bytes. docs/protocol.md is the specification. */
+#ifndef RT_PROTOCOL_WIRE_H
+#define RT_PROTOCOL_WIRE_H
+
+#include "rdma_transport.h"
+
+enum {
+    RT_HEAD_SIZE = 64,
+    RT_MAX_EAGER = 64 << 10,
+    RT_MAX_MESSAGE = RT_HEAD_SIZE + RT_MAX_SCOPE + RT_MAX_KEY + RT_MAX_DESCRIPTION + RT_MAX_EAGER,
+};
+
+typedef enum rt_message_type {
+    RT_TENSOR_REQUEST = 1,
+    RT_BUFFER_REQUEST,
+    RT_BUFFER_RESPONSE,
+    RT_TENSOR_WRITE,
+    RT_BUFFER_IDLE,
+    RT_ACK,
+    RT_CANCEL,
+    RT_CANCEL_ACK,
+    RT_WITHDRAW,
+    RT_ABORT,
+    RT_GOODBYE,
+} rt_message_type;
+
+/* How a payload travels. A receiver names the best it can do; the sender picks. */
+typedef enum rt_path {
+    RT_PATH_EAGER,  /* inside the message */
+    RT_PATH_STREAM, /* in frames of its own, which the receiver copies */
+    RT_PATH_WRITE,  /* by RDMA write */
+    RT_PATH_READ,   /* the receiver reads the sender's memory */
+    RT_PATH_MAP,    /* the receiver maps the sender's shared heap */
+} rt_path;
+
+typedef struct rt_place {
+    rt_path path;
+    uint64_t buffer; /* the receiver's id for it */
+    uint64_t address;
+    uint64_t token; /* a memory key, or the slot of a claim */
+} rt_place;
+
+typedef struct rt_message {
+    rt_message_type type;
+    bool offered; /* a TENSOR_WRITE that goes into an offer */
+    bool last;    /* the GOODBYE after which nothing follows */
+    uint32_t released;
+    rt_key key;
+    uint64_t number; /* of a header; in a TENSOR_REQUEST, the last one seen */
+    uint64_t size;
+    rt_place place;
+    rt_bytes description; /* in an ABORT, the reason */
+    const char *payload;
+} rt_message;
+
+static inline bool rt_path_is_pulled(rt_path path)
+{
+    return path == RT_PATH_READ || path == RT_PATH_MAP;
+}
+
+static inline bool rt_message_is_eager(const rt_message *message)
+{
+    return message->type == RT_TENSOR_WRITE && message->place.path == RT_PATH_EAGER;
+}
+
+static inline bool rt_message_is_header(const rt_message *message)
+{
+    return message->type == RT_BUFFER_REQUEST || message->offered || rt_message_is_eager(message);
+}
+
+/* The head is followed by scope, key, description and eager payload. */
+void rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE]);
+/* Returns NULL, or what is wrong. The message points into `bytes`. */
+const char *rt_wire_decode(rt_bytes bytes, rt_message *message);
+
+#endif

@@ -1,0 +1,19 @@
+#ifndef RT_UTIL_CLOCK_H
+#define RT_UTIL_CLOCK_H
+
+#include <time.h>
+
+/* Seconds on the monotonic clock. */
+static inline double rt_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+static inline double rt_sooner(double left, double right)
+{
+    return left < right ? left : right;
+}
+
+#endif
