@@ -4,6 +4,12 @@
 
 #include "rdma_transport.h"
 
+/* Adjacent bytes. Whoever allocates one may keep more behind it. */
+typedef struct rt_buffer {
+    char *data;
+    uint64_t capacity;
+} rt_buffer;
+
 typedef struct rt_axis {
     int64_t extent;
     int64_t stride;

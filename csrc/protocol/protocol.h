@@ -22,12 +22,6 @@ typedef struct rt_channel rt_channel;
 typedef struct rt_landing rt_landing;
 typedef struct rt_topic rt_topic;
 
-/* Pool memory. The host may keep more behind it. */
-typedef struct rt_buffer {
-    char *data;
-    uint64_t capacity;
-} rt_buffer;
-
 typedef enum rt_op_state {
     RT_OP_QUEUED,    /* a send whose peer is not linked yet */
     RT_OP_ANNOUNCED, /* a send that waits for BUFFER_RESPONSE */
