@@ -106,9 +106,13 @@ static const char *accept_eager(rt_protocol *protocol, rt_channel *channel,
     }
 
     rt_landing *landing;
-    if (announce(protocol, channel, header, &landing) ||
-        !(landing->buffer = protocol->host->allocate(protocol, header->size)))
+    if (announce(protocol, channel, header, &landing))
         return rt_out_of_memory;
+    if (!(landing->buffer = protocol->host->allocate(protocol, header->size))) {
+        /* As if the link had been cut just before. Left queued, it would never be matched. */
+        rt_landing_free(protocol, landing);
+        return rt_out_of_memory;
+    }
     if (header->size)
         memcpy(landing->buffer->data, header->payload, header->size);
     landing->state = RT_LANDING_ARRIVED;
