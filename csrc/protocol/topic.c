@@ -17,14 +17,18 @@ uint64_t rt_key_hash(const rt_key *key)
     return with_step(text_hash(key), key);
 }
 
+static bool same_key(const rt_key *left, const rt_key *right)
+{
+    return left->has_step == right->has_step && (!left->has_step || left->step == right->step) &&
+           rt_bytes_equal(left->text, right->text) && rt_bytes_equal(left->scope, right->scope);
+}
+
 static rt_topic *find_topic(rt_protocol *protocol, const rt_key *key, uint64_t hash)
 {
     rt_entry *entry = rt_table_find(&protocol->topics, hash);
     for (; entry; entry = rt_table_next(entry)) {
         rt_topic *topic = RT_OWNER(entry, rt_topic, by_key);
-        if (topic->key.has_step == key->has_step && topic->key.step == key->step &&
-            rt_bytes_equal(topic->key.text, key->text) &&
-            rt_bytes_equal(topic->key.scope, key->scope))
+        if (same_key(&topic->key, key))
             return topic;
     }
     return NULL;
