@@ -236,6 +236,22 @@ bool rt_reader_next(rt_reader *reader)
     return true;
 }
 
+/* Whoever rebuilds a mapping in its order counts on every position being filled once. */
+static bool positions_are_distinct(const rt_reader *reader)
+{
+    if (reader->count < 2)
+        return true;
+    bool *taken = calloc(reader->count, sizeof *taken);
+    bool distinct = taken != NULL;
+    for (size_t index = 0; distinct && index < reader->count; index++) {
+        uint64_t position = rt_load(reader->end + index * POSITION, POSITION);
+        distinct = !taken[position];
+        taken[position] = true;
+    }
+    free(taken);
+    return distinct;
+}
+
 bool rt_description_check(rt_bytes description, uint64_t size)
 {
     rt_reader reader;
@@ -251,7 +267,7 @@ bool rt_description_check(rt_bytes description, uint64_t size)
         previous = reader.part.name;
     }
     return reader.index == reader.count && reader.cursor == reader.end &&
-           reader.offset + reader.size == size;
+           reader.offset + reader.size == size && positions_are_distinct(&reader);
 }
 
 static rt_bytes without_positions(rt_bytes description)
