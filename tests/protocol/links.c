@@ -1,0 +1,214 @@
+/* Links come and go, and carry frames in order. Each end learns of a change in its own time. */
+#include "paths.h"
+#include "world.h"
+
+/* ---- Coming and going ---- */
+
+void dial(int rank, int peer, link_kind kind)
+{
+    static const char *const names[] = {"verbs", "tcp", "shm"};
+    TRACE("%d: dial %d over %s", rank, peer, names[kind]);
+    frames_drop(rank, peer);
+    frames_drop(peer, rank);
+    end_of(rank, peer)->state = end_of(peer, rank)->state = END_DIALLED;
+    end_of(rank, peer)->kind = end_of(peer, rank)->kind = kind;
+}
+
+void attach(int rank, int peer)
+{
+    TRACE("%d: linked to %d", rank, peer);
+    link_end *end = end_of(rank, peer);
+    end->state = END_UP;
+    end->heard_goodbye = end->lost = end->unreachable = false;
+    if (++end->generation > 1)
+        count(RELINKED);
+    EACH_TRANSFER(each)
+    {
+        if (each->sending && each->loan && each->rank == rank && each->peer == peer) {
+            each->generation = end->generation;
+            count(SENT_BEFORE_THE_LINK);
+        }
+    }
+    EXPECT(rt_protocol_link(protocol_of(rank), peer, EAGER_LIMIT));
+}
+
+static void fence(int rank, int peer)
+{
+    TRACE("%d: fence and lose %d", rank, peer);
+    link_end *end = end_of(rank, peer);
+    end->state = END_DOWN;
+    end->lost = true;
+    jobs_drop(rank, peer);
+    rt_protocol_lose(protocol_of(rank), peer, RT_PEER_LOST, "it was cut off");
+}
+
+void cut(int rank, int peer)
+{
+    int generation = end_of(rank, peer)->generation;
+    end_of(rank, peer)->broken[generation] = end_of(peer, rank)->broken[generation] = true;
+    fence(rank, peer);
+}
+
+void give_up(int rank, int peer, rt_status status)
+{
+    TRACE("%d: give up on %d as %s", rank, peer, status_name(status));
+    end_of(rank, peer)->lost |= status == RT_PEER_LOST;
+    end_of(rank, peer)->unreachable |= status == RT_UNREACHABLE;
+    rt_protocol_lose(protocol_of(rank), peer, status, "it never answered");
+}
+
+static void finish(int rank, int peer)
+{
+    count(FINISHED);
+    rt_protocol_finish(protocol_of(rank), peer);
+    fence(rank, peer);
+}
+
+/* ---- Frames ---- */
+
+frame *frame_append(int from, int to, frame_kind kind, size_t length)
+{
+    frame *made = malloc(sizeof *made + length);
+    *made = (frame){.kind = kind, .length = length};
+    rt_list_append(&end_of(from, to)->outgoing, &made->of_lane);
+    return made;
+}
+
+frame *next_frame(int from, int to)
+{
+    return RT_FIRST(&end_of(from, to)->outgoing, frame, of_lane);
+}
+
+void frames_drop(int from, int to)
+{
+    RT_EACH (node, &end_of(from, to)->outgoing)
+        free(RT_OWNER(node, frame, of_lane));
+    rt_list_init(&end_of(from, to)->outgoing);
+}
+
+size_t message_pack(const rt_message *message, char *bytes)
+{
+    rt_wire_encode(message, bytes);
+    char *cursor = bytes + RT_HEAD_SIZE;
+    rt_key_put(&cursor, &message->key);
+    rt_bytes_put(&cursor, message->description);
+    return (size_t)(cursor - bytes);
+}
+
+const char *message_feed(int from, int to, rt_bytes bytes)
+{
+    rt_message message;
+    const char *offence = rt_wire_decode(bytes, &message);
+    if (offence)
+        return offence;
+    trace_message("take", from, to, &message);
+    if (message.type == RT_ABORT)
+        learn_abort(world.members[to].aborted, &message.key);
+    end_of(to, from)->heard_goodbye |= message.type == RT_GOODBYE;
+    count_message(from, to, &message);
+    return rt_protocol_handle(protocol_of(to), from, &message);
+}
+
+static void take_message(int from, int to, const frame *taken)
+{
+    const char *offence = message_feed(from, to, (rt_bytes){taken->bytes, taken->length});
+    if (offence == rt_out_of_memory && world.starved) {
+        count(LINK_DROPPED_FOR_MEMORY);
+        cut(to, from);
+        return;
+    }
+    CHECK(!offence, "%d accuses the honest %d of %s", to, from, offence);
+    if (taken->send)
+        taken->send->arrived = true;
+}
+
+static void take_payload(int from, int to, const frame *taken)
+{
+    TRACE("take %d->%d payload of #%d", from, to, taken->send->id);
+    rt_landing *landing = rt_protocol_landing(protocol_of(to), from, taken->tag);
+    CHECK(landing && landing->state == RT_LANDING_MOVING, "nothing expects the payload of #%d",
+          taken->send->id);
+    rt_layout target;
+    if (taken->kind == FRAME_PIECE && rt_landing_target(landing, &target)) {
+        landing->started = true;
+        rt_layout_write(&target, landing->landed, taken->bytes, taken->length);
+    }
+    landing->landed += taken->length;
+    if (taken->kind == FRAME_PIECE && landing->landed < landing->size)
+        return;
+    taken->send->arrived = true;
+    count_landing(landing);
+    rt_protocol_landed(protocol_of(to), landing);
+}
+
+void deliver(int from, int to)
+{
+    frame *taken = next_frame(from, to);
+    EXPECT(taken);
+    rt_list_remove(&taken->of_lane);
+    if (taken->kind == FRAME_MESSAGE)
+        take_message(from, to, taken);
+    else
+        take_payload(from, to, taken);
+    free(taken);
+}
+
+/* ---- What happens by itself ---- */
+
+typedef struct event {
+    void (*happen)(int, int);
+    int first;
+    int second;
+} event;
+
+static void advance_job(int index, int unused)
+{
+    (void)unused;
+    job_advance(&world.jobs[index]);
+}
+
+static unsigned list_link_events(int rank, int peer, event *events)
+{
+    const link_end *end = end_of(rank, peer);
+    unsigned found = 0;
+    if (end->state == END_DIALLED)
+        events[found++] = (event){attach, rank, peer};
+    if (end->state != END_UP)
+        return found;
+    bool incoming = next_frame(peer, rank) != NULL;
+    if (incoming)
+        events[found++] = (event){deliver, peer, rank};
+    /* A cut may lose the frames that are under way. An orderly close does not. */
+    if (end_of(peer, rank)->state == END_DOWN && (!incoming || end->broken[end->generation]))
+        events[found++] = (event){fence, rank, peer};
+    if (world.members[rank].closing && !rt_protocol_busy(protocol_of(rank), peer))
+        events[found++] = (event){finish, rank, peer};
+    return found;
+}
+
+bool advance(int frozen)
+{
+    static event events[MAX_JOBS + 3 * MAX_MEMBERS * MAX_MEMBERS];
+    unsigned found = 0;
+    for (int rank = 0; rank < world.size; rank++) {
+        for (int peer = 0; peer < world.size && rank != frozen; peer++)
+            found += list_link_events(rank, peer, events + found);
+    }
+    for (int index = 0; index < world.job_count; index++) {
+        const job *work = &world.jobs[index];
+        /* A frozen member's card goes on. */
+        if (job_ready(work) && (work->rank != frozen || work->place.path == RT_PATH_WRITE))
+            events[found++] = (event){advance_job, index, 0};
+    }
+    if (found == 0)
+        return false;
+    const event *chosen = &events[below(found)];
+    chosen->happen(chosen->first, chosen->second);
+    return true;
+}
+
+void settle(void)
+{
+    for (int events = 0; advance(-1); events++)
+        CHECK(events < 10000, "the members never fall silent");
+}

@@ -1,0 +1,350 @@
+/* What a faulty peer may say. Each must be named as an offence, and harm nothing. */
+#include "scenario.h"
+
+enum {
+    /* Where fields lie in a head, and in a description. */
+    TYPE_AT = 0,
+    FLAGS_AT = 1,
+    PATH_AT = 2,
+    KEY_LENGTH_AT = 4,
+    DESCRIPTION_LENGTH_AT = 8,
+    SIZE_AT = 32,
+    FORM_AT = 0,
+    COUNT_AT = 4,
+    DTYPE_AT = 8,
+    DIMENSIONS_AT = 9,
+    NAME_LENGTH_AT = 10,
+    SHAPE_AT = 12,
+    FIRST_NAME_AT = 28,
+
+    LARGE_SIZE = 96,
+    LARGE_MAPPING_SIZE = 128,
+};
+
+/* A copy of exactly that length, so that reading beyond it is caught. */
+static const char *feed_bytes(int rank, const char *bytes, size_t length)
+{
+    char *copy = memcpy(malloc(length), bytes, length);
+    world.forged = true;
+    const char *offence = message_feed(!rank, rank, (rt_bytes){copy, length});
+    free(copy);
+    return offence;
+}
+
+static const char *feed(int rank, rt_message message)
+{
+    char bytes[2 * RT_MAX_REASON] = {0};
+    size_t length = message_pack(&message, bytes);
+    return feed_bytes(rank, bytes, length + (rt_message_is_eager(&message) ? message.size : 0));
+}
+
+static void expect_offence(const char *offence, const char *words)
+{
+    CHECK(offence && strstr(offence, words), "expected '%s', not '%s'", words,
+          offence ? offence : "no offence");
+}
+
+static rt_message announcement(void)
+{
+    return (rt_message){
+        .type = RT_BUFFER_REQUEST,
+        .key = *key_at(STEP_KEY),
+        .number = 1,
+        .size = LARGE_SIZE,
+        .description = kind_description(LARGE),
+    };
+}
+
+static rt_message offer(void)
+{
+    rt_message message = announcement();
+    message.type = RT_TENSOR_REQUEST;
+    message.number = 0;
+    message.place = (rt_place){.path = RT_PATH_STREAM, .buffer = 1};
+    return message;
+}
+
+/* ---- Bytes ---- */
+
+static const char *feed_altered(rt_message message, size_t offset, size_t width, uint64_t value)
+{
+    char bytes[LONGEST_FRAME];
+    size_t length = message_pack(&message, bytes);
+    rt_store(bytes + offset, width, value);
+    return feed_bytes(RECEIVER, bytes, length);
+}
+
+static void message_of_the_wrong_length(void)
+{
+    char bytes[LONGEST_FRAME] = {0};
+    rt_message message = announcement();
+    size_t whole = message_pack(&message, bytes);
+    for (size_t length = 0; length < whole; length++)
+        expect_offence(feed_bytes(RECEIVER, bytes, length),
+                       length < RT_HEAD_SIZE ? "shorter" : "add up");
+    expect_offence(feed_bytes(RECEIVER, bytes, whole + 1), "add up");
+    EXPECT(!feed_bytes(RECEIVER, bytes, whole));
+}
+
+static void head_with_unknown_values(void)
+{
+    expect_offence(feed_altered(announcement(), TYPE_AT, 1, 0), "unknown type");
+    expect_offence(feed_altered(announcement(), TYPE_AT, 1, RT_MESSAGE_TYPES), "unknown type");
+    expect_offence(feed_altered(announcement(), FLAGS_AT, 1, 8), "unknown flags");
+    expect_offence(feed_altered(announcement(), PATH_AT, 1, RT_PATH_MAP + 1), "unknown path");
+}
+
+static void head_with_lengths_beyond_the_limits(void)
+{
+    rt_message message = announcement();
+    expect_offence(feed_altered(message, KEY_LENGTH_AT, 4, RT_MAX_KEY + 1), "limits");
+    expect_offence(feed_altered(message, DESCRIPTION_LENGTH_AT, 4, UINT32_MAX), "limits");
+    message.type = RT_TENSOR_WRITE;
+    expect_offence(feed_altered(message, SIZE_AT, 8, UINT64_MAX), "beyond the limit");
+}
+
+static void fields_that_do_not_suit_the_type(void)
+{
+    rt_message message = announcement();
+    message.offered = true;
+    expect_offence(feed(RECEIVER, message), "OFFERED");
+    message = announcement();
+    message.key.text.length = 0;
+    expect_offence(feed(RECEIVER, message), "empty key");
+    message = offer();
+    message.place.path = RT_PATH_EAGER;
+    expect_offence(feed(SENDER, message), "without a path");
+}
+
+static void abort_without_a_step_or_with_a_long_reason(void)
+{
+    static const char reason[RT_MAX_REASON + 1];
+    rt_message message = {.type = RT_ABORT};
+    expect_offence(feed(RECEIVER, message), "ABORT");
+    message.key.has_step = true;
+    message.description = (rt_bytes){reason, sizeof reason};
+    expect_offence(feed(RECEIVER, message), "ABORT");
+}
+
+/* ---- Descriptions ---- */
+
+static rt_message mapping_announcement(void)
+{
+    rt_message message = announcement();
+    message.description = kind_description(LARGE_MAPPING);
+    message.size = LARGE_MAPPING_SIZE;
+    return message;
+}
+
+static void expect_malformed(rt_message message, size_t offset, size_t width, uint64_t value)
+{
+    EXPECT(rt_description_check(message.description, message.size));
+    offset += RT_HEAD_SIZE + rt_key_length(&message.key);
+    expect_offence(feed_altered(message, offset, width, value), "malformed");
+}
+
+static void description_that_is_cut_short(void)
+{
+    rt_message message = mapping_announcement();
+    while (message.description.length-- > 0)
+        expect_offence(feed(RECEIVER, message), "malformed");
+}
+
+static void description_that_disagrees_with_the_size(void)
+{
+    expect_offence(feed_altered(announcement(), SIZE_AT, 8, LARGE_SIZE - 1), "disagrees");
+    expect_offence(feed_altered(offer(), SIZE_AT, 8, LARGE_SIZE + 1), "disagrees");
+}
+
+static void description_of_an_impossible_array(void)
+{
+    rt_message message = announcement();
+    expect_malformed(message, FORM_AT, 4, RT_DEAD + 1);
+    expect_malformed(message, FORM_AT, 4, RT_DEAD);
+    expect_malformed(message, COUNT_AT, 4, 2);
+    expect_malformed(message, DTYPE_AT, 1, RT_DTYPE_COUNT);
+    expect_malformed(message, DIMENSIONS_AT, 1, RT_MAX_DIMENSIONS + 1);
+    expect_malformed(message, NAME_LENGTH_AT, 2, UINT16_MAX);
+    expect_malformed(message, SHAPE_AT, 8, (uint64_t)-4);
+    /* Its size wraps round to the true one. */
+    expect_malformed(message, SHAPE_AT, 8, ((uint64_t)1 << 62) + 4);
+}
+
+static void description_of_an_impossible_mapping(void)
+{
+    rt_message message = mapping_announcement();
+    expect_malformed(message, COUNT_AT, 4, RT_MAX_PARTS);
+    expect_malformed(message, COUNT_AT, 4, UINT32_MAX);
+    expect_malformed(message, FIRST_NAME_AT, 1, 'b');
+    expect_malformed(message, FIRST_NAME_AT, 1, 'z');
+    expect_malformed(message, message.description.length - 4, 4, 3);
+}
+
+static void description_with_two_parts_in_one_position(void)
+{
+    rt_message message = mapping_announcement();
+    expect_malformed(message, message.description.length - 4, 4, 0);
+}
+
+static void announcement_of_more_than_memory_holds(void)
+{
+    char description[LONGEST_FRAME];
+    rt_message message = announcement();
+    message.description = rt_bytes_put(&(char *){description}, message.description);
+    rt_store(description + SHAPE_AT, 8, (uint64_t)4 << 50);
+    message.size <<= 50;
+    transfer *receive = receive_one(POOL);
+    EXPECT(!feed(RECEIVER, message));
+    EXPECT(receive->status == RT_NO_MEMORY);
+}
+
+/* ---- From a sender ---- */
+
+static void header_out_of_order(void)
+{
+    EXPECT(!feed(RECEIVER, announcement()));
+    expect_offence(feed(RECEIVER, announcement()), "out of order");
+}
+
+static void header_or_offer_after_goodbye(void)
+{
+    EXPECT(!feed(RECEIVER, (rt_message){.type = RT_GOODBYE}));
+    expect_offence(feed(RECEIVER, announcement()), "GOODBYE");
+    expect_offence(feed(RECEIVER, offer()), "GOODBYE");
+}
+
+static void more_eager_tensors_than_there_is_room_for(void)
+{
+    protocol_of(RECEIVER)->room = 500;
+    rt_message message = announcement();
+    message.type = RT_TENSOR_WRITE;
+    EXPECT(!feed(RECEIVER, message));
+    message.number++;
+    expect_offence(feed(RECEIVER, message), "room");
+}
+
+static void write_into_an_offer_that_does_not_allow_it(void)
+{
+    receive_one(LARGE);
+    take(SENDER, RT_TENSOR_REQUEST);
+    send_one(LARGE);
+    rt_message write = upcoming(RECEIVER);
+    write.place.buffer += (uint64_t)1 << 32;
+    expect_offence(feed(RECEIVER, write), "not offered");
+
+    write.place = upcoming(RECEIVER).place;
+    write.place.path = link_is(SHM) ? RT_PATH_WRITE : RT_PATH_READ;
+    write.number++;
+    expect_offence(feed(RECEIVER, write), "by a path");
+
+    write.place = upcoming(RECEIVER).place;
+    write.description = kind_description(LARGE_INTEGERS);
+    write.number++;
+    expect_offence(feed(RECEIVER, write), "another dtype");
+
+    write.description = kind_description(LARGE_MAPPING);
+    write.size = LARGE_MAPPING_SIZE;
+    write.number++;
+    expect_offence(feed(RECEIVER, write), "wrong size");
+}
+
+static rt_message write_after_response(tensor_kind kind)
+{
+    protocol_of(SENDER)->room = 0;
+    send_one(kind);
+    take(RECEIVER, RT_BUFFER_REQUEST);
+    receive_one(POOL);
+    take(SENDER, RT_BUFFER_RESPONSE);
+    return upcoming(RECEIVER);
+}
+
+static void write_that_differs_from_its_announcement_or_is_repeated(void)
+{
+    rt_message honest = write_after_response(LARGE);
+    rt_message write = honest;
+    write.size++;
+    expect_offence(feed(RECEIVER, write), "wrong size");
+    write = honest;
+    write.number++;
+    expect_offence(feed(RECEIVER, write), "not given");
+    EXPECT(!feed(RECEIVER, honest));
+    expect_offence(feed(RECEIVER, honest), "not given");
+}
+
+static void empty_tensor_that_is_not_streamed(void)
+{
+    rt_message write = write_after_response(EMPTY);
+    write.place.path = link_is(SHM) ? RT_PATH_READ : RT_PATH_WRITE;
+    expect_offence(feed(RECEIVER, write), "not streamed");
+}
+
+static void withdraw_of_a_tensor_that_is_being_written(void)
+{
+    EXPECT(!feed(RECEIVER, write_after_response(LARGE)));
+    expect_offence(feed(RECEIVER, (rt_message){.type = RT_WITHDRAW, .number = 1}), "begun");
+}
+
+/* ---- From a receiver ---- */
+
+static void credit_for_more_than_was_sent(void)
+{
+    send_one(SMALL);
+    expect_offence(feed(SENDER, (rt_message){.type = RT_ACK, .released = 1000}), "credit");
+    expect_offence(feed(SENDER, (rt_message){.type = RT_ACK, .released = UINT32_MAX}), "credit");
+}
+
+static void offer_that_has_seen_a_header_never_sent(void)
+{
+    rt_message message = offer();
+    message.number = 1;
+    expect_offence(feed(SENDER, message), "never sent");
+}
+
+static void second_offer_on_one_channel(void)
+{
+    EXPECT(!feed(SENDER, offer()));
+    expect_offence(feed(SENDER, offer()), "second offer");
+}
+
+static void response_of_the_wrong_size_or_repeated(void)
+{
+    send_one(LARGE);
+    rt_message response = {.type = RT_BUFFER_RESPONSE, .number = 1, .place.path = RT_PATH_STREAM};
+    expect_offence(feed(SENDER, response), "wrong size");
+    response.size = LARGE_SIZE;
+    EXPECT(!feed(SENDER, response));
+    expect_offence(feed(SENDER, response), "repeated");
+}
+
+static void idle_for_a_tensor_that_was_not_published(void)
+{
+    send_one(LARGE);
+    expect_offence(feed(SENDER, (rt_message){.type = RT_BUFFER_IDLE, .number = 1}), "published");
+}
+
+const scenario offences[] = {
+    SCENARIO(message_of_the_wrong_length, ON_TCP),
+    SCENARIO(head_with_unknown_values, ON_TCP),
+    SCENARIO(head_with_lengths_beyond_the_limits, ON_TCP),
+    SCENARIO(fields_that_do_not_suit_the_type, ON_TCP),
+    SCENARIO(abort_without_a_step_or_with_a_long_reason, ON_TCP),
+    SCENARIO(description_that_is_cut_short, ON_TCP),
+    SCENARIO(description_that_disagrees_with_the_size, ON_TCP),
+    SCENARIO(description_of_an_impossible_array, ON_TCP),
+    SCENARIO(description_of_an_impossible_mapping, ON_TCP),
+    SCENARIO(description_with_two_parts_in_one_position, ON_TCP),
+    SCENARIO(announcement_of_more_than_memory_holds, ON_ALL),
+    SCENARIO(header_out_of_order, ON_TCP),
+    SCENARIO(header_or_offer_after_goodbye, ON_TCP),
+    SCENARIO(more_eager_tensors_than_there_is_room_for, ON_TCP),
+    SCENARIO(write_into_an_offer_that_does_not_allow_it, ON_ALL),
+    SCENARIO(write_that_differs_from_its_announcement_or_is_repeated, ON_ALL),
+    SCENARIO(empty_tensor_that_is_not_streamed, ON_VERBS | ON_SHM),
+    SCENARIO(withdraw_of_a_tensor_that_is_being_written, ON_VERBS | ON_TCP),
+    SCENARIO(credit_for_more_than_was_sent, ON_TCP),
+    SCENARIO(offer_that_has_seen_a_header_never_sent, ON_TCP),
+    SCENARIO(second_offer_on_one_channel, ON_TCP),
+    SCENARIO(response_of_the_wrong_size_or_repeated, ON_TCP),
+    SCENARIO(idle_for_a_tensor_that_was_not_published, ON_TCP),
+    {0},
+};

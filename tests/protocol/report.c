@@ -1,0 +1,61 @@
+/* Traces, failures and the sanitizers' settings. */
+#include <stdarg.h>
+
+#include "world.h"
+
+bool tracing;
+
+/* Every failure must raise SIGABRT. A small quarantine still outlasts any one schedule. */
+const char *__asan_default_options(void)
+{
+    return "abort_on_error=1:quarantine_size_mb=4:malloc_context_size=0";
+}
+
+const char *__ubsan_default_options(void)
+{
+    return "abort_on_error=1:print_stacktrace=1";
+}
+
+size_t __sanitizer_get_current_allocated_bytes(void);
+
+size_t heap_in_use(void)
+{
+    return __sanitizer_get_current_allocated_bytes();
+}
+
+void fail(const char *file, int line, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    fprintf(stderr, "FAILED at %s:%d: ", file, line);
+    vfprintf(stderr, format, arguments);
+    fputc('\n', stderr);
+    va_end(arguments);
+    abort();
+}
+
+const char *status_name(rt_status status)
+{
+    static const char *const names[] = {
+        "OK",       "PENDING",   "CANCELLED",   "WITHDRAWN", "CLOSED",  "ABORTED",
+        "MISMATCH", "PEER_LOST", "UNREACHABLE", "NO_MEMORY", "INVALID", "UNAVAILABLE",
+    };
+    return names[status];
+}
+
+void trace_message(const char *verb, int from, int to, const rt_message *message)
+{
+    static const char *const paths[] = {"eager", "stream", "write", "read", "map"};
+    if (!tracing)
+        return;
+    fprintf(stderr, "%s %d->%d %s", verb, from, to, rt_message_name(message->type));
+    if (message->key.text.length)
+        fprintf(stderr, " key %d", key_index(&message->key));
+    if (message->number)
+        fprintf(stderr, " number %llu", (unsigned long long)message->number);
+    if (message->place.buffer)
+        fprintf(stderr, " buffer %llu", (unsigned long long)message->place.buffer);
+    if (message->type == RT_TENSOR_WRITE || message->place.path != RT_PATH_EAGER)
+        fprintf(stderr, " (%s)", paths[message->place.path]);
+    fprintf(stderr, "%s%s\n", message->offered ? " offered" : "", message->last ? " last" : "");
+}
