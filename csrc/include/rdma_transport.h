@@ -107,9 +107,9 @@ typedef struct rt_region rt_region;
 /* Memory that peers on this host can map. NULL when there is none to be had. */
 rt_region *rt_region_share(size_t size);
 /* The caller keeps these pages in place until rt_region_forget. */
-rt_region *rt_region_adopt(void *data, size_t size, bool writable, void *owner);
-/* The owner of the adopted region that a transfer of these bytes would use, or NULL. */
-void *rt_region_owner(const void *data, size_t size);
+rt_region *rt_region_adopt(void *data, size_t size, bool writable);
+/* Which region a transfer of these bytes would use. Not a reference: only for comparing. */
+const rt_region *rt_region_peek(const void *data, size_t size, bool writing);
 void rt_region_forget(rt_region *region);
 void rt_region_release(rt_region *region);
 void *rt_region_data(const rt_region *region);
@@ -198,13 +198,18 @@ typedef struct rt_options {
 typedef struct rt_attachment {
     double peer_timeout; /* the peer's own, which sets how often it must hear from us */
     bool same_host;
+    bool restarted;        /* another process had this rank's last link */
+    uint64_t headers_seen; /* by the peer, of ours */
 } rt_attachment;
 
 rt_engine *rt_engine_open(const rt_options *options, rt_error *error);
 /* Takes the link, also on failure. */
 rt_status rt_engine_attach(rt_engine *engine, int peer, rt_link *link, const rt_attachment *terms,
                            rt_error *error);
-/* Fails what waits for a peer that is not linked. RT_PEER_LOST also fails later transfers. */
+/*
+ * Fails what waits for a peer that was never linked, with RT_UNREACHABLE, RT_UNAVAILABLE or
+ * RT_PEER_LOST. The last also fails later transfers, until a link is attached.
+ */
 void rt_engine_give_up(rt_engine *engine, int peer, rt_status status, const char *reason);
 /* Cuts a live link. */
 void rt_engine_drop(rt_engine *engine, int peer, const char *reason);
@@ -278,7 +283,7 @@ rt_bytes rt_transfer_description(const rt_transfer *transfer);
 /* Hands over the payload of a receive without `out`, once. */
 rt_region *rt_transfer_take(rt_transfer *transfer);
 
-/* Has rt_engine_next_ended return `context`. False if the transfer has ended already. */
+/* Has rt_engine_next_ended return `context` once it has ended. False on a closed engine. */
 bool rt_transfer_notify(rt_transfer *transfer, void *context);
 /* Blocks. NULL once the engine is closed and every context has been returned. */
 void *rt_engine_next_ended(rt_engine *engine);
@@ -300,6 +305,7 @@ typedef struct rt_peer_stats {
     uint64_t bytes_received;
     uint64_t bytes_staged;
     uint64_t buffered_bytes;
+    uint64_t headers_seen;
     uint64_t sent[RT_MESSAGE_TYPES];
     uint64_t received[RT_MESSAGE_TYPES];
 } rt_peer_stats;

@@ -79,7 +79,8 @@ static const char *write_into_offer(rt_protocol *protocol, rt_channel *channel,
 static const char *announce(rt_protocol *protocol, rt_channel *channel, const rt_message *header,
                             rt_landing **made)
 {
-    rt_landing *landing = rt_landing_new(protocol, channel, RT_LANDING_ANNOUNCED);
+    rt_landing *landing =
+        rt_landing_new(protocol, channel, header->lost ? RT_LANDING_LOST : RT_LANDING_ANNOUNCED);
     if (!landing)
         return rt_out_of_memory;
     if (!rt_landing_describe(protocol, landing, header)) {
@@ -141,7 +142,8 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     rt_channel *channel = rt_channel_open(protocol, &message->key, peer);
     if (!channel)
         return rt_out_of_memory;
-    member->headers_seen++;
+    if (++member->headers_seen - member->headers_reported >= RT_HEADERS_PER_ACK)
+        rt_protocol_heartbeat(protocol, peer);
     rt_hint_record(protocol, channel, message->size);
 
     /* Rule 11. */

@@ -77,7 +77,16 @@ void rt_unkeep(rt_bytes *kept, const char *small);
 const char *rt_member_loss(const rt_member *member);
 void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message);
 
+/* journal.c */
+/* Returns the next header's number, or 0 without memory. */
+uint64_t rt_journal_add(rt_member *member, const rt_key *key);
+/* False if the receiver cannot have seen exactly so many. */
+bool rt_journal_confirm(rt_member *member, uint64_t seen);
+void rt_journal_replay(rt_protocol *protocol, int peer);
+void rt_journal_clear(rt_member *member);
+
 /* sender.c */
+uint64_t *rt_last_header(rt_member *member, const rt_key *key);
 void rt_send_start(rt_protocol *protocol, rt_op *send);
 rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send);
 void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail);

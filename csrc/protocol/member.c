@@ -5,6 +5,8 @@ static const char left[] = "it closed its endpoint";
 
 const char *rt_member_loss(const rt_member *member)
 {
+    if (member->state == RT_MEMBER_LINKED)
+        return "it is linked again, but this tensor was lost while it was not";
     return member->loss ? member->loss : left;
 }
 
@@ -25,34 +27,47 @@ static void say_goodbye(rt_protocol *protocol, int peer, bool last)
 
 /* ---- Arriving ---- */
 
-static void drop_unclaimed(rt_protocol *protocol, rt_member *member)
+void rt_protocol_forget(rt_protocol *protocol, int peer)
 {
+    rt_member *member = &protocol->members[peer];
     RT_EACH (of_member, &member->channels) {
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
         RT_EACH (node, &channel->unclaimed)
             rt_landing_free(protocol, RT_OWNER(node, rt_landing, channel_queue));
         rt_channel_prune(protocol, channel);
     }
+    rt_journal_clear(member);
+    member->headers_seen = 0;
 }
 
-bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit)
+/* Each link has room of its own, against which tensors from an earlier one do not count. */
+static void reset_room(rt_member *member)
+{
+    RT_EACH (of_member, &member->channels) {
+        RT_EACH (node, &RT_OWNER(of_member, rt_channel, of_member)->unclaimed)
+            RT_OWNER(node, rt_landing, channel_queue)->room = 0;
+    }
+    member->room_used = member->room_returned = 0;
+    member->room_taken = member->room_released = member->room_reported = 0;
+}
+
+bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uint64_t seen)
 {
     rt_member *member = &protocol->members[peer];
-    member->last_header = calloc(RT_HEADER_SLOTS, sizeof *member->last_header);
-    if (!member->last_header)
+    if (!rt_journal_confirm(member, seen) ||
+        !(member->last_header = calloc(RT_HEADER_SLOTS, sizeof *member->last_header)))
         return false;
-    drop_unclaimed(protocol, member);
     free(member->loss);
     member->loss = NULL;
     member->eager_limit = eager_limit;
     member->unreachable = member->finished = false;
-    member->headers_sent = member->headers_seen = 0;
-    member->room_used = member->room_returned = 0;
-    member->room_taken = member->room_released = member->room_reported = 0;
+    member->headers_reported = member->headers_seen;
+    reset_room(member);
     set_state(protocol, peer, RT_MEMBER_LINKED);
 
     RT_EACH (node, &protocol->aborts_by_age)
         rt_aborted_tell(protocol, peer, RT_OWNER(node, rt_aborted, by_age));
+    rt_journal_replay(protocol, peer);
     RT_EACH (node, &member->channels)
         rt_offer_make(protocol, RT_OWNER(node, rt_channel, of_member));
     RT_EACH (node, &member->sends)
@@ -124,7 +139,7 @@ void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const c
     rt_member *member = &protocol->members[peer];
     free(member->last_header);
     member->last_header = NULL;
-    member->unreachable = status == RT_UNREACHABLE;
+    member->unreachable = status == RT_UNREACHABLE || status == RT_UNAVAILABLE;
     if (!member->unreachable) {
         free(member->loss);
         member->loss = strdup(reason);

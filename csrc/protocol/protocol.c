@@ -25,8 +25,10 @@ bool rt_protocol_init(rt_protocol *protocol, const rt_host *host, int size, int 
 void rt_protocol_free(rt_protocol *protocol)
 {
     rt_aborts_free(protocol);
-    for (int peer = 0; peer < protocol->size; peer++)
+    for (int peer = 0; peer < protocol->size; peer++) {
         free(protocol->members[peer].loss);
+        rt_journal_clear(&protocol->members[peer]);
+    }
     free(protocol->members);
     free(protocol->hints);
 }
@@ -125,7 +127,9 @@ void rt_emit(rt_protocol *protocol, int peer, rt_message *message, const rt_layo
 
 void rt_protocol_heartbeat(rt_protocol *protocol, int peer)
 {
-    rt_emit(protocol, peer, &(rt_message){.type = RT_ACK}, NULL);
+    rt_member *member = &protocol->members[peer];
+    member->headers_reported = member->headers_seen;
+    rt_emit(protocol, peer, &(rt_message){.type = RT_ACK, .number = member->headers_seen}, NULL);
 }
 
 const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message)
@@ -159,8 +163,11 @@ const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message
     case RT_GOODBYE:
         rt_on_goodbye(protocol, peer, message);
         break;
-    case RT_BUFFER_REQUEST:
     case RT_ACK:
+        return rt_journal_confirm(member, message->number)
+                   ? NULL
+                   : "an ACK that goes back, or beyond what it was sent";
+    case RT_BUFFER_REQUEST:
         break;
     }
     return NULL;

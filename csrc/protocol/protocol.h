@@ -16,6 +16,7 @@ enum {
     RT_HEADER_SLOTS = 1024,  /* rule 2 */
     RT_SIZE_HINTS = 8192,    /* keys whose last size is remembered */
     RT_REMEMBERED_ABORTS = 65536,
+    RT_HEADERS_PER_ACK = 256,
 };
 
 typedef struct rt_channel rt_channel;
@@ -41,6 +42,7 @@ typedef struct rt_op {
     rt_bytes description; /* of the tensor or of `out`; empty in a receive without one */
     rt_layout layout;
     uint64_t dtypes;
+    bool promised; /* a send whose caller has been told that it is on its way */
 
     /* Results. */
     rt_status status;
@@ -105,6 +107,15 @@ typedef enum rt_member_state {
     RT_MEMBER_LOST,
 } rt_member_state;
 
+/* The keys of the headers after `confirmed`. */
+typedef struct rt_journal {
+    uint64_t confirmed;
+    char *bytes;
+    size_t start;
+    size_t end;
+    size_t capacity;
+} rt_journal;
+
 typedef struct rt_member {
     rt_member_state state;
     bool unreachable;
@@ -117,6 +128,7 @@ typedef struct rt_member {
     /* As a sender. */
     uint64_t headers_sent;
     uint64_t *last_header;
+    rt_journal journal;
     uint32_t room_used; /* cumulative, and wraps */
     uint32_t room_returned;
     size_t held_offers;
@@ -125,6 +137,7 @@ typedef struct rt_member {
 
     /* As a receiver. */
     uint64_t headers_seen;
+    uint64_t headers_reported;
     uint32_t room_taken;
     uint32_t room_released;
     uint32_t room_reported;
@@ -203,11 +216,13 @@ void rt_protocol_clear(rt_protocol *protocol, rt_op *op);
 
 /* ---- From links ---- */
 
-/* False without memory. */
-bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit);
+/* Before a link to a new process: drops what its predecessor left, and counts from 0 again. */
+void rt_protocol_forget(rt_protocol *protocol, int peer);
+/* `seen` is how many of our headers the peer has had. False if it cannot be, or without memory. */
+bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uint64_t seen);
 /* Returns NULL, or the peer's offence, after which the link must be dropped. */
 const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message);
-/* The link must be fenced. RT_UNREACHABLE lets later transfers wait for the peer again. */
+/* The link must be fenced. After RT_UNREACHABLE or RT_UNAVAILABLE, later transfers wait again. */
 void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const char *reason);
 void rt_protocol_heartbeat(rt_protocol *protocol, int peer);
 /* Whether a payload is still owed to the peer or expected by a receive. */

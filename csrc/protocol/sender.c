@@ -15,7 +15,7 @@ static rt_op *send_by_number(rt_member *member, uint64_t number)
     return entry ? RT_OWNER(entry, rt_op, by_number) : NULL;
 }
 
-static uint64_t *last_header(rt_member *member, const rt_key *key)
+uint64_t *rt_last_header(rt_member *member, const rt_key *key)
 {
     return &member->last_header[rt_key_hash(key) % RT_HEADER_SLOTS];
 }
@@ -41,7 +41,7 @@ const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_messa
         return NULL;
     }
     /* Rule 2: a header that the receiver had not seen may be about to void this offer. */
-    if (*last_header(member, &message->key) > message->number)
+    if (*rt_last_header(member, &message->key) > message->number)
         return NULL;
 
     rt_held_offer *held = malloc(sizeof *held + message->description.length);
@@ -123,9 +123,12 @@ static void write_payload(rt_protocol *protocol, rt_op *send, rt_message *messag
 void rt_send_start(rt_protocol *protocol, rt_op *send)
 {
     rt_member *member = &protocol->members[send->peer];
+    if (!(send->number = rt_journal_add(member, &send->key))) {
+        end_send(protocol, send, RT_NO_MEMORY, NULL);
+        return;
+    }
     bool offered = take_offer(protocol, send);
-    send->number = ++member->headers_sent;
-    *last_header(member, &send->key) = send->number;
+    *rt_last_header(member, &send->key) = send->number;
     rt_message header = {
         .key = send->key,
         .number = send->number,
@@ -220,6 +223,9 @@ rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send)
 
 void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail)
 {
+    /* Rule 13: should the peer turn up after all, it must not take the next tensor for this. */
+    if (send->state == RT_OP_QUEUED && send->promised)
+        rt_journal_add(&protocol->members[send->peer], &send->key);
     /* The payload may have been read although BUFFER_IDLE never came. */
     if (send->state == RT_OP_PUBLISHED && protocol->host->retract(protocol, send, true) == RT_OK)
         end_send(protocol, send, RT_OK, NULL);

@@ -7,6 +7,8 @@ enum {
     FLAG_STEP = 1,
     FLAG_OFFERED = 2,
     FLAG_LAST = 4,
+    FLAG_LOST = 8,
+    ALL_FLAGS = 15,
 };
 
 const char *rt_message_name(unsigned type)
@@ -30,7 +32,8 @@ const char *rt_message_name(unsigned type)
 void rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE])
 {
     unsigned flags = (message->key.has_step ? FLAG_STEP : 0) |
-                     (message->offered ? FLAG_OFFERED : 0) | (message->last ? FLAG_LAST : 0);
+                     (message->offered ? FLAG_OFFERED : 0) | (message->last ? FLAG_LAST : 0) |
+                     (message->lost ? FLAG_LOST : 0);
     rt_store(head, 1, message->type);
     rt_store(head + 1, 1, flags);
     rt_store(head + 2, 1, message->place.path);
@@ -53,12 +56,13 @@ static const char *decode_head(const char *head, rt_message *message)
     uint64_t path = rt_load(head + 2, 1);
     if (!rt_message_name((unsigned)type))
         return "a message of an unknown type";
-    if (flags & ~(uint64_t)(FLAG_STEP | FLAG_OFFERED | FLAG_LAST) || path > RT_PATH_MAP)
+    if (flags > ALL_FLAGS || path > RT_PATH_MAP)
         return "a message with unknown flags or an unknown path";
     *message = (rt_message){
         .type = (rt_message_type)type,
         .offered = flags & FLAG_OFFERED,
         .last = flags & FLAG_LAST,
+        .lost = flags & FLAG_LOST,
         .key.has_step = flags & FLAG_STEP,
         .place.path = (rt_path)path,
         .key.scope.length = rt_load(head + 3, 1),
@@ -86,6 +90,8 @@ static const char *check_fields(const rt_message *message)
     bool eager_path = message->place.path == RT_PATH_EAGER;
     if (message->offered && (message->type != RT_TENSOR_WRITE || eager_path))
         return "a misplaced OFFERED flag";
+    if (message->lost && message->type != RT_BUFFER_REQUEST)
+        return "a misplaced LOST flag";
     if ((offer || message->type == RT_BUFFER_RESPONSE) && eager_path)
         return "a buffer without a path";
     if ((header || offer) && message->key.text.length == 0)

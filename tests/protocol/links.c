@@ -29,7 +29,8 @@ void attach(int rank, int peer)
             count(SENT_BEFORE_THE_LINK);
         }
     }
-    EXPECT(rt_protocol_link(protocol_of(rank), peer, EAGER_LIMIT));
+    rt_protocol_forget(protocol_of(rank), peer);
+    EXPECT(rt_protocol_link(protocol_of(rank), peer, EAGER_LIMIT, 0));
 }
 
 static void fence(int rank, int peer)

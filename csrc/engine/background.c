@@ -1,0 +1,83 @@
+/* The thread that makes progress while no caller does. */
+#include <poll.h>
+#include <signal.h>
+
+#include "engine/engine.h"
+
+/* Looking again this soon spares every wait the system call that would wake this thread. */
+enum {
+    STAND_BACK_MILLISECONDS = 1
+};
+
+static const double pool_idle_time = 10;
+
+static void nap(rt_engine *engine, bool watching, int milliseconds)
+{
+    struct pollfd sources[] = {{engine->background_bell, POLLIN, 0}, {engine->epoll, POLLIN, 0}};
+    if (poll(sources, watching ? 2 : 1, milliseconds) > 0 && sources[0].revents)
+        rt_silence(engine->background_bell);
+}
+
+static void park(rt_engine *engine, rt_background_state state, double seconds)
+{
+    engine->background_state = state;
+    pthread_mutex_unlock(&engine->lock);
+    rt_pool_trim(pool_idle_time);
+    nap(engine, state == RT_BACKGROUND_WATCHING,
+        rt_milliseconds(rt_sooner(seconds, pool_idle_time)));
+    rt_lock(engine);
+    engine->background_state = RT_BACKGROUND_BUSY;
+    engine->last_epoll = 0;
+}
+
+/* A caller that is in a long job takes no turns, so heartbeats still go out from here. */
+static void work_while_alone(rt_engine *engine, unsigned turns)
+{
+    rt_lock(engine);
+    while (engine->turns == turns && !engine->stopping) {
+        double now = rt_now();
+        if (engine->poller_asleep) {
+            park(engine, RT_BACKGROUND_BLIND, pool_idle_time);
+            continue;
+        }
+        bool active = rt_progress(engine, now);
+        active |= rt_job_run(engine);
+        if (!active && rt_arm(engine))
+            park(engine, RT_BACKGROUND_WATCHING, engine->next_tick - now);
+        else
+            rt_yield_lock(engine);
+    }
+    rt_unlock(engine);
+}
+
+static void *run(void *argument)
+{
+    rt_engine *engine = argument;
+    pthread_setname_np(pthread_self(), "rdma_transport");
+    while (!engine->stopping) {
+        unsigned turns = engine->turns;
+        nap(engine, false, STAND_BACK_MILLISECONDS);
+        if (engine->turns == turns)
+            work_while_alone(engine, turns);
+    }
+    return NULL;
+}
+
+int rt_background_start(rt_engine *engine)
+{
+    /* Signals are for the application's threads. */
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int code = pthread_create(&engine->background, NULL, run, engine);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return code;
+}
+
+void rt_background_stop(rt_engine *engine)
+{
+    engine->stopping = true;
+    rt_ring(engine->background_bell);
+    pthread_join(engine->background, NULL);
+}

@@ -1,0 +1,273 @@
+/*
+ * The engine joins the state machine to links, threads and time. One lock guards all of it, and
+ * every function here expects it held unless it says otherwise.
+ */
+#ifndef RT_ENGINE_ENGINE_H
+#define RT_ENGINE_ENGINE_H
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "link/link.h"
+#include "protocol/protocol.h"
+#include "util/clock.h"
+#include "util/error.h"
+
+/* Copied in one go outside the lock, between which links and timers are served. */
+enum {
+    RT_SLICE = 2 << 20
+};
+
+#define RT_POLLER_BELL UINT64_MAX /* its tag in epoll */
+
+typedef struct rt_job rt_job;
+
+/* Work too slow for the lock, done a slice at a time by whoever makes progress. */
+struct rt_job {
+    rt_list queue;
+    /* May let go of the lock. True when the job is over. */
+    bool (*step)(rt_engine *, rt_job *);
+    bool running;
+    int peer;
+    uint64_t landing; /* an id, since the landing may end while the lock is free */
+    uint64_t offset;
+    rt_link *link; /* NULL in a transfer's own job */
+    rt_region *region;
+    rt_transfer *transfer;
+};
+
+struct rt_transfer {
+    rt_op op;
+    rt_engine *engine;
+    _Atomic rt_status status; /* RT_PENDING until the memory is the user's again */
+    rt_list pending;
+    double started;
+    int holds; /* threads and jobs that use its memory outside the lock */
+    rt_region *region;
+    rt_job job;
+
+    rt_move move;
+    rt_list moving;
+    uint64_t buffered;
+    bool lingered;
+    bool must_borrow; /* there was no memory to copy it aside */
+
+    bool released;
+    bool notified;
+    void *context;
+    char text[];
+};
+
+typedef struct rt_peer {
+    int index;
+    rt_link *link;
+    rt_peer_stats stats;
+    bool wanted;
+    bool same_host;
+    bool failing; /* to be dropped once what has arrived is read */
+    rt_error failure;
+
+    rt_list awake;       /* polled directly; the others are armed and left to epoll */
+    unsigned idle_turns; /* in a row that found nothing to do */
+    bool polled_for_room;
+
+    rt_list dirty;
+    rt_list outbox;
+    rt_list moves;
+    bool blocked;
+    bool said_last;
+
+    rt_buffer fragments;
+    uint64_t fragments_length;
+
+    double beat_interval;
+    double last_heard;
+    double asked_since;
+    bool spoke;
+
+    uint64_t unpinnable; /* the landing whose memory could not be registered */
+    size_t undelivered;
+    char first_undelivered[400];
+} rt_peer;
+
+typedef enum rt_background_state {
+    RT_BACKGROUND_BUSY,     /* working, or about to look again by itself */
+    RT_BACKGROUND_WATCHING, /* asleep on the armed links */
+    RT_BACKGROUND_BLIND,    /* asleep, because a caller sleeps on the links */
+} rt_background_state;
+
+struct rt_engine {
+    pthread_mutex_t lock;
+    atomic_int contenders;
+    rt_protocol protocol;
+    rt_options options;
+    rt_peer *peers;
+    rt_list of_process;
+    bool inert;
+    bool closed;
+
+    rt_list awake;
+    int awake_count;
+    int link_count;
+    int local_links;
+    int processors;
+    rt_list dirty;
+    rt_list jobs;
+    rt_list pending;
+    uint64_t completions;
+    uint64_t failures;
+    bool warned_of_pinning;
+
+    int epoll;
+    double last_epoll;
+    double next_tick;
+    double next_beat;
+
+    /* Callers: one polls, and the rest sleep. */
+    bool polling;
+    bool poller_asleep;
+    bool poller_woken;
+    int poller_bell;
+    rt_list waiters;
+    atomic_uint turns;
+
+    pthread_t background;
+    rt_background_state background_state;
+    int background_bell;
+    atomic_bool stopping;
+
+    rt_list notices;
+    int notice_bell;
+    rt_list ended;
+    pthread_cond_t ended_changed;
+
+    char scratch[RT_MAX_EAGER];
+};
+
+static inline rt_engine *rt_engine_of(rt_protocol *protocol)
+{
+    return RT_OWNER(protocol, rt_engine, protocol);
+}
+
+static inline rt_transfer *rt_transfer_of(rt_op *op)
+{
+    return RT_OWNER(op, rt_transfer, op);
+}
+
+static inline rt_member *rt_member_of(rt_engine *engine, const rt_peer *peer)
+{
+    return &engine->protocol.members[peer->index];
+}
+
+/* lock.c */
+void rt_lock(rt_engine *engine);
+/* Sends what was queued, and wakes whichever thread must carry on. */
+void rt_unlock(rt_engine *engine);
+/* The same, for a thread that is about to release the lock by other means. */
+void rt_prepare_unlock(rt_engine *engine);
+/* Lets in the threads that wait for the lock. */
+void rt_yield_lock(rt_engine *engine);
+void rt_ring(int bell);
+void rt_silence(int bell);
+
+/* peer.c */
+rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_link *link,
+                         const rt_attachment *terms, rt_error *error);
+void rt_peer_want(rt_engine *engine, rt_peer *peer);
+/* Safe inside the protocol: the link is dropped on its next turn. */
+void rt_peer_fail(rt_engine *engine, rt_peer *peer, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+void rt_peer_drop(rt_engine *engine, rt_peer *peer, rt_status status, const char *reason);
+/* Takes the next step of either side's goodbye. */
+void rt_peer_part(rt_engine *engine, rt_peer *peer);
+void rt_link_release(rt_link *link);
+
+/* outbox.c */
+void rt_host_emit(rt_protocol *protocol, int peer, const rt_message *message,
+                  const rt_layout *payload);
+void rt_peer_touch(rt_engine *engine, rt_peer *peer);
+/* True if anything went. */
+bool rt_outbox_pump(rt_engine *engine, rt_peer *peer);
+void rt_outbox_clear(rt_peer *peer);
+void rt_flush(rt_engine *engine);
+
+/* inbox.c. True if anything came. The peer may have been dropped. */
+bool rt_inbox_poll(rt_engine *engine, rt_peer *peer, double now);
+void rt_inbox_landed(rt_engine *engine, rt_peer *peer, rt_landing *landing);
+void rt_inbox_clear(rt_peer *peer);
+
+/* pin.c: the paths that need registered memory. */
+bool rt_host_expose(rt_protocol *protocol, int peer, rt_landing *landing);
+void rt_host_push(rt_protocol *protocol, rt_op *send);
+
+/* pull.c: the paths on which the receiver reads. */
+void rt_host_route(rt_protocol *protocol, rt_op *send);
+rt_status rt_host_retract(rt_protocol *protocol, rt_op *send, bool force);
+void rt_host_pull(rt_protocol *protocol, int peer, rt_landing *landing);
+
+/* job.c */
+/* Runs one slice. False if no job can run. */
+bool rt_job_run(rt_engine *engine);
+bool rt_job_ready(rt_engine *engine);
+/* A job on the heap, for a landing. It holds the link. NULL without memory. */
+rt_job *rt_job_for_landing(rt_engine *engine, int peer, const rt_landing *landing,
+                           bool (*step)(rt_engine *, rt_job *));
+/* NULL once the landing, or the link, has ended. */
+rt_landing *rt_job_landing(rt_engine *engine, const rt_job *job);
+/* Keeps the memory of a landing's target in place, until rt_job_unhold or the job's end. */
+void rt_job_hold(rt_job *job, const rt_landing *landing);
+void rt_job_unhold(rt_job *job);
+/* Queues the transfer's own job, which holds it. */
+void rt_job_for_transfer(rt_transfer *transfer, bool (*step)(rt_engine *, rt_job *));
+
+/* progress.c */
+void rt_peer_wake(rt_engine *engine, rt_peer *peer);
+void rt_peer_rest(rt_engine *engine, rt_peer *peer);
+bool rt_peer_watch(rt_engine *engine, rt_peer *peer);
+void rt_peer_unwatch(rt_engine *engine, rt_peer *peer);
+/* One turn for links and timers, without letting go of the lock. True if anything happened. */
+bool rt_progress(rt_engine *engine, double now);
+/* Arms every link. False if there is work after all. */
+bool rt_arm(rt_engine *engine);
+/* For the polling caller: sleeps until an event or `deadline`. */
+void rt_sleep(rt_engine *engine, double now, double deadline);
+int rt_milliseconds(double seconds);
+
+/* timer.c */
+void rt_tick(rt_engine *engine, double now);
+void rt_track_asking(rt_engine *engine, rt_peer *peer);
+
+/* wait.c. With `only`, the answer of `done` changes only when that transfer ends. */
+bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const rt_transfer *only,
+                   double timeout);
+void rt_wake_waiters(rt_engine *engine, const rt_transfer *ended);
+void rt_wake_foreign_waiters(void);
+void rt_forget_foreign_waiters(void);
+/* rt_progress on behalf of a caller, for which the background thread stands back. */
+bool rt_take_turn(rt_engine *engine, double now);
+
+/* background.c. Without the lock. */
+int rt_background_start(rt_engine *engine);
+void rt_background_stop(rt_engine *engine);
+
+/* transfer.c */
+void rt_transfer_free(rt_transfer *transfer);
+
+/* ending.c */
+void rt_host_ended(rt_protocol *protocol, rt_op *op);
+void rt_transfer_unhold(rt_transfer *transfer);
+
+/* notice.c */
+void rt_notify(rt_engine *engine, rt_notice_kind kind, int peer, const char *format, ...)
+    __attribute__((format(printf, 4, 5)));
+void rt_note_undelivered(rt_engine *engine, const rt_op *send);
+void rt_report_undelivered(rt_engine *engine, rt_peer *peer);
+
+/* fork.c. Without the lock. */
+void rt_fork_watch(rt_engine *engine);
+void rt_fork_unwatch(rt_engine *engine);
+
+/* engine.c */
+void rt_close_descriptors(rt_engine *engine);
+
+#endif

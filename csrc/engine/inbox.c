@@ -1,0 +1,172 @@
+/* Turns a link's events into the state machine's. Handlers return NULL or the peer's offence. */
+#include <stdio.h>
+
+#include "engine/engine.h"
+
+/* Read in one turn, after which other peers and threads get theirs. */
+enum {
+    TURN_EVENTS = 256,
+    TURN_BYTES = 2 << 20,
+};
+
+static const char *on_message(rt_engine *engine, rt_peer *peer, rt_bytes bytes)
+{
+    rt_message message;
+    const char *offence = rt_wire_decode(bytes, &message);
+    if (offence)
+        return offence;
+    peer->stats.received[message.type]++;
+    if (rt_message_is_eager(&message)) {
+        peer->stats.bytes_received += message.size;
+        peer->stats.bytes_staged += message.size;
+    }
+    return rt_protocol_handle(&engine->protocol, peer->index, &message);
+}
+
+/* The buffer grows only as bytes come, so that a bare claim allocates nothing. */
+static const char *keep_fragment(rt_peer *peer, rt_bytes bytes)
+{
+    rt_buffer *kept = &peer->fragments;
+    uint64_t length = peer->fragments_length + bytes.length;
+    if (length > RT_MAX_MESSAGE || bytes.length == 0)
+        return "an empty fragment, or a message beyond the limit";
+    if (length > kept->capacity) {
+        char *data = realloc(kept->data, 2 * length);
+        if (!data)
+            return "a message for which this process has no memory";
+        *kept = (rt_buffer){data, 2 * length};
+    }
+    memcpy(kept->data + peer->fragments_length, bytes.data, bytes.length);
+    peer->fragments_length = length;
+    return NULL;
+}
+
+static const char *on_last_fragment(rt_engine *engine, rt_peer *peer, rt_bytes bytes)
+{
+    const char *offence = keep_fragment(peer, bytes);
+    if (!offence)
+        offence =
+            on_message(engine, peer, (rt_bytes){peer->fragments.data, peer->fragments_length});
+    rt_inbox_clear(peer);
+    return offence;
+}
+
+void rt_inbox_clear(rt_peer *peer)
+{
+    free(peer->fragments.data);
+    peer->fragments = (rt_buffer){0};
+    peer->fragments_length = 0;
+}
+
+static rt_landing *moving_by(rt_engine *engine, rt_peer *peer, uint32_t tag, rt_path path)
+{
+    rt_landing *landing = rt_protocol_landing(&engine->protocol, peer->index, tag);
+    bool expected = landing && landing->state == RT_LANDING_MOVING && landing->place.path == path;
+    return expected ? landing : NULL;
+}
+
+void rt_inbox_landed(rt_engine *engine, rt_peer *peer, rt_landing *landing)
+{
+    peer->stats.bytes_received += landing->size;
+    rt_protocol_landed(&engine->protocol, landing);
+}
+
+static void place_chunk(rt_peer *peer, rt_landing *landing, const rt_event *event)
+{
+    rt_layout target;
+    if (!rt_landing_target(landing, &target))
+        return;
+    landing->started = true;
+    if (event->data) {
+        rt_layout_write(&target, landing->landed, event->data, event->frame.length);
+        peer->stats.bytes_staged += event->frame.length;
+    }
+    char *next;
+    if (event->following &&
+        rt_layout_run(&target, landing->landed + event->frame.length, &next) >= event->following)
+        peer->link->table->sink(peer->link, next);
+}
+
+static const char *on_chunk(rt_engine *engine, rt_peer *peer, const rt_event *event)
+{
+    rt_landing *landing = moving_by(engine, peer, event->frame.tag, RT_PATH_STREAM);
+    if (!landing || event->frame.length + event->following > landing->size - landing->landed)
+        return "payload that was not announced";
+    place_chunk(peer, landing, event);
+    landing->landed += event->frame.length;
+    if (landing->landed == landing->size)
+        rt_inbox_landed(engine, peer, landing);
+    return NULL;
+}
+
+static const char *on_frame(rt_engine *engine, rt_peer *peer, const rt_event *event)
+{
+    rt_bytes bytes = {event->data, event->frame.length};
+    switch (event->frame.kind) {
+    case RT_FRAME_MESSAGE:
+        return peer->fragments_length ? on_last_fragment(engine, peer, bytes)
+                                      : on_message(engine, peer, bytes);
+    case RT_FRAME_FRAGMENT:
+        return keep_fragment(peer, bytes);
+    case RT_FRAME_CHUNK:
+        return on_chunk(engine, peer, event);
+    case RT_FRAME_PADDING:
+        return NULL;
+    }
+    return "a frame of an unknown kind";
+}
+
+static const char *on_landed(rt_engine *engine, rt_peer *peer, uint32_t tag)
+{
+    rt_landing *landing = moving_by(engine, peer, tag, RT_PATH_WRITE);
+    if (!landing)
+        return "an RDMA write that was not announced";
+    rt_inbox_landed(engine, peer, landing);
+    return NULL;
+}
+
+/* False if the peer was dropped. */
+static bool handle(rt_engine *engine, rt_peer *peer, rt_event_kind kind, const rt_event *event)
+{
+    const char *offence = NULL;
+    if (kind == RT_EVENT_FRAME) {
+        offence = on_frame(engine, peer, event);
+    } else if (kind == RT_EVENT_LANDED) {
+        offence = on_landed(engine, peer, event->frame.tag);
+    } else if (kind == RT_EVENT_MOVED) {
+        rt_protocol_moved(&engine->protocol, &RT_OWNER(event->move, rt_transfer, move)->op);
+    } else if (kind == RT_EVENT_FAILED) {
+        rt_peer_drop(engine, peer, RT_PEER_LOST, peer->link->failure.text);
+        return false;
+    }
+    if (!offence)
+        return true;
+    rt_error reason;
+    rt_fail(&reason, RT_PEER_LOST, "it sent %s", offence);
+    rt_peer_drop(engine, peer, RT_PEER_LOST, reason.text);
+    return false;
+}
+
+bool rt_inbox_poll(rt_engine *engine, rt_peer *peer, double now)
+{
+    rt_link *link = peer->link;
+    uint64_t bytes = 0;
+    int events = 0;
+    for (; events < TURN_EVENTS && bytes < TURN_BYTES; events++) {
+        rt_event event = {0};
+        rt_event_kind kind = link->table->poll(link, &event);
+        if (kind == RT_EVENT_NONE && peer->failing) {
+            rt_peer_drop(engine, peer, RT_PEER_LOST, peer->failure.text);
+            return true;
+        }
+        if (kind == RT_EVENT_NONE)
+            break;
+        /* A card completes our sends even while the peer's process is frozen. */
+        if (kind == RT_EVENT_FRAME || kind == RT_EVENT_LANDED)
+            peer->last_heard = now;
+        bytes += event.frame.length;
+        if (!handle(engine, peer, kind, &event))
+            return true;
+    }
+    return events != 0;
+}

@@ -1,0 +1,57 @@
+/* The engine's lock, and the hand-over of work between threads when it is released. */
+#include <sched.h>
+#include <sys/eventfd.h>
+
+#include "engine/engine.h"
+
+void rt_ring(int bell)
+{
+    eventfd_write(bell, 1);
+}
+
+void rt_silence(int bell)
+{
+    eventfd_t rings;
+    eventfd_read(bell, &rings);
+}
+
+void rt_lock(rt_engine *engine)
+{
+    if (pthread_mutex_trylock(&engine->lock) == 0)
+        return;
+    engine->contenders++;
+    pthread_mutex_lock(&engine->lock);
+    engine->contenders--;
+}
+
+void rt_prepare_unlock(rt_engine *engine)
+{
+    rt_flush(engine);
+    bool work = engine->awake_count || rt_job_ready(engine);
+    if (engine->poller_asleep) {
+        if (work)
+            rt_wake_waiters(engine, NULL);
+    } else if (engine->background_state == RT_BACKGROUND_BLIND ||
+               (engine->background_state == RT_BACKGROUND_WATCHING && work && !engine->polling)) {
+        engine->background_state = RT_BACKGROUND_BUSY;
+        rt_ring(engine->background_bell);
+    }
+}
+
+void rt_unlock(rt_engine *engine)
+{
+    rt_prepare_unlock(engine);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+/* A mutex is not fair: a poller that took it straight back would starve the others. */
+void rt_yield_lock(rt_engine *engine)
+{
+    int contenders = atomic_load_explicit(&engine->contenders, memory_order_relaxed);
+    if (!contenders)
+        return;
+    rt_unlock(engine);
+    for (int tries = 0; tries < 200 && engine->contenders >= contenders; tries++)
+        sched_yield();
+    rt_lock(engine);
+}

@@ -1,0 +1,81 @@
+/* Publishes a source for the receiver to read, and reads what a sender has published. */
+#include <errno.h>
+
+#include "engine/engine.h"
+
+static bool publish(rt_link *link, rt_op *send)
+{
+    const rt_layout *source = &send->layout;
+    return link->table->pull && rt_layout_is_flat(source) &&
+           link->table->pull->publish(link, send->number, source->flat,
+                                      rt_transfer_of(send)->region, &send->place);
+}
+
+void rt_host_route(rt_protocol *protocol, rt_op *send)
+{
+    rt_link *link = rt_engine_of(protocol)->peers[send->peer].link;
+    bool possible = send->layout.size > 0 &&
+                    (rt_path_is_pulled(send->place.path) ? publish(link, send)
+                                                         : send->place.path == link->best_path);
+    if (!possible)
+        send->place.path = RT_PATH_STREAM;
+}
+
+rt_status rt_host_retract(rt_protocol *protocol, rt_op *send, bool force)
+{
+    rt_link *link = rt_engine_of(protocol)->peers[send->peer].link;
+    return link->table->pull->retract(link, send->number, &send->place, force);
+}
+
+static bool advance(rt_link *link, const rt_landing *landing, rt_claim to)
+{
+    return link->table->pull->advance(link, landing->number, &landing->place, to);
+}
+
+static int read_slice(rt_engine *engine, rt_job *job, rt_landing *landing)
+{
+    rt_layout target;
+    if (!rt_landing_target(landing, &target)) {
+        job->offset = landing->size;
+        return 0;
+    }
+    rt_place place = landing->place;
+    size_t length = rt_min(landing->size - job->offset, RT_SLICE);
+    landing->started = true;
+    rt_job_hold(job, landing);
+    rt_unlock(engine);
+    int code = job->link->table->pull->read(job->link, &place, job->offset,
+                                            target.flat + job->offset, length);
+    rt_lock(engine);
+    rt_job_unhold(job);
+    job->offset += length;
+    return code;
+}
+
+/* Where the claim has been retracted, a WITHDRAW or the link's end follows and settles it. */
+static bool pull_slice(rt_engine *engine, rt_job *job)
+{
+    rt_peer *peer = &engine->peers[job->peer];
+    rt_landing *landing = rt_job_landing(engine, job);
+    if (!landing || (job->offset == 0 && !advance(job->link, landing, RT_CLAIM_READING)))
+        return true;
+    int code = read_slice(engine, job, landing);
+    if (!(landing = rt_job_landing(engine, job)))
+        return true;
+    if (code == ESRCH)
+        rt_peer_fail(engine, peer, "%s", RT_HUNG_UP);
+    else if (code)
+        rt_peer_fail(engine, peer, "its memory could not be read: %s", strerror(code));
+    else if (job->offset < landing->size)
+        return false;
+    else if (advance(job->link, landing, RT_CLAIM_DELIVERED))
+        rt_inbox_landed(engine, peer, landing);
+    return true;
+}
+
+void rt_host_pull(rt_protocol *protocol, int peer, rt_landing *landing)
+{
+    rt_engine *engine = rt_engine_of(protocol);
+    if (!rt_job_for_landing(engine, peer, landing, pull_slice))
+        rt_peer_fail(engine, &engine->peers[peer], "there was no memory to read from it");
+}

@@ -1,0 +1,65 @@
+/* Heartbeats, and the two silences that cost a peer its link. */
+#include <math.h>
+
+#include "engine/engine.h"
+
+/* How long a peer may ignore a CANCEL while it could still write to the user's memory. */
+static double patience(const rt_engine *engine)
+{
+    double timeout = engine->options.peer_timeout;
+    return timeout > 30 && isfinite(timeout) ? timeout / 30 : rt_sooner(timeout, 1);
+}
+
+void rt_track_asking(rt_engine *engine, rt_peer *peer)
+{
+    if (!rt_member_of(engine, peer)->asking) {
+        peer->asked_since = 0;
+    } else if (peer->asked_since == 0) {
+        peer->asked_since = rt_now();
+        engine->next_tick = rt_sooner(engine->next_tick, peer->asked_since + patience(engine));
+        /* Whoever sleeps must learn of the nearer deadline. */
+        rt_peer_wake(engine, peer);
+    }
+}
+
+/* Returns when to look again. */
+static double judge_silence(rt_engine *engine, rt_peer *peer, double now)
+{
+    double lost_at = peer->last_heard + engine->options.peer_timeout;
+    double fence_at = INFINITY;
+    if (peer->asked_since != 0)
+        fence_at = fmax(peer->asked_since, peer->last_heard) + patience(engine);
+    if (now >= lost_at)
+        rt_peer_fail(engine, peer,
+                     "it was silent for %g s (peer_timeout), so it is frozen or cut off",
+                     engine->options.peer_timeout);
+    else if (now >= fence_at)
+        rt_peer_fail(engine, peer,
+                     "it left a cancel unanswered for %g s while it could write to our memory",
+                     patience(engine));
+    return peer->failing ? INFINITY : rt_sooner(lost_at, fence_at);
+}
+
+void rt_tick(rt_engine *engine, double now)
+{
+    /* If this process was suspended, its peers probably were too. */
+    bool overslept = now - engine->next_tick > patience(engine) / 2;
+    bool beat = now >= engine->next_beat;
+    double next_tick = INFINITY;
+    if (beat)
+        engine->next_beat = INFINITY;
+    for (int index = 0; index < engine->options.size; index++) {
+        rt_peer *peer = &engine->peers[index];
+        if (!peer->link || index == engine->options.rank)
+            continue;
+        if (overslept)
+            peer->last_heard = fmin(now, peer->last_heard + now - engine->next_tick);
+        if (beat && !peer->spoke && rt_list_empty(&peer->outbox))
+            rt_protocol_heartbeat(&engine->protocol, index);
+        if (beat)
+            peer->spoke = false;
+        engine->next_beat = rt_sooner(engine->next_beat, now + peer->beat_interval);
+        next_tick = rt_sooner(next_tick, judge_silence(engine, peer, now));
+    }
+    engine->next_tick = rt_sooner(next_tick, engine->next_beat);
+}

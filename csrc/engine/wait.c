@@ -1,0 +1,191 @@
+/* How callers wait: the first one polls, spinning and then sleeping, and the rest just sleep. */
+#include <math.h>
+
+#include "engine/engine.h"
+
+static const double spin_time = 100e-6;
+
+typedef struct waiter {
+    rt_list queue;
+    pthread_cond_t woken;
+    const rt_transfer *only;
+} waiter;
+
+/* For waits that span engines, which leave all progress to the background threads. */
+static struct {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    atomic_int count;
+} foreign = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
+
+static void sleep_until(pthread_cond_t *condition, pthread_mutex_t *lock, double deadline)
+{
+    deadline = rt_sooner(deadline, rt_now() + 3600);
+    struct timespec until = {(time_t)deadline, (long)((deadline - floor(deadline)) * 1e9)};
+    pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &until);
+}
+
+void rt_wake_waiters(rt_engine *engine, const rt_transfer *ended)
+{
+    if (engine->poller_asleep && !engine->poller_woken) {
+        engine->poller_woken = true;
+        rt_ring(engine->poller_bell);
+    }
+    RT_EACH (node, &engine->waiters) {
+        waiter *sleeper = RT_OWNER(node, waiter, queue);
+        if (!sleeper->only || sleeper->only == ended)
+            pthread_cond_signal(&sleeper->woken);
+    }
+}
+
+void rt_wake_foreign_waiters(void)
+{
+    if (!foreign.count)
+        return;
+    pthread_mutex_lock(&foreign.lock);
+    pthread_cond_broadcast(&foreign.changed);
+    pthread_mutex_unlock(&foreign.lock);
+}
+
+void rt_forget_foreign_waiters(void)
+{
+    pthread_mutex_init(&foreign.lock, NULL);
+    pthread_cond_init(&foreign.changed, NULL);
+    foreign.count = 0;
+}
+
+bool rt_take_turn(rt_engine *engine, double now)
+{
+    /* Only the lock's holder writes this, so it needs no locked instruction. */
+    atomic_store_explicit(&engine->turns, engine->turns + 1, memory_order_relaxed);
+    return rt_progress(engine, now);
+}
+
+static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, double now,
+                       double deadline)
+{
+    /* Spinning on a core that the peer needs only delays its answer. */
+    double spin =
+        engine->local_links < engine->processors && engine->processors > 1 ? spin_time : 0;
+    double spin_until = now + spin;
+    for (;;) {
+        bool active = rt_take_turn(engine, now);
+        if (done(context))
+            return true;
+        active |= rt_job_run(engine);
+        if (done(context))
+            return true;
+        if ((now = rt_now()) >= deadline)
+            return false;
+        if (!active && now >= spin_until && rt_arm(engine)) {
+            rt_sleep(engine, now, deadline);
+            now = rt_now();
+        } else {
+            spin_until = active ? now + spin : spin_until;
+            rt_yield_lock(engine);
+        }
+    }
+}
+
+static void follow(rt_engine *engine, bool (*done)(void *), void *context, const rt_transfer *only,
+                   double deadline)
+{
+    waiter self = {.woken = PTHREAD_COND_INITIALIZER, .only = only};
+    rt_list_append(&engine->waiters, &self.queue);
+    rt_prepare_unlock(engine);
+    while (engine->polling && !done(context) && rt_now() < deadline)
+        sleep_until(&self.woken, &engine->lock, deadline);
+    rt_list_remove(&self.queue);
+    pthread_cond_destroy(&self.woken);
+}
+
+bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const rt_transfer *only,
+                   double timeout)
+{
+    if (done(context))
+        return true;
+    double now = rt_now();
+    double deadline = now + timeout;
+    if (engine->polling) {
+        follow(engine, done, context, only, deadline);
+        now = rt_now();
+    }
+    bool over = done(context);
+    if (!over && !engine->polling) {
+        engine->polling = true;
+        over = poll_until(engine, done, context, now, deadline);
+        engine->polling = false;
+    }
+    /* If this thread was asked to take over and need not, the next one must. */
+    if (!engine->polling && !rt_list_empty(&engine->waiters))
+        pthread_cond_signal(&RT_OWNER(engine->waiters.next, waiter, queue)->woken);
+    return over;
+}
+
+/* ---- Waiting for transfers ---- */
+
+typedef struct watch {
+    rt_transfer *const *transfers;
+    size_t count;
+    rt_until until;
+    size_t succeeded;        /* so many at the front */
+    const uint64_t *changes; /* counts the events that call for a scan of the rest */
+    uint64_t scanned_at;
+} watch;
+
+static bool watch_done(void *context)
+{
+    watch *watch = context;
+    while (watch->until == RT_UNTIL_ALL && watch->succeeded < watch->count &&
+           rt_transfer_status(watch->transfers[watch->succeeded]) == RT_OK)
+        watch->succeeded++;
+    if (watch->succeeded == watch->count)
+        return true;
+    if (watch->changes && *watch->changes == watch->scanned_at)
+        return false;
+    for (size_t index = watch->succeeded; index < watch->count; index++) {
+        rt_status status = rt_transfer_status(watch->transfers[index]);
+        if (status != RT_PENDING && (watch->until == RT_UNTIL_ANY || status != RT_OK))
+            return true;
+    }
+    if (watch->changes)
+        watch->scanned_at = *watch->changes;
+    return false;
+}
+
+static bool wait_across_engines(watch *watch, double timeout)
+{
+    double deadline = rt_now() + timeout;
+    foreign.count++;
+    pthread_mutex_lock(&foreign.lock);
+    bool over;
+    while (!(over = watch_done(watch)) && rt_now() < deadline)
+        sleep_until(&foreign.changed, &foreign.lock, deadline);
+    pthread_mutex_unlock(&foreign.lock);
+    foreign.count--;
+    return over;
+}
+
+bool rt_wait(rt_transfer *const *transfers, size_t count, rt_until until, double timeout)
+{
+    watch watch = {transfers, count, until, .scanned_at = UINT64_MAX};
+    if (watch_done(&watch))
+        return true;
+    rt_transfer *first = transfers[watch.succeeded];
+    rt_engine *engine = first->engine;
+    for (size_t index = watch.succeeded; index < count; index++) {
+        if (transfers[index]->engine != engine &&
+            rt_transfer_status(transfers[index]) == RT_PENDING)
+            return wait_across_engines(&watch, timeout);
+    }
+    /* Another engine's transfer may have ended since the first look. */
+    if (watch_done(&watch))
+        return true;
+    watch.changes = until == RT_UNTIL_ANY ? &engine->completions : &engine->failures;
+    rt_lock(engine);
+    if (first->op.peer != RT_ANY_PEER && timeout > 0)
+        rt_peer_wake(engine, &engine->peers[first->op.peer]);
+    bool over = rt_wait_until(engine, watch_done, &watch, count == 1 ? first : NULL, timeout);
+    rt_unlock(engine);
+    return over;
+}

@@ -1,0 +1,156 @@
+/*
+ * A write into another process cannot be revoked, so the receiver reads. A claim, one word of
+ * shared memory for each published tensor, decides between delivered and withdrawn.
+ */
+#include <errno.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+
+#include "link/shm/shm.h"
+
+static const uint64_t window_size = (uint64_t)256 << 20;
+
+static uint64_t claim_word(uint64_t number, rt_claim state)
+{
+    return number << 2 | state;
+}
+
+/* ---- The sender ---- */
+
+static bool publish(rt_link *link, uint64_t number, const char *data, const rt_region *region,
+                    rt_place *place)
+{
+    rt_shm *shm = rt_shm_of(link);
+    bool in_heap = region && region->kind == RT_REGION_HEAP;
+    if (!in_heap && place->path != RT_PATH_READ)
+        return false;
+    if (shm->free_claim_count)
+        place->token = shm->free_claims[--shm->free_claim_count];
+    else if (shm->claims_made < RT_SHM_CLAIMS)
+        place->token = shm->claims_made++;
+    else
+        return false;
+    place->path = in_heap ? RT_PATH_MAP : RT_PATH_READ;
+    place->address =
+        in_heap ? region->heap_offset + (uint64_t)(data - region->buffer.data) : (uintptr_t)data;
+    atomic_store_explicit(&shm->out->claims[place->token], claim_word(number, RT_CLAIM_PUBLISHED),
+                          memory_order_release);
+    return true;
+}
+
+static rt_status retract(rt_link *link, uint64_t number, const rt_place *place, bool force)
+{
+    rt_shm *shm = rt_shm_of(link);
+    _Atomic uint64_t *claim = &shm->out->claims[place->token];
+    uint64_t word = claim_word(number, RT_CLAIM_PUBLISHED);
+    if (force)
+        word = atomic_exchange(claim, 0);
+    else if (!atomic_compare_exchange_strong(claim, &word, 0) &&
+             word != claim_word(number, RT_CLAIM_DELIVERED))
+        return RT_PENDING;
+    shm->free_claims[shm->free_claim_count++] = (uint16_t)place->token;
+    return word == claim_word(number, RT_CLAIM_DELIVERED) ? RT_OK : RT_CANCELLED;
+}
+
+/* ---- The receiver ---- */
+
+static bool advance(rt_link *link, uint64_t number, const rt_place *place, rt_claim to)
+{
+    uint64_t word = claim_word(number, to - 1);
+    return place->token < RT_SHM_CLAIMS &&
+           atomic_compare_exchange_strong(&rt_shm_of(link)->in->claims[place->token], &word,
+                                          claim_word(number, to));
+}
+
+/* The cookie comes in the same call, to prove that the pid still means the same program. */
+static int read_process(rt_shm *shm, uint64_t address, char *to, size_t length)
+{
+    do {
+        uint64_t cookie = 0;
+        struct iovec local[] = {{&cookie, sizeof cookie}, {to, length}};
+        struct iovec remote[] = {{(void *)(uintptr_t)shm->peer_cookie_address, sizeof cookie},
+                                 {(void *)(uintptr_t)address, length}};
+        ssize_t count = process_vm_readv(shm->pid, local, 2, remote, 2, 0);
+        if (count < 0)
+            return errno;
+        if (cookie != shm->peer_cookie)
+            return ESRCH;
+        size_t copied = (size_t)count - sizeof cookie;
+        if (length && !copied)
+            return EFAULT;
+        address += copied;
+        to += copied;
+        length -= copied;
+    } while (length);
+    return 0;
+}
+
+int rt_shm_try_reading(rt_shm *shm)
+{
+    return shm->pid > 0 ? read_process(shm, 0, NULL, 0) : ESRCH;
+}
+
+static const char *window_at(rt_shm *shm, uint64_t index)
+{
+    rt_window *window = &shm->windows[index % RT_SHM_WINDOWS];
+    if (window->data && window->index == index)
+        return window->data;
+    if (window->data)
+        munmap((char *)window->data, window_size);
+    const char *data = mmap(NULL, window_size, PROT_READ, MAP_SHARED, shm->peer_heap,
+                            (off_t)(index * window_size));
+    *window = (rt_window){data == MAP_FAILED ? NULL : data, index};
+    return window->data;
+}
+
+/* Touching a mapping beyond the end of its file raises SIGBUS. */
+static bool heap_covers(rt_shm *shm, uint64_t offset, size_t length)
+{
+    struct stat status;
+    if (offset + length < offset)
+        return false;
+    if (offset + length > shm->peer_heap_size && fstat(shm->peer_heap, &status) == 0)
+        shm->peer_heap_size = (uint64_t)status.st_size;
+    return offset + length <= shm->peer_heap_size;
+}
+
+static int read_heap(rt_shm *shm, uint64_t offset, char *to, size_t length)
+{
+    if (!heap_covers(shm, offset, length))
+        return EFAULT;
+    while (length) {
+        const char *window = window_at(shm, offset / window_size);
+        if (!window)
+            return errno;
+        size_t step = rt_min(length, window_size - offset % window_size);
+        memcpy(to, window + offset % window_size, step);
+        offset += step;
+        to += step;
+        length -= step;
+    }
+    return 0;
+}
+
+static int read_published(rt_link *link, const rt_place *place, uint64_t offset, char *to,
+                          size_t length)
+{
+    if (place->path == RT_PATH_MAP)
+        return read_heap(rt_shm_of(link), place->address + offset, to, length);
+    return read_process(rt_shm_of(link), place->address + offset, to, length);
+}
+
+void rt_shm_unmap_windows(rt_shm *shm)
+{
+    for (int index = 0; index < RT_SHM_WINDOWS; index++) {
+        if (shm->windows[index].data)
+            munmap((char *)shm->windows[index].data, window_size);
+    }
+}
+
+const rt_pull_table rt_shm_pull_table = {
+    .publish = publish,
+    .retract = retract,
+    .advance = advance,
+    .read = read_published,
+};

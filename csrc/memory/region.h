@@ -1,0 +1,102 @@
+/* Spans of memory whose pages are known to stay put, and their registrations with devices. */
+#ifndef RT_MEMORY_REGION_H
+#define RT_MEMORY_REGION_H
+
+#include <stdatomic.h>
+
+#include "memory/layout.h"
+#include "util/list.h"
+
+/* At or below this size, memory is copied and never worth registering. */
+enum {
+    RT_SMALL_SIZE = 8 << 10
+};
+
+typedef struct rt_domain rt_domain;
+
+/* One registration of a region with one device. */
+typedef struct rt_pin {
+    struct rt_pin *next;
+    rt_domain *domain;
+    void *handle;
+    uint32_t local_key;
+    uint32_t remote_key;
+} rt_pin;
+
+/* A device's protection domain. It lives as long as the process. */
+struct rt_domain {
+    /* Returns 0 or an errno. */
+    int (*pin)(rt_domain *, const rt_region *, rt_pin *);
+    void (*unpin)(rt_pin *);
+    /* Older kernels hide registered pages from a forked child, and a user's data with them. */
+    bool own_pages_only;
+    unsigned generation;
+};
+
+typedef enum rt_region_kind {
+    RT_REGION_SMALL,
+    RT_REGION_POOL,
+    RT_REGION_HEAP,
+    RT_REGION_INHERITED, /* a parent's heap memory, after fork */
+    RT_REGION_ADOPTED,
+    RT_REGION_BORROWED, /* a user's memory, for one transfer */
+} rt_region_kind;
+
+struct rt_region {
+    rt_buffer buffer;
+    rt_region_kind kind;
+    bool writable;
+    bool listed;
+    atomic_int references;
+    _Atomic(rt_pin *) pins;
+    uint64_t heap_offset;
+    rt_list by_class; /* these three while it rests in the pool */
+    rt_list by_age;
+    double idle_since;
+};
+
+static inline rt_region *rt_region_of(rt_buffer *buffer)
+{
+    return RT_OWNER(buffer, rt_region, buffer);
+}
+
+static inline rt_region *rt_region_hold(rt_region *region)
+{
+    atomic_fetch_add_explicit(&region->references, 1, memory_order_relaxed);
+    return region;
+}
+
+/* Counts forks: what was made under another number belongs to the parent. */
+unsigned rt_generation(void);
+
+/* A new reference to the listed region that covers these bytes, or NULL. */
+rt_region *rt_region_find(const void *data, uint64_t size, bool writing);
+rt_region *rt_region_borrow(void *data, uint64_t size, bool writable);
+const rt_pin *rt_region_pinned(const rt_region *region, const rt_domain *domain);
+/* Slow, so never under an engine's lock. Returns 0 or an errno. */
+int rt_region_pin(rt_region *region, rt_domain *domain);
+
+/* pool.c: private memory, 64-byte aligned and kept warm. */
+rt_region *rt_pool_allocate(uint64_t size);
+/* Gives back what has been idle for `age` seconds. */
+void rt_pool_trim(double age);
+/* Gives back one idle block that counts against the limit on locked pages, if there is one. */
+bool rt_pool_unpin_one(void);
+
+/* heap.c: one sparse file behind all of rt_region_share. -1 if it cannot be made. */
+int rt_heap_descriptor(void);
+
+/* ---- Within memory/ ---- */
+
+void rt_memory_lock(void);
+void rt_memory_unlock(void);
+rt_region *rt_region_new(rt_region_kind kind, void *data, uint64_t size, bool writable);
+void rt_region_list(rt_region *region);
+/* Unlists, unpins and frees the record, but not the memory. */
+void rt_region_free(rt_region *region);
+void rt_pool_return(rt_region *region);
+void rt_heap_return(rt_region *region);
+void rt_heap_disown(rt_region *region);
+void rt_heap_forget(void);
+
+#endif

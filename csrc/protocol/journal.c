@@ -1,0 +1,96 @@
+/*
+ * A sender remembers the keys of its headers until the receiver has seen them. If the link is cut
+ * and the same two processes link again, each header that never arrived is sent again as a
+ * tombstone, so that no later tensor is taken for it (rule 13).
+ */
+#include "protocol/internal.h"
+
+typedef struct record {
+    uint64_t step;
+    uint32_t text_length;
+    uint8_t scope_length;
+    bool has_step;
+} record;
+
+static bool make_room(rt_journal *journal, size_t length)
+{
+    if (journal->end + length <= journal->capacity)
+        return true;
+    size_t used = journal->end - journal->start;
+    size_t capacity = 2 * (used + length);
+    if (capacity > journal->capacity) {
+        char *bytes = realloc(journal->bytes, capacity);
+        if (!bytes)
+            return false;
+        journal->bytes = bytes;
+        journal->capacity = capacity;
+    }
+    memmove(journal->bytes, journal->bytes + journal->start, used);
+    journal->start = 0;
+    journal->end = used;
+    return true;
+}
+
+uint64_t rt_journal_add(rt_member *member, const rt_key *key)
+{
+    rt_journal *journal = &member->journal;
+    if (!make_room(journal, sizeof(record) + rt_key_length(key)))
+        return 0;
+    record head = {key->step, (uint32_t)key->text.length, (uint8_t)key->scope.length,
+                   key->has_step};
+    char *cursor = journal->bytes + journal->end;
+    rt_bytes_put(&cursor, (rt_bytes){(const char *)&head, sizeof head});
+    rt_key_put(&cursor, key);
+    journal->end = (size_t)(cursor - journal->bytes);
+    return ++member->headers_sent;
+}
+
+static rt_key read_key(const rt_journal *journal, size_t *position)
+{
+    record head;
+    memcpy(&head, journal->bytes + *position, sizeof head);
+    const char *scope = journal->bytes + *position + sizeof head;
+    *position += sizeof head + head.scope_length + head.text_length;
+    return (rt_key){
+        .scope = {scope, head.scope_length},
+        .text = {scope + head.scope_length, head.text_length},
+        .has_step = head.has_step,
+        .step = head.step,
+    };
+}
+
+bool rt_journal_confirm(rt_member *member, uint64_t seen)
+{
+    rt_journal *journal = &member->journal;
+    if (seen < journal->confirmed || seen > member->headers_sent)
+        return false;
+    for (; journal->confirmed < seen; journal->confirmed++)
+        read_key(journal, &journal->start);
+    return true;
+}
+
+void rt_journal_replay(rt_protocol *protocol, int peer)
+{
+    static const char dead[8] = {RT_DEAD};
+    rt_member *member = &protocol->members[peer];
+    const rt_journal *journal = &member->journal;
+    uint64_t number = journal->confirmed;
+    for (size_t position = journal->start; position < journal->end;) {
+        rt_message tombstone = {
+            .type = RT_BUFFER_REQUEST,
+            .lost = true,
+            .key = read_key(journal, &position),
+            .number = ++number,
+            .description = {dead, sizeof dead},
+        };
+        *rt_last_header(member, &tombstone.key) = number;
+        rt_emit(protocol, peer, &tombstone, NULL);
+    }
+}
+
+void rt_journal_clear(rt_member *member)
+{
+    free(member->journal.bytes);
+    member->journal = (rt_journal){0};
+    member->headers_sent = 0;
+}
