@@ -1,0 +1,53 @@
+"""Moves tensors between processes over RDMA verbs, shared memory and TCP."""
+
+from rdma_transport._core import Scope, Transfer, wait_all, wait_any
+from rdma_transport._default import abort, init, irecv, isend, recv, scope, send, shutdown, stats
+from rdma_transport._endpoint import Endpoint
+from rdma_transport._errors import (
+    ConfigError,
+    PeerLostError,
+    StepAbortedError,
+    TensorMismatchError,
+    TransferCancelledError,
+    TransferTimeoutError,
+    TransportError,
+)
+from rdma_transport._keys import Key
+from rdma_transport._memory import Registration, empty, register
+from rdma_transport._tensors import DEAD
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DEAD",
+    "ConfigError",
+    "Endpoint",
+    "Key",
+    "PeerLostError",
+    "Registration",
+    "Scope",
+    "StepAbortedError",
+    "TensorMismatchError",
+    "Transfer",
+    "TransferCancelledError",
+    "TransferTimeoutError",
+    "TransportError",
+    "abort",
+    "empty",
+    "init",
+    "irecv",
+    "isend",
+    "recv",
+    "register",
+    "scope",
+    "send",
+    "shutdown",
+    "stats",
+    "wait_all",
+    "wait_any",
+]
+
+# Tracebacks and pickles then use the names that will last.
+for _public in (Endpoint, Key, Registration, TransportError, *TransportError.__subclasses__()):
+    if _public.__name__ in __all__:
+        _public.__module__ = __name__

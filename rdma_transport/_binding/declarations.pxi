@@ -1,0 +1,220 @@
+cdef extern from "rdma_transport.h" nogil:
+    enum:
+        RT_PROTOCOL_VERSION
+        RT_MAX_SCOPE
+        RT_MAX_KEY
+        RT_MAX_DIMENSIONS
+        RT_MAX_PARTS
+        RT_MAX_REASON
+        RT_ANY_PEER
+        RT_DTYPE_COUNT
+        RT_BIG_ENDIAN
+        RT_MESSAGE_TYPES
+    uint64_t RT_ALL_DTYPES
+
+    ctypedef enum rt_status:
+        RT_OK
+        RT_PENDING
+        RT_CANCELLED
+        RT_WITHDRAWN
+        RT_CLOSED
+        RT_ABORTED
+        RT_MISMATCH
+        RT_PEER_LOST
+        RT_UNREACHABLE
+        RT_NO_MEMORY
+        RT_INVALID
+        RT_UNAVAILABLE
+
+    ctypedef struct rt_error:
+        char text[512]
+
+    ctypedef struct rt_bytes:
+        const char *data
+        size_t length
+
+    const char *rt_dtype_name(unsigned code)
+
+    ctypedef enum rt_form:
+        RT_ARRAY
+        RT_MAPPING
+        RT_DEAD
+
+    ctypedef struct rt_part:
+        rt_bytes name
+        void *data
+        unsigned dtype
+        unsigned dimensions
+        const int64_t *shape
+        const int64_t *strides
+
+    ctypedef struct rt_tensor:
+        rt_form form
+        size_t count
+        const rt_part *parts
+
+    ctypedef struct rt_reader:
+        rt_form form
+        size_t count
+        rt_part part
+        uint64_t offset
+        uint64_t size
+        size_t position
+
+    bint rt_reader_open(rt_reader *, rt_bytes)
+    bint rt_reader_next(rt_reader *)
+
+    ctypedef struct rt_region
+    rt_region *rt_region_share(size_t size)
+    rt_region *rt_region_adopt(void *data, size_t size, bint writable)
+    const rt_region *rt_region_peek(const void *data, size_t size, bint writing)
+    void rt_region_forget(rt_region *)
+    void rt_region_release(rt_region *)
+    void *rt_region_data(const rt_region *)
+    size_t rt_region_pins()
+
+    ctypedef struct rt_link
+
+    ctypedef struct rt_shm_address:
+        int segment
+        int heap
+        uint64_t cookie_address
+
+    ctypedef struct rt_verbs_options:
+        const char *device
+        int port
+        int gid_index
+        int pkey_index
+        int queue_depth
+        int timeout
+        int retry_count
+        int service_level
+        int mtu
+        int traffic_class
+
+    ctypedef struct rt_verbs_address:
+        uint32_t queue_pair
+        uint32_t first_packet
+        uint32_t lid
+        uint32_t mtu
+        uint32_t receives
+        bint ethernet
+        bint global_route "global"
+        uint8_t gid[16]
+
+    ctypedef struct rt_verbs_port:
+        char device[64]
+        int port
+        int gid_index
+        int roce_version
+        uint32_t mtu
+        uint32_t interface
+        uint8_t gid[16]
+        const char *problem
+
+    rt_link *rt_tcp_open(int socket, rt_error *)
+    rt_link *rt_shm_open(int socket, rt_shm_address *, rt_error *)
+    rt_status rt_shm_connect(rt_link *, const rt_shm_address *, rt_error *)
+    int rt_shm_read_refusal(const rt_link *)
+    int rt_verbs_list(rt_verbs_port *, int room, rt_error *)
+    rt_link *rt_verbs_open(int socket, const rt_verbs_options *, rt_verbs_address *, rt_error *)
+    rt_status rt_verbs_connect(rt_link *, const rt_verbs_address *, rt_error *)
+    rt_status rt_verbs_probe(rt_link *, rt_error *)
+    void rt_link_close(rt_link *)
+
+    ctypedef struct rt_engine
+
+    ctypedef struct rt_options:
+        int size
+        int rank
+        double peer_timeout
+        uint64_t max_buffered_bytes
+
+    ctypedef struct rt_attachment:
+        double peer_timeout
+        bint same_host
+        bint restarted
+        uint64_t headers_seen
+
+    rt_engine *rt_engine_open(const rt_options *, rt_error *)
+    rt_status rt_engine_attach(rt_engine *, int peer, rt_link *, const rt_attachment *, rt_error *)
+    void rt_engine_give_up(rt_engine *, int peer, rt_status, const char *reason)
+    void rt_engine_drop(rt_engine *, int peer, const char *reason)
+    void rt_engine_leave(rt_engine *)
+    bint rt_engine_drain(rt_engine *, double timeout)
+    void rt_engine_close(rt_engine *)
+    void rt_engine_free(rt_engine *)
+    bint rt_engine_inert(const rt_engine *)
+
+    ctypedef enum rt_notice_kind:
+        RT_NOTICE_WANTED
+        RT_NOTICE_LOST
+        RT_NOTICE_LEFT
+        RT_NOTICE_WARNING
+
+    ctypedef struct rt_notice:
+        rt_notice_kind kind
+        int peer
+        char text[512]
+
+    int rt_engine_notice_descriptor(const rt_engine *)
+    bint rt_engine_next_notice(rt_engine *, rt_notice *)
+
+    ctypedef struct rt_transfer
+
+    ctypedef struct rt_key:
+        rt_bytes scope
+        rt_bytes text
+        bint has_step
+        uint64_t step
+
+    ctypedef enum rt_until:
+        RT_UNTIL_ANY
+        RT_UNTIL_ALL
+
+    rt_transfer *rt_send(
+        rt_engine *, int peer, const rt_key *, const rt_tensor *, rt_status *, rt_error *)
+    rt_transfer *rt_receive(
+        rt_engine *, int peer, const rt_key *, const rt_tensor *, uint64_t dtypes, rt_status *,
+        rt_error *)
+    rt_status rt_abort(rt_engine *, rt_bytes scope, uint64_t step, rt_bytes reason)
+    bint rt_wait(rt_transfer **, size_t count, rt_until, double timeout)
+    bint rt_settle(rt_transfer *, double timeout)
+    rt_status rt_cancel(rt_transfer *)
+    rt_status rt_transfer_status(const rt_transfer *)
+    int rt_transfer_peer(const rt_transfer *)
+    const char *rt_transfer_detail(const rt_transfer *)
+    rt_bytes rt_transfer_found(const rt_transfer *)
+    rt_bytes rt_transfer_description(const rt_transfer *)
+    rt_region *rt_transfer_take(rt_transfer *)
+    bint rt_transfer_notify(rt_transfer *, void *context)
+    void *rt_engine_next_ended(rt_engine *)
+    void rt_transfer_release(rt_transfer *)
+
+    const char *rt_message_name(unsigned type)
+
+    ctypedef struct rt_peer_stats:
+        const char *transport
+        bint linked
+        uint64_t bytes_sent
+        uint64_t bytes_received
+        uint64_t bytes_staged
+        uint64_t buffered_bytes
+        uint64_t headers_seen
+        uint64_t sent[RT_MESSAGE_TYPES]
+        uint64_t received[RT_MESSAGE_TYPES]
+
+    void rt_engine_peer_stats(rt_engine *, int peer, rt_peer_stats *)
+
+    ctypedef enum rt_item_kind:
+        RT_ITEM_SEND
+        RT_ITEM_RECEIVE
+        RT_ITEM_UNCLAIMED
+
+    ctypedef struct rt_item:
+        rt_item_kind kind
+        rt_key key
+        int peer
+        double age
+
+    rt_item *rt_engine_list(rt_engine *, size_t *count)

@@ -1,0 +1,79 @@
+# Views a DLPack capsule as an array. The capsule stays unconsumed, so it frees the tensor itself.
+
+cdef struct DLTensor:
+    void *data
+    int32_t device_type
+    int32_t device_id
+    int32_t ndim
+    uint8_t code
+    uint8_t bits
+    uint16_t lanes
+    int64_t *shape
+    int64_t *strides
+    uint64_t byte_offset
+
+cdef struct DLVersioned:
+    uint32_t major
+    uint32_t minor
+    void *context
+    void *deleter
+    uint64_t flags
+    DLTensor tensor
+
+cdef enum:
+    DL_READ_ONLY = 1
+    DL_IS_COPY = 2
+    DL_CPU = 1
+    DL_CUDA_HOST = 3
+    DL_ROCM_HOST = 11
+
+cdef dict dlpack_families = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+cdef dict dlpack_bytes = dict(enumerate(
+    ["bool"] + [name for name in dtype_names if name.startswith("float8_")], start=6))
+
+
+cdef object dlpack_dtype(DLTensor *tensor):
+    name = dlpack_bytes.get(tensor.code) if tensor.bits == 8 else None
+    # DLPack packs types of under a byte, and does not say which extended float it means.
+    if name is None and 8 <= tensor.bits <= (128 if tensor.code == 5 else 64):
+        name = f"{dlpack_families.get(tensor.code)}{tensor.bits}"
+    dtype = dtypes[dtype_names.index(name)] if name in dtype_names else None
+    if dtype is None or tensor.lanes != 1:
+        raise TypeError(
+            f"DLPack type {tensor.code} of {tensor.bits} bits and {tensor.lanes} lanes cannot be "
+            "transferred; view it as bytes")
+    return dtype
+
+
+cdef cnp.ndarray array_from_capsule(object capsule):
+    cdef DLTensor *tensor
+    cdef DLVersioned *versioned
+    cdef bint writable = True
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        versioned = <DLVersioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        if versioned.major != 1:
+            raise TypeError(f"DLPack version {versioned.major} is not supported")
+        tensor = &versioned.tensor
+        writable = not versioned.flags & (DL_READ_ONLY | DL_IS_COPY)
+    elif PyCapsule_IsValid(capsule, "dltensor"):
+        tensor = <DLTensor *>PyCapsule_GetPointer(capsule, "dltensor")
+    else:
+        raise TypeError("__dlpack__ did not return an unused DLPack capsule")
+    if tensor.device_type not in (DL_CPU, DL_CUDA_HOST, DL_ROCM_HOST):
+        raise TypeError(_tensors.HOST_ONLY)
+    if not 0 <= tensor.ndim <= RT_MAX_DIMENSIONS:
+        raise ConfigError(
+            f"a tensor has {tensor.ndim} dimensions; the limit is {RT_MAX_DIMENSIONS}")
+
+    dtype = dlpack_dtype(tensor)
+    if not tensor.data:
+        shape = [tensor.shape[index] for index in range(tensor.ndim)]
+        if 0 not in shape:
+            raise TypeError("the tensor has no memory behind it")
+        return np.empty(shape, dtype)
+    cdef int64_t strides[RT_MAX_DIMENSIONS]
+    if tensor.strides:
+        for index in range(tensor.ndim):
+            strides[index] = tensor.strides[index] * (tensor.bits // 8)
+    return array_over(capsule, <char *>tensor.data + tensor.byte_offset, dtype, tensor.ndim,
+                      tensor.shape, strides if tensor.strides else NULL, writable)

@@ -1,0 +1,168 @@
+# The engine as its owner sees it: links, notices, statistics and closing.
+
+cdef dict endings = {
+    RT_CANCELLED: Ending.CANCELLED,
+    RT_WITHDRAWN: Ending.WITHDRAWN,
+    RT_CLOSED: Ending.CLOSED,
+    RT_ABORTED: Ending.ABORTED,
+    RT_MISMATCH: Ending.MISMATCH,
+    RT_PEER_LOST: Ending.PEER_LOST,
+    RT_UNREACHABLE: Ending.UNREACHABLE,
+    RT_NO_MEMORY: Ending.NO_MEMORY,
+    RT_UNAVAILABLE: Ending.UNAVAILABLE,
+}
+cdef dict statuses = {ending: status for status, ending in endings.items()}
+cdef dict notice_kinds = {
+    RT_NOTICE_WANTED: "wanted",
+    RT_NOTICE_LOST: "lost",
+    RT_NOTICE_LEFT: "left",
+    RT_NOTICE_WARNING: "warning",
+}
+cdef dict item_kinds = {RT_ITEM_SEND: "send", RT_ITEM_RECEIVE: "recv", RT_ITEM_UNCLAIMED: "unclaimed"}
+
+
+cdef dict count_messages(const uint64_t *counts):
+    return {text_at(rt_message_name(kind)): counts[kind] for kind in range(1, RT_MESSAGE_TYPES)}
+
+
+cdef object subject_of(rt_item *item):
+    return Subject(
+        item_kinds[item.kind],
+        text_of(item.key.scope),
+        text_of(item.key.text),
+        item.key.step if item.key.has_step else None,
+        None if item.peer == RT_ANY_PEER else item.peer,
+        item.age,
+    )
+
+
+@cython.final
+cdef class Engine:
+    cdef rt_engine *handle
+    cdef int rank
+    cdef int size
+    cdef double timeout
+    cdef double stall_warning
+    cdef dict ranks
+    cdef readonly object members
+    cdef readonly object diagnosis
+    # Called after an abort, so that members that are not linked yet hear of it.
+    cdef public object on_abort
+
+    def __cinit__(self, members, settings):
+        cdef rt_error error
+        self.members = members
+        self.rank = members.rank
+        self.size = len(members.names)
+        self.timeout = settings.timeout
+        self.stall_warning = settings.stall_warning
+        self.ranks = {name: rank for rank, name in enumerate(members.names)}
+        self.diagnosis = Diagnosis(self)
+        cdef rt_options options = rt_options(
+            self.size, self.rank, settings.peer_timeout, settings.max_buffered_bytes)
+        self.handle = rt_engine_open(&options, &error)
+        if not self.handle:
+            raise refusal(RT_UNAVAILABLE, &error)
+
+    def __dealloc__(self):
+        if self.handle:
+            rt_engine_close(self.handle)
+            rt_engine_free(self.handle)
+
+    cdef int rank_of(self, object peer) except -1:
+        if type(peer) is int and 0 <= peer < self.size:
+            return peer
+        rank = self.ranks.get(peer) if type(peer) is str else None
+        return self.members.rank_of(peer) if rank is None else rank
+
+    cdef double timeout_of(self, object timeout) except -1:
+        return self.timeout if timeout is None else _arguments.check_timeout(timeout)
+
+    @property
+    def inert(self):
+        return rt_engine_inert(self.handle)
+
+    def attach(self, int peer, Link link not None, *, double peer_timeout, bint same_host,
+               bint restarted, uint64_t headers_seen):
+        cdef rt_link *handle = link.opened()
+        cdef rt_attachment terms = rt_attachment(peer_timeout, same_host, restarted, headers_seen)
+        cdef rt_error error
+        cdef rt_status status
+        link.handle = NULL
+        with nogil:
+            status = rt_engine_attach(self.handle, peer, handle, &terms, &error)
+        if status != RT_OK:
+            raise refusal(status, &error)
+
+    def give_up(self, int peer, ending, str reason not None):
+        cdef rt_status status = statuses[ending]
+        cdef bytes encoded = reason.encode(errors="replace")
+        cdef const char *text = encoded
+        with nogil:
+            rt_engine_give_up(self.handle, peer, status, text)
+
+    def leave(self):
+        with nogil:
+            rt_engine_leave(self.handle)
+
+    def drain(self, double timeout):
+        cdef bint drained
+        with nogil:
+            drained = rt_engine_drain(self.handle, timeout)
+        return drained
+
+    def close(self):
+        with nogil:
+            rt_engine_close(self.handle)
+
+    @property
+    def notice_descriptor(self):
+        return rt_engine_notice_descriptor(self.handle)
+
+    def next_notice(self):
+        cdef rt_notice notice
+        cdef bint found
+        with nogil:
+            found = rt_engine_next_notice(self.handle, &notice)
+        return (notice_kinds[notice.kind], notice.peer, text_at(notice.text)) if found else None
+
+    def serve_endings(self):
+        """Runs callbacks, and lets go of dropped transfers' tensors, until the engine closes."""
+        cdef void *context
+        while True:
+            with nogil:
+                context = rt_engine_next_ended(self.handle)
+            if not context:
+                return
+            try:
+                if type(<object>context) is Transfer:
+                    (<Transfer>context).run_callbacks()
+            finally:
+                Py_DECREF(<object>context)
+
+    def peer_stats(self, int peer):
+        cdef rt_peer_stats stats
+        with nogil:
+            rt_engine_peer_stats(self.handle, peer, &stats)
+        return {
+            "transport": text_at(stats.transport) or None,
+            "linked": stats.linked,
+            "bytes_sent": stats.bytes_sent,
+            "bytes_received": stats.bytes_received,
+            "bytes_staged": stats.bytes_staged,
+            "buffered_bytes": stats.buffered_bytes,
+            "headers_seen": stats.headers_seen,
+            "sent": count_messages(stats.sent),
+            "received": count_messages(stats.received),
+        }
+
+    def subjects(self):
+        """Pending transfers, oldest first, and then unclaimed tensors."""
+        cdef size_t count
+        cdef rt_item *items
+        with nogil:
+            items = rt_engine_list(self.handle, &count)
+        try:
+            return [subject_of(&items[index]) for index in range(count)]
+        finally:
+            free(items)

@@ -1,0 +1,147 @@
+# The transfer methods.
+
+
+cdef class Scope:
+    """A view of an endpoint's links, with keys, steps and aborts of its own."""
+
+    cdef Engine engine
+    cdef str label
+    cdef rt_bytes encoded_label
+
+    def __init__(self, Engine engine not None, label):
+        if self.engine is not None:
+            raise TypeError("a scope cannot be initialised twice")
+        self.label = str(label)
+        self.encoded_label = utf8_of(self.label, "a scope's name")
+        if self.encoded_label.length > RT_MAX_SCOPE:
+            raise ConfigError(
+                f"a scope's name has {self.encoded_label.length} bytes; "
+                f"the limit is {RT_MAX_SCOPE}")
+        self.engine = engine
+
+    def send(self, key, tensor, dst=None, *, step=None, timeout=None):
+        """Sends a tensor, and returns when it may be changed again.
+
+        That is not yet delivery: what nobody has asked for is copied aside, and the call waits
+        for the receiver only past `max_buffered_bytes`.
+        """
+        cdef double seconds = self.live_engine().timeout_of(timeout)
+        cdef Transfer transfer = self.start_send(key, tensor, dst, step)
+        finish_or_withdraw(transfer, seconds, True)
+        # If it is still pending, it has a copy of its own.
+        transfer.borrowed = None
+        if transfer.status() != RT_PENDING:
+            transfer.result()
+
+    def recv(self, key, src=None, *, step=None, out=None, framework="numpy", device=None,
+             timeout=None):
+        """Returns the next tensor of this key and step, or fills and returns `out`."""
+        cdef double seconds = self.live_engine().timeout_of(timeout)
+        cdef Transfer transfer = self.start_receive(key, src, step, out, framework, device)
+        finish_or_withdraw(transfer, seconds, False)
+        return transfer.result()
+
+    def isend(self, key, tensor, dst=None, *, step=None):
+        """Starts a send that borrows the tensor until it ends."""
+        return self.start_send(key, tensor, dst, step)
+
+    def irecv(self, key, src=None, *, step=None, out=None, framework="numpy", device=None):
+        """Starts a receive."""
+        return self.start_receive(key, src, step, out, framework, device)
+
+    def abort(self, step, reason=""):
+        """Fails every pending and later transfer of this step, on every member."""
+        cdef Engine engine = self.live_engine()
+        if step is None:
+            raise ConfigError("only a numbered step can be aborted")
+        cdef uint64_t number = _arguments.check_step(step)
+        cdef bytes encoded = _arguments.shorten(str(reason), RT_MAX_REASON)
+        cdef rt_bytes text = rt_bytes(encoded, len(encoded))
+        cdef rt_status status
+        with nogil:
+            status = rt_abort(engine.handle, self.encoded_label, number, text)
+        if status == RT_NO_MEMORY:
+            raise OutOfMemoryError(f"no memory to abort step {number}", step=number)
+        if status != RT_OK:
+            raise TransferCancelledError(
+                f"step {number} cannot be aborted: the endpoint is closed", step=number)
+        if engine.on_abort is not None:
+            engine.on_abort()
+
+    cdef Engine live_engine(self):
+        if self.engine is None:
+            raise TypeError("the endpoint was never initialised")
+        return self.engine
+
+    cdef Transfer prepare(self, bint sending, key, peer, step, rt_key *name, int *rank):
+        cdef Engine engine = self.live_engine()
+        cdef Transfer transfer = Transfer.__new__(Transfer)
+        transfer.scope = self
+        transfer.sending = sending
+        transfer.outcome = pending_result
+        transfer.key = transfer.text = key
+        if type(key) is not str:
+            transfer.text, peer, step = _arguments.unpack_key(
+                key, sending, peer, step, engine.members)
+        name.scope = self.encoded_label
+        name.text = utf8_of(transfer.text, "a key")
+        if not 0 < name.text.length <= RT_MAX_KEY:
+            raise ConfigError(
+                f"a key must have 1 to {RT_MAX_KEY} bytes, and {transfer.text[:40]!r} has "
+                f"{name.text.length}")
+        name.has_step = step is not None
+        if name.has_step and not (type(step) is int and 0 <= step <= 0x7FFFFFFF):
+            step = _arguments.check_step(step)
+        name.step = step if name.has_step else 0
+        transfer.step = step
+
+        if peer is not None:
+            rank[0] = engine.rank_of(peer)
+        elif not sending:
+            rank[0] = RT_ANY_PEER
+        elif engine.size <= 2:
+            rank[0] = engine.size - 1 - engine.rank
+        else:
+            raise ConfigError(
+                f"send of {transfer.text!r:.200} needs a dst: there are {engine.size - 1} other "
+                "members", key=transfer.text, step=step)
+        return transfer
+
+    cdef Transfer start_send(self, key, tensor, dst, step):
+        cdef rt_key name
+        cdef int peer
+        cdef rt_tensor source
+        cdef rt_part only
+        cdef rt_status status
+        cdef rt_error error
+        cdef Transfer transfer = self.prepare(True, key, dst, step, &name, &peer)
+        transfer.borrowed = fill_tensor(&source, &only, tensor, False)
+        with nogil:
+            transfer.handle = rt_send(self.engine.handle, peer, &name, &source, &status, &error)
+        if not transfer.handle:
+            raise refusal(status, &error)
+        return transfer
+
+    cdef Transfer start_receive(self, key, src, step, out, framework, device):
+        cdef rt_key name
+        cdef int peer
+        cdef rt_tensor storage
+        cdef rt_tensor *target = NULL
+        cdef rt_part only
+        cdef uint64_t allowed = numpy_mask
+        cdef rt_status status
+        cdef rt_error error
+        cdef Transfer transfer = self.prepare(False, key, src, step, &name, &peer)
+        if device is not None or framework != "numpy":
+            transfer.framework = _frameworks.find(framework, device)
+            allowed = mask_of(transfer.framework.dtypes())
+        if out is not None:
+            target = &storage
+            transfer.out = out
+            transfer.borrowed = fill_tensor(target, &only, out, True)
+        with nogil:
+            transfer.handle = rt_receive(
+                self.engine.handle, peer, &name, target, allowed, &status, &error)
+        if not transfer.handle:
+            raise refusal(status, &error)
+        return transfer

@@ -1,0 +1,111 @@
+# Python's tensors as the core's, and the core's results as arrays.
+
+cdef type capsule_type = type(np.empty(0).__dlpack__())
+
+
+cpdef cnp.ndarray as_array(object tensor, bint writing):
+    """A view of the tensor's memory, or for a source that has none, a copy."""
+    if type(tensor) is not np_ndarray:
+        tensor = _tensors.expose(tensor, writing)
+        if type(tensor) is capsule_type:
+            tensor = array_from_capsule(tensor)
+    cdef cnp.ndarray array = tensor
+    if writing and not cnp.PyArray_ISWRITEABLE(array):
+        raise TypeError("out is read-only")
+    if writing and not cnp.PyArray_IS_C_CONTIGUOUS(array) and _tensors.overlaps_itself(array):
+        raise TypeError("out has elements that share memory, as a broadcast view does")
+    return array
+
+
+cdef cnp.ndarray fill_part(rt_part *part, object tensor, bint writing):
+    cdef cnp.ndarray array = as_array(tensor, writing)
+    part.name = rt_bytes(NULL, 0)
+    part.dtype = code_of(array)
+    if guarded:
+        drop_stale_adoptions(array, writing)
+    part.data = cnp.PyArray_DATA(array)
+    part.dimensions = cnp.PyArray_NDIM(array)
+    part.shape = <const int64_t *>cnp.PyArray_DIMS(array)
+    part.strides = NULL
+    if not cnp.PyArray_IS_C_CONTIGUOUS(array):
+        part.strides = <const int64_t *>cnp.PyArray_STRIDES(array)
+    return array
+
+
+@cython.final
+@cython.internal
+cdef class Parts:
+    cdef rt_part *parts
+
+    def __dealloc__(self):
+        PyMem_Free(self.parts)
+
+
+cdef tuple fill_mapping(rt_tensor *into, object mapping, bint writing):
+    cdef tuple items = tuple(mapping.items())
+    cdef Parts parts = Parts.__new__(Parts)
+    cdef list kept = [parts, items]
+    cdef Py_ssize_t index
+    if len(items) > RT_MAX_PARTS:
+        raise ConfigError(f"the mapping has {len(items)} tensors; the limit is {RT_MAX_PARTS}")
+    parts.parts = <rt_part *>PyMem_Malloc(len(items) * sizeof(rt_part))
+    if not parts.parts:
+        raise OutOfMemoryError("no memory to describe the mapping")
+    for index in range(len(items)):
+        name, tensor = items[index]
+        if not isinstance(name, str):
+            raise TypeError(f"the names in a mapping must be text, and {name!r:.80} is not")
+        try:
+            kept.append(fill_part(&parts.parts[index], tensor, writing))
+        except TypeError as error:
+            raise TypeError(f"{name!r:.200} in the mapping: {error}") from None
+        parts.parts[index].name = utf8_of(name, "a name in a mapping")
+    into[0] = rt_tensor(RT_MAPPING, len(items), parts.parts)
+    # A tuple, since the garbage collector may empty a list while its owner still lives.
+    return tuple(kept)
+
+
+cdef object fill_tensor(rt_tensor *into, rt_part *only, object tensor, bint writing):
+    """Returns what must live as long as the core uses the memory."""
+    if type(tensor) is not np_ndarray:
+        if tensor is DEAD and not writing:
+            into[0] = rt_tensor(RT_DEAD, 0, NULL)
+            return None
+        if isinstance(tensor, Mapping):
+            return fill_mapping(into, tensor, writing)
+    into[0] = rt_tensor(RT_ARRAY, 1, only)
+    return fill_part(only, tensor, writing)
+
+
+cdef object next_array(rt_reader *reader, Block block, object convert):
+    cdef char *payload = <char *>rt_region_data(block.region)
+    block.size = reader.offset + reader.size
+    array = array_over(block, payload + reader.offset, dtype_of(reader.part.dtype),
+                       reader.part.dimensions, reader.part.shape, NULL, True)
+    return array if convert is None else convert(array)
+
+
+cdef object build_result(rt_bytes description, Block block, object convert):
+    cdef rt_reader reader
+    rt_reader_open(&reader, description)
+    if reader.form == RT_DEAD:
+        return DEAD
+    if reader.form == RT_ARRAY:
+        rt_reader_next(&reader)
+        return next_array(&reader, block, convert)
+    cdef list items = [None] * <Py_ssize_t>reader.count
+    while rt_reader_next(&reader):
+        items[reader.position] = (text_of(reader.part.name), next_array(&reader, block, convert))
+    return dict(items)
+
+
+cdef object outline(rt_bytes description):
+    """(dtype name, shape), or a dictionary of those, for messages."""
+    cdef rt_reader reader
+    if not rt_reader_open(&reader, description):
+        return None
+    parts = {}
+    while rt_reader_next(&reader):
+        shape = tuple([reader.part.shape[index] for index in range(reader.part.dimensions)])
+        parts[text_of(reader.part.name)] = (name_of_dtype(reader.part.dtype), shape)
+    return parts if reader.form == RT_MAPPING else parts.get("")

@@ -1,0 +1,182 @@
+# Waits, in slices between which signals are checked and stalls are reported.
+
+cdef double SIGNAL_SLICE = 0.1
+cdef double ANSWER_SLICE = 0.005
+
+
+cdef inline bint wait_a_slice(
+    rt_transfer **handles, size_t count, rt_until until, bint settle, double timeout
+) noexcept:
+    with nogil:
+        if settle:
+            return rt_settle(handles[0], min(timeout, SIGNAL_SLICE))
+        return rt_wait(handles, count, until, min(timeout, SIGNAL_SLICE))
+
+
+cdef list pending_subjects(object transfers, Engine engine):
+    return [
+        (<Transfer>transfer).subject()
+        for transfer in transfers
+        if (<Transfer>transfer).status() == RT_PENDING
+        and (<Transfer>transfer).scope.engine is engine
+    ]
+
+
+cdef Engine first_pending_engine(object transfers):
+    for transfer in transfers:
+        if (<Transfer>transfer).status() == RT_PENDING:
+            return (<Transfer>transfer).scope.engine
+    return (<Transfer>transfers[0]).scope.engine
+
+
+cdef int keep_waiting(
+    object transfers, rt_transfer **handles, rt_until until, bint settle, double timeout
+) except -1:
+    """After a first slice that was not enough."""
+    cdef Engine engine = first_pending_engine(transfers)
+    cdef double started = monotonic() - min(timeout, SIGNAL_SLICE)
+    cdef double warn_after = engine.stall_warning
+    cdef double waited
+    while True:
+        PyErr_CheckSignals()
+        waited = monotonic() - started
+        if waited >= timeout:
+            return False
+        if waited >= warn_after:
+            engine = first_pending_engine(transfers)
+            engine.diagnosis.warn(pending_subjects(transfers, engine), waited)
+            warn_after = 2 * waited
+        if wait_a_slice(handles, len(transfers), until, settle, timeout - waited):
+            return True
+
+
+cdef int wait_for_one(Transfer transfer, double timeout, bint settle) except -1:
+    if transfer.status() != RT_PENDING:
+        return True
+    if wait_a_slice(&transfer.handle, 1, RT_UNTIL_ANY, settle, timeout):
+        return True
+    return keep_waiting((transfer,), &transfer.handle, RT_UNTIL_ANY, settle, timeout)
+
+
+cdef int wait_for_many(tuple transfers, rt_until until, double timeout) except -1:
+    cdef size_t count = len(transfers)
+    cdef rt_transfer **handles = <rt_transfer **>PyMem_Malloc(count * sizeof(rt_transfer *))
+    if not handles:
+        raise OutOfMemoryError("no memory to wait for so many transfers")
+    try:
+        for index in range(count):
+            handles[index] = (<Transfer>transfers[index]).handle
+        if wait_a_slice(handles, count, until, False, timeout):
+            return True
+        return keep_waiting(transfers, handles, until, False, timeout)
+    finally:
+        PyMem_Free(handles)
+
+
+cdef int cut_links_of(tuple transfers) except -1:
+    cdef Transfer transfer
+    cdef rt_engine *engine
+    cdef int peer
+    for transfer in transfers:
+        engine = transfer.scope.engine.handle
+        peer = rt_transfer_peer(transfer.handle)
+        with nogil:
+            if rt_transfer_status(transfer.handle) == RT_PENDING:
+                rt_engine_drop(engine, peer, "a transfer with it was interrupted twice")
+                rt_wait(&transfer.handle, 1, RT_UNTIL_ANY, INFINITY)
+    return 0
+
+
+cdef int withdraw(tuple transfers) except -1:
+    """Cancels them and sees them end, so that their memory is the caller's again."""
+    cdef Transfer transfer
+    # Youngest first: an older receive must not pass its turn to one that is about to go too.
+    for transfer in reversed(transfers):
+        transfer.ask_to_end()
+    try:
+        for transfer in transfers:
+            wait_for_one(transfer, INFINITY, False)
+    except BaseException:
+        # Only cutting the link frees memory that a payload is moving through.
+        cut_links_of(transfers)
+        raise
+    return 0
+
+
+cdef object time_out(tuple transfers, double timeout):
+    """Withdraws them. Returns the error, or None if they got through after all."""
+    cdef Engine engine = first_pending_engine(transfers)
+    try:
+        error = engine.diagnosis.timeout(pending_subjects(transfers, engine), timeout)
+    finally:
+        withdraw(transfers)
+    for transfer in transfers:
+        if (<Transfer>transfer).status() == RT_CANCELLED:
+            return error
+    return None
+
+
+cdef int finish_or_withdraw(Transfer transfer, double timeout, bint settle) except -1:
+    try:
+        if wait_for_one(transfer, timeout, settle):
+            return 0
+    except BaseException:
+        withdraw((transfer,))
+        raise
+    error = time_out((transfer,), timeout)
+    if error is not None:
+        raise error
+    return 0
+
+
+cdef tuple as_transfers(object transfers):
+    cdef tuple listed = tuple(transfers)
+    for transfer in listed:
+        if type(transfer) is not Transfer:
+            raise TypeError(f"only transfers can be waited for, and {transfer!r:.80} is not one")
+    return listed
+
+
+cdef object first_failure(tuple transfers):
+    for transfer in transfers:
+        error = (<Transfer>transfer).failure()
+        if error is not None:
+            return error
+    return None
+
+
+def wait_all(transfers, timeout=None):
+    """Returns their results, in order.
+
+    On a failure, a time-out or Ctrl-C it cancels the rest, sees them end, and raises.
+    """
+    cdef tuple listed = as_transfers(transfers)
+    if not listed:
+        return []
+    cdef double seconds = (<Transfer>listed[0]).scope.engine.timeout_of(timeout)
+    try:
+        in_time = wait_for_many(listed, RT_UNTIL_ALL, seconds)
+        error = first_failure(listed)
+        if error is not None:
+            raise error
+    except BaseException:
+        withdraw(listed)
+        raise
+    error = None if in_time else time_out(listed, seconds)
+    if error is not None:
+        raise error
+    return [(<Transfer>transfer).result() for transfer in listed]
+
+
+def wait_any(transfers, timeout=None):
+    """Returns one that has ended, either way. A time-out leaves them all pending."""
+    cdef tuple listed = as_transfers(transfers)
+    if not listed:
+        raise ConfigError("wait_any needs at least one transfer")
+    cdef Engine engine = (<Transfer>listed[0]).scope.engine
+    cdef double seconds = engine.timeout_of(timeout)
+    wait_for_many(listed, RT_UNTIL_ANY, seconds)
+    for transfer in listed:
+        if (<Transfer>transfer).status() != RT_PENDING:
+            return transfer
+    raise engine.diagnosis.timeout(pending_subjects(listed, engine), seconds)

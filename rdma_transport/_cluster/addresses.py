@@ -1,0 +1,129 @@
+"""Addresses as people write them, and this host's own."""
+
+import asyncio
+import contextlib
+import ipaddress
+import re
+import socket
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import ifaddr
+
+from rdma_transport._errors import ConfigError
+
+IP = ipaddress.IPv4Address | ipaddress.IPv6Address
+Target = tuple[socket.AddressFamily, Any]
+
+_ADDRESS = re.compile(
+    r"(?:(?:grpc|tcp)://)?(?:\[(?P<ip>[^\]\s]+)\]|(?P<name>[\w.-]+)):(?P<port>\d{1,5})", re.ASCII
+)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(text: object, role: str) -> Address:
+    parts = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
+    if not parts or (parts["ip"] and as_ip(parts["ip"]) is None):
+        raise ConfigError(
+            f"{role} must be host:port, with an IPv6 address in brackets, not {text!r:.200}"
+        )
+    if not 0 < int(parts["port"]) < 65536:
+        raise ConfigError(f"{role} must have a port from 1 to 65535, not {text!r}")
+    return Address((parts["ip"] or parts["name"]).lower(), int(parts["port"]))
+
+
+def as_ip(host: str) -> IP | None:
+    """An IPv4 address that is dressed as IPv6 comes back as IPv4."""
+    try:
+        address = ipaddress.ip_address(host.partition("%")[0])
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def is_loopback(host: str) -> bool:
+    address = as_ip(host)
+    return address is not None and address.is_loopback
+
+
+def resolve_now(address: Address) -> list[Target]:
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError) as error:
+        raise OSError(f"the name {address.host} does not resolve ({error})") from None
+    return list(dict.fromkeys((family, target) for family, _, _, _, target in found))
+
+
+async def resolve(address: Address) -> list[Target]:
+    """Not through asyncio's executor, which refuses work at exit, when sends may still be owed."""
+    if as_ip(address.host):
+        return resolve_now(address)
+    loop = asyncio.get_running_loop()
+    answers: asyncio.Queue[list[Target] | OSError] = asyncio.Queue()
+
+    def look_up() -> None:
+        answer: list[Target] | OSError
+        try:
+            answer = resolve_now(address)
+        except OSError as error:
+            answer = error
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(answers.put_nowait, answer)
+
+    try:
+        threading.Thread(target=look_up, name="rdma_transport resolver", daemon=True).start()
+    except RuntimeError:
+        look_up()
+    answer = await answers.get()
+    if isinstance(answer, OSError):
+        raise answer
+    return answer
+
+
+def all_loopback(addresses: Iterable[Address]) -> bool:
+    """Whether every one of them means this host, so that nothing else need be able to call."""
+    try:
+        return all(
+            is_loopback(target[0])
+            for host in dict.fromkeys(address.host for address in addresses)
+            for _, target in resolve_now(Address(host, 0))
+        )
+    except OSError:
+        return False
+
+
+class Interface(NamedTuple):
+    name: str
+    number: int
+    address: IP
+
+
+def interfaces() -> list[Interface]:
+    return [
+        Interface(adapter.name, adapter.index or 0, address)
+        for adapter in ifaddr.get_adapters()
+        for entry in adapter.ips
+        if (address := as_ip(entry.ip if isinstance(entry.ip, str) else entry.ip[0]))
+    ]
+
+
+def find_interfaces(wanted: str) -> list[Interface]:
+    """Those that the `interface` setting means: by name, by address or by subnet."""
+    known = interfaces()
+    try:
+        subnet = ipaddress.ip_network(wanted, strict=False)
+        found = [interface for interface in known if interface.address in subnet]
+    except ValueError:
+        found = [interface for interface in known if interface.name == wanted]
+    if not found:
+        listing = ", ".join(f"{interface.name} ({interface.address})" for interface in known)
+        raise ConfigError(f"interface {wanted!r} matches none of this host's: {listing}")
+    return found

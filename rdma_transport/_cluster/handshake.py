@@ -1,0 +1,124 @@
+"""Two processes make sure of each other: version, secret, cluster and names."""
+
+import hmac
+import math
+import secrets
+from dataclasses import dataclass
+
+from rdma_transport import _core
+from rdma_transport._cluster.line import Garbled, Line, Note
+
+_LONGEST_TIMEOUT = 1e9
+
+
+class Refusal(Exception):
+    """One side will not have the other.
+
+    `cause` is "busy" (try again), "stranger" (that address is someone else's), "secret" or
+    "config".
+    """
+
+    def __init__(self, cause: str, reason: str) -> None:
+        super().__init__(reason)
+        self.cause = cause
+
+
+async def expect(line: Line, kind: str, limit: int | None = None) -> Note:
+    note = await (line.receive() if limit is None else line.receive(limit))
+    if note.get("type") == "refuse":
+        raise Refusal(note.text("cause"), note.text("reason"))
+    if note.get("type") != kind:
+        raise Garbled(f"it did not send {kind!r} when that was due")
+    return note
+
+
+async def refuse(line: Line, cause: str, reason: str) -> Refusal:
+    """Tells the caller, and returns the error to raise."""
+    await line.send("refuse", cause=cause, reason=reason)
+    return Refusal(cause, reason)
+
+
+@dataclass(frozen=True)
+class Greeter:
+    """The first notes of every call, whatever it is for."""
+
+    secret: bytes | None
+
+    async def _say_hello(self, line: Line, fields: dict[str, object]) -> bytes:
+        return await line.send(
+            "hello",
+            version=_core.PROTOCOL_VERSION,
+            nonce=secrets.token_hex(16),
+            secret=self.secret is not None,
+            **fields,
+        )
+
+    def _proof(self, role: bytes, first: bytes, second: bytes) -> bytes:
+        # Both hellos are covered whole, and the role stops a proof from being played back.
+        return hmac.digest(self.secret or b"", b"\0".join([role, first, second]), "sha256")
+
+    async def call(self, line: Line, **fields: object) -> Note:
+        mine = await self._say_hello(line, fields)
+        theirs = await expect(line, "hello")
+        if self.secret is not None:
+            await line.send("proof", proof=self._proof(b"caller", mine, theirs.raw).hex())
+            proof = (await expect(line, "proof")).hex("proof", 32)
+            if not hmac.compare_digest(proof, self._proof(b"answerer", mine, theirs.raw)):
+                raise Refusal("secret", "it failed to prove the secret")
+        return theirs
+
+    async def hear(self, line: Line) -> Note:
+        theirs = await expect(line, "hello")
+        version = theirs.field("version", int)
+        if version != _core.PROTOCOL_VERSION:
+            raise await refuse(
+                line,
+                "config",
+                f"the caller speaks protocol version {version:.0f} and the answerer version "
+                f"{_core.PROTOCOL_VERSION}; install one release of rdma_transport on both"
+                if abs(version) < 2**32
+                else "the caller's protocol version is malformed",
+            )
+        return theirs
+
+    async def answer(self, line: Line, theirs: Note, **fields: object) -> None:
+        if theirs.field("secret", bool) != (self.secret is not None):
+            raise await refuse(line, "secret", "only one side has a secret set")
+        mine = await self._say_hello(line, fields)
+        if self.secret is None:
+            return
+        proof = (await expect(line, "proof")).hex("proof", 32)
+        if not hmac.compare_digest(proof, self._proof(b"caller", theirs.raw, mine)):
+            raise await refuse(line, "secret", "the two sides have different secrets")
+        await line.send("proof", proof=self._proof(b"answerer", theirs.raw, mine).hex())
+
+
+@dataclass(frozen=True)
+class Introduction:
+    """What a member says of itself in its hello."""
+
+    name: str
+    incarnation: str
+    transports: tuple[str, ...]
+    peer_timeout: float
+
+    def fields(self) -> dict[str, object]:
+        return {
+            "name": self.name,
+            "incarnation": self.incarnation,
+            "transports": self.transports,
+            "peer_timeout": min(self.peer_timeout, _LONGEST_TIMEOUT),
+        }
+
+    @classmethod
+    def read(cls, hello: Note) -> "Introduction":
+        peer_timeout = hello.field("peer_timeout", float)
+        if not (math.isfinite(peer_timeout) and peer_timeout > 0):
+            raise Garbled("its 'peer_timeout' is out of range")
+        return cls(
+            hello.text("name"),
+            hello.hex("incarnation", 16).hex(),
+            tuple(kind for kind in hello.field("transports", list) if type(kind) is str),
+            # A peer must not be able to make us spin on heartbeats.
+            max(peer_timeout, 0.01),
+        )

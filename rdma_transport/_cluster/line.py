@@ -1,0 +1,179 @@
+"""The connection over which two processes talk before they have a link."""
+
+import asyncio
+import json
+import socket
+import struct
+import weakref
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, Self, TypeVar
+
+from rdma_transport._cluster.addresses import Address, Target, as_ip, resolve
+
+MAGIC = b"RDMT"
+MAX_NOTE = 64 << 10
+
+_HEAD = struct.Struct("<4sI")
+_Kind = TypeVar("_Kind")
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def track(connection: socket.socket) -> socket.socket:
+    """Makes it non-blocking, and has a forked child close its copy."""
+    connection.setblocking(False)
+    _sockets.add(connection)
+    return connection
+
+
+def close_tracked() -> None:
+    for connection in list(_sockets):
+        connection.close()
+
+
+class Garbled(ConnectionError):
+    """What came is not this protocol."""
+
+
+class Note(dict[str, Any]):
+    """One JSON object from the other side. Nothing in it is trusted."""
+
+    raw = b""
+
+    def field(self, name: str, kind: type[_Kind]) -> _Kind:
+        value = self.get(name)
+        if kind is float and type(value) is int and abs(value) < 2**64:
+            value = float(value)
+        if type(value) is not kind:
+            raise Garbled(f"its {name!r} is missing or malformed")
+        return value
+
+    def count(self, name: str, limit: int = 2**64) -> int:
+        value = self.field(name, int)
+        if not 0 <= value < limit:
+            raise Garbled(f"its {name!r} is out of range")
+        return value
+
+    def text(self, name: str) -> str:
+        """For messages: short, and with nothing that would upset a terminal or a log."""
+        shown = self.field(name, str)[:1000]
+        return "".join(letter if letter.isprintable() else "?" for letter in shown)
+
+    def hex(self, name: str, length: int) -> bytes:
+        try:
+            value = bytes.fromhex(self.field(name, str))
+        except ValueError:
+            value = b""
+        if len(value) != length:
+            raise Garbled(f"its {name!r} is not {length} bytes in hexadecimal")
+        return value
+
+    def notes(self, name: str) -> list["Note"]:
+        items = self.field(name, list)
+        if not all(type(item) is dict for item in items):
+            raise Garbled(f"its {name!r} is malformed")
+        return [Note(item) for item in items]
+
+
+def decode(raw: bytes) -> Note:
+    try:
+        fields = json.loads(raw)
+    except (ValueError, RecursionError):
+        fields = None
+    if type(fields) is not dict:
+        raise Garbled("it sent something other than a JSON object")
+    note = Note(fields)
+    note.raw = raw
+    return note
+
+
+class Line:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = track(connection)
+        self._loop = asyncio.get_running_loop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.socket.close()
+
+    def introduce(self) -> None:
+        """Notes who is at each end, while the connection is sure to be up."""
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.here = Address(*self.socket.getsockname()[:2])
+        self.there = Address(*self.socket.getpeername()[:2])
+        here, there = as_ip(self.here.host), as_ip(self.there.host)
+        self.same_host = here == there or bool(there and there.is_loopback)
+
+    async def send(self, kind: str, **fields: object) -> bytes:
+        raw = json.dumps({"type": kind, **fields}).encode()
+        await self._loop.sock_sendall(self.socket, _HEAD.pack(MAGIC, len(raw)) + raw)
+        return raw
+
+    async def receive(self, limit: int = MAX_NOTE) -> Note:
+        magic, length = _HEAD.unpack(await self._read(_HEAD.size))
+        if magic != MAGIC or length > limit:
+            raise Garbled("it does not speak this protocol")
+        return decode(await self._read(length))
+
+    # Never more than asked for: what follows the handshake belongs to the link.
+    async def _read(self, length: int) -> bytes:
+        received = bytearray()
+        while len(received) < length:
+            more = await self._loop.sock_recv(self.socket, min(length - len(received), MAX_NOTE))
+            if not more:
+                raise ConnectionError("it hung up during the handshake")
+            received += more
+        return bytes(received)
+
+
+async def _connect(target: Target) -> Line:
+    family, address = target
+    line = Line(socket.socket(family, socket.SOCK_STREAM))
+    try:
+        # Otherwise the port that this call happens to come from is closed to a listener.
+        line.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        await asyncio.get_running_loop().sock_connect(line.socket, address)
+        line.introduce()
+        # Calling a local port on which nobody listens yet can reach the caller itself.
+        if line.here == line.there:
+            raise ConnectionRefusedError
+    except BaseException as error:
+        line.socket.close()
+        if isinstance(error, OSError):
+            refused = isinstance(error, ConnectionRefusedError)
+            cause = "nothing listens there" if refused else error.strerror
+            raise OSError(f"{Address(*address[:2])}: {cause}") from None
+        raise
+    return line
+
+
+async def _connect_after(delay: float, target: Target) -> Line:
+    await asyncio.sleep(delay)
+    return await _connect(target)
+
+
+async def lines_to(addresses: Sequence[Address], failures: list[str]) -> AsyncGenerator[Line, None]:
+    """Calls them all, the earlier ones with a head start, and yields each that answers."""
+    targets: list[Target] = []
+    for address in addresses:
+        try:
+            targets += await resolve(address)
+        except OSError as error:
+            failures.append(str(error))
+    calls = [
+        asyncio.ensure_future(_connect_after(0.02 * place, target))
+        for place, target in enumerate(sorted(targets) if len(addresses) == 1 else targets)
+    ]
+    try:
+        for call in asyncio.as_completed(calls):
+            try:
+                line = await call
+            except OSError as error:
+                failures.append(str(error))
+            else:
+                yield line
+    finally:
+        for unused in calls:
+            if not unused.cancel() and not unused.cancelled() and not unused.exception():
+                unused.result().socket.close()

@@ -1,0 +1,67 @@
+"""Opens a member's one port."""
+
+import errno
+import socket
+
+from rdma_transport._cluster.addresses import (
+    Address,
+    Target,
+    all_loopback,
+    as_ip,
+    is_loopback,
+    resolve_now,
+)
+from rdma_transport._cluster.layout import Layout
+from rdma_transport._errors import ConfigError
+
+
+def _bind(target: Target, everywhere: bool = False) -> socket.socket:
+    family, address = target
+    listener = socket.create_server(
+        address,
+        family=family,
+        backlog=socket.SOMAXCONN,
+        dualstack_ipv6=everywhere and family == socket.AF_INET6,
+    )
+    listener.setblocking(False)
+    return listener
+
+
+def _bind_first(targets: list[Target]) -> socket.socket | None:
+    """None if this host has none of these addresses."""
+    for target in targets:
+        try:
+            return _bind(target)
+        except OSError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                raise
+    return None
+
+
+def _bind_everywhere(port: int) -> socket.socket:
+    if socket.has_dualstack_ipv6():
+        return _bind((socket.AF_INET6, ("::", port)), everywhere=True)
+    return _bind((socket.AF_INET, ("0.0.0.0", port)))
+
+
+def listen(address: Address, *, this_host_only: bool, who: str) -> socket.socket:
+    """On the address itself where that is sure to be the one that others use."""
+    try:
+        listener = None
+        if this_host_only or (as_ip(address.host) and not is_loopback(address.host)):
+            # Members that prefer different families must still collide on a busy port.
+            listener = _bind_first(sorted(resolve_now(address)))
+        if listener is None and this_host_only:
+            raise OSError("this host does not have that address")
+        # A name may mean 127.0.1.1 here, and an address may be translated on its way.
+        return listener or _bind_everywhere(address.port)
+    except OSError as error:
+        busy = error.errno == errno.EADDRINUSE
+        cause = "the port is in use; is another process running under this name?" if busy else error
+        raise ConfigError(f"{who} cannot listen on {address}: {cause}") from None
+
+
+def listen_as_member(layout: Layout) -> socket.socket:
+    mine = layout.addresses[layout.members.rank][0]
+    everyone = [mine, *(addresses[0] for addresses in layout.addresses)]
+    return listen(mine, this_host_only=all_loopback(everyone), who=layout.members.name)

@@ -1,0 +1,149 @@
+"""The process's default endpoint, and the module functions that use it."""
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from rdma_transport._cluster.joining import Store
+from rdma_transport._cluster.layout import ClusterSpec
+from rdma_transport._core import Scope, Transfer
+from rdma_transport._endpoint import Endpoint
+from rdma_transport._errors import ConfigError
+from rdma_transport._keys import Key
+from rdma_transport._settings import read_settings
+
+_lock = threading.Lock()
+_endpoint: Endpoint | None = None
+_first_arguments: dict[str, object] = {}
+
+
+def _conflicts(
+    endpoint: Endpoint, arguments: Mapping[str, Any], settings: Mapping[str, object]
+) -> list[str]:
+    asked = read_settings(settings)
+    names = [
+        name
+        for name, value in settings.items()
+        if value is not None and getattr(asked, name) != getattr(endpoint._settings, name)
+    ]
+    held = {**_first_arguments, "name": endpoint.name, "rank": endpoint.rank, "size": endpoint.size}
+    return names + [
+        name
+        for name, value in arguments.items()
+        if value is not None and value not in (held[name], _first_arguments[name])
+    ]
+
+
+def init(
+    cluster: ClusterSpec | None = None,
+    name: str | None = None,
+    *,
+    jobs: Mapping[str, int] | None = None,
+    store: Store | None = None,
+    rank: int | None = None,
+    size: int | None = None,
+    **settings: object,
+) -> Endpoint:
+    """Makes the process's default endpoint, or returns it if these arguments agree with it."""
+    global _endpoint, _first_arguments
+    arguments: dict[str, Any] = {
+        "cluster": cluster,
+        "name": name,
+        "jobs": jobs,
+        "store": store,
+        "rank": rank,
+        "size": size,
+    }
+    with _lock:
+        if _endpoint is None or _endpoint._closed:
+            _endpoint = Endpoint(**{**arguments, **settings})
+            _first_arguments = arguments
+        elif conflicts := _conflicts(_endpoint, arguments, settings):
+            raise ConfigError(
+                f"the default endpoint exists already, with another {' and '.join(conflicts)}; "
+                "call shutdown() first, or make a second Endpoint"
+            )
+        return _endpoint
+
+
+def shutdown() -> None:
+    """Closes the default endpoint, if there is one. This also happens at exit."""
+    global _endpoint
+    with _lock:
+        endpoint, _endpoint = _endpoint, None
+    if endpoint is not None:
+        endpoint.close()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def send(
+    key: str | Key,
+    tensor: Any,
+    dst: str | int | None = None,
+    *,
+    step: int | None = None,
+    timeout: float | None = None,
+) -> None:
+    """Sends a tensor, and returns when it may be changed again."""
+    (_endpoint or init()).send(key, tensor, dst, step=step, timeout=timeout)
+
+
+def recv(
+    key: str | Key,
+    src: str | int | None = None,
+    *,
+    step: int | None = None,
+    out: Any = None,
+    framework: str = "numpy",
+    device: Any = None,
+    timeout: float | None = None,
+) -> Any:
+    """Returns the next tensor of this key and step, or fills and returns `out`."""
+    return (_endpoint or init()).recv(
+        key, src, step=step, out=out, framework=framework, device=device, timeout=timeout
+    )
+
+
+def isend(
+    key: str | Key, tensor: Any, dst: str | int | None = None, *, step: int | None = None
+) -> Transfer:
+    """Starts a send that borrows the tensor until it ends."""
+    return (_endpoint or init()).isend(key, tensor, dst, step=step)
+
+
+def irecv(
+    key: str | Key,
+    src: str | int | None = None,
+    *,
+    step: int | None = None,
+    out: Any = None,
+    framework: str = "numpy",
+    device: Any = None,
+) -> Transfer:
+    """Starts a receive."""
+    return (_endpoint or init()).irecv(
+        key, src, step=step, out=out, framework=framework, device=device
+    )
+
+
+def abort(step: int, reason: str = "") -> None:
+    """Fails every pending and later transfer of this step, on every member."""
+    (_endpoint or init()).abort(step, reason)
+
+
+def scope(name: str) -> Scope:
+    """A view of the default endpoint with its own keys, steps and aborts."""
+    return (_endpoint or init()).scope(name)
+
+
+def stats() -> dict[str, Any]:
+    """Pending transfers, buffered bytes, and the traffic with each peer, as plain data."""
+    return (_endpoint or init()).stats()

@@ -1,0 +1,58 @@
+"""Who is in a cluster, and the ways of naming them."""
+
+import difflib
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from rdma_transport._errors import ConfigError
+
+JOB = r"[A-Za-z][A-Za-z0-9_.-]*"
+_SHORT = re.compile(rf"({JOB}):(\d{{1,9}})", re.ASCII)
+_DEVICE = re.compile(
+    rf"/job:({JOB})(?:/replica:0)?/task:(\d{{1,9}})(?:/(?:device:)?\w+:(?:\d+|\*))?", re.ASCII
+)
+
+
+def list_names(names: Sequence[str], most: int = 8) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+class Members:
+    """Names in rank order, and which of them this endpoint is."""
+
+    def __init__(self, names: Sequence[str], me: object) -> None:
+        self.names = tuple(names)
+        self._ranks = {name: rank for rank, name in enumerate(self.names)}
+        self.rank = self.rank_of(me)
+        self.name = self.names[self.rank]
+
+    def others(self) -> list[int]:
+        return [rank for rank in range(len(self.names)) if rank != self.rank]
+
+    def rank_of(self, peer: Any) -> int:
+        if isinstance(peer, str):
+            return self._rank_of_name(peer)
+        try:
+            rank = -1 if isinstance(peer, bool) else operator.index(peer)
+        except TypeError:
+            rank = -1
+        if not 0 <= rank < len(self.names):
+            raise ConfigError(
+                f"a member is a name or a rank from 0 to {len(self.names) - 1}, not {peer!r:.80}"
+            )
+        return rank
+
+    def _rank_of_name(self, text: str) -> int:
+        parts = _SHORT.fullmatch(text) or _DEVICE.fullmatch(text)
+        rank = self._ranks.get(f"{parts[1]}:{int(parts[2])}") if parts else None
+        if rank is None:
+            close = difflib.get_close_matches(text[:200], self.names[:1000], n=1)
+            advice = f" Did you mean {close[0]}?" if close else ""
+            raise ConfigError(
+                f"{text!r:.200} is not a member; they are {list_names(self.names)}.{advice}",
+                peer=text,
+            )
+        return rank

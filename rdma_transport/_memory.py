@@ -1,0 +1,91 @@
+"""Memory that stays registered between transfers."""
+
+import contextlib
+import math
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from rdma_transport import _core, _tensors
+from rdma_transport._errors import ConfigError
+
+
+def empty(
+    shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = "float32"
+) -> NDArray[Any]:
+    """An uninitialised array that is registered once, and that peers on this host can map."""
+    try:
+        extents = [operator.index(shape)]  # type: ignore[arg-type]
+    except TypeError:
+        extents = [operator.index(extent) for extent in shape]  # type: ignore[union-attr]
+    kind = np.dtype(dtype)
+    if kind.hasobject or kind.kind in "SUT":
+        raise TypeError(_tensors.explain_dtype(kind))
+    if min(extents, default=0) < 0:
+        raise ConfigError(f"the shape {tuple(extents)} has a negative extent")
+    size = min(math.prod(extents) * kind.itemsize, 1 << 62)
+    return np.ndarray(extents, kind, buffer=_core.share(size))
+
+
+def _hold_torch_storage(tensor: Any, anchors: list[object]) -> Callable[[], bool]:
+    storage = tensor.untyped_storage()
+    address = storage.data_ptr()
+    # Exporting a storage to NumPy makes torch refuse to resize it.
+    torch = sys.modules["torch"]
+    anchors.append(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy())
+    # Nothing stops share_memory_() from moving it, but it never moves back.
+    return lambda: bool(storage.data_ptr() == address)
+
+
+def _hold_pages(tensor: Any, anchors: list[object]) -> Callable[[], bool] | None:
+    """Stops the memory's owner from moving it. Returns a check where that cannot be sure."""
+    while isinstance(tensor, np.ndarray):
+        # NumPy does not resize an array that has a weak reference, even with refcheck=False.
+        anchors += [tensor, weakref.ref(tensor)]
+        tensor = tensor.base
+    if _tensors.is_instance(tensor, "torch", "Tensor"):
+        return _hold_torch_storage(tensor, anchors)
+    # An exported buffer can be neither resized nor unmapped.
+    with contextlib.suppress(TypeError, ValueError, BufferError):
+        anchors.append(memoryview(tensor))
+    return None
+
+
+def _adopt(tensor: Any) -> _core.Adoption:
+    array = _core.as_array(tensor, False)
+    anchors: list[object] = [array]
+    in_place = _hold_pages(tensor, anchors)
+    start, end = np.lib.array_utils.byte_bounds(array)
+    return _core.Adoption(start, end - start, array.flags.writeable, tuple(anchors), in_place)
+
+
+class Registration:
+    """Keeps a tensor registered until it is closed or dropped."""
+
+    def __init__(self, tensor: Any) -> None:
+        parts = tensor.values() if isinstance(tensor, Mapping) else [tensor]
+        self._adoptions = [_adopt(part) for part in parts]
+
+    def close(self) -> None:
+        """Transfers in progress finish as they are. It may be called again."""
+        for adoption in self._adoptions:
+            adoption.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def register(tensor: Any) -> Registration:
+    """Keeps a long-lived tensor, or each of a mapping's, registered between transfers.
+
+    It cannot be resized meanwhile, and a torch tensor's storage never again.
+    """
+    return Registration(tensor)

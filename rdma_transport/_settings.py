@@ -1,0 +1,218 @@
+"""Every setting, declared once: its default, its help text, and how it is read."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rdma_transport._errors import ConfigError, warn_once
+
+PREFIX = "RDMA_TRANSPORT_"
+TRANSPORTS = ("shm", "verbs", "tcp")
+
+_Value = TypeVar("_Value")
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_DECIMAL_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_NO_LIMIT = 1 << 62
+
+
+# Readers take a keyword's value or a variable's text, and raise ValueError with what they expect.
+
+
+def _number(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        return math.nan
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def _seconds(value: object) -> float:
+    seconds = _number(value.strip().removesuffix("s") if isinstance(value, str) else value)
+    if not seconds > 0:
+        raise ValueError("a number of seconds above 0, or inf")
+    return seconds
+
+
+def _size(value: object) -> int:
+    unit = 1
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if parts := re.fullmatch(r"([\d._]+)\s*(?:([kmgt])(i?b?)|b)", text):
+        value = parts[1]
+        unit = _DECIMAL_UNITS[parts[2]] if parts[3] == "b" else _UNITS[parts[2] or ""]
+    size = _number(value) * unit
+    if not size >= 0:
+        raise ValueError("a number of bytes, such as 1000000 or 512MiB")
+    return int(min(size, _NO_LIMIT))
+
+
+def _integer(low: int, high: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        number = _number(value)
+        if not (low <= number <= high and number.is_integer()):
+            raise ValueError(f"an integer from {low} to {high}")
+        return int(number)
+
+    return read
+
+
+def _choice(*choices: _Value) -> Callable[[object], _Value]:
+    def read(value: object) -> _Value:
+        for choice in choices:
+            if str(value).strip().lower() == str(choice):
+                return choice
+        raise ValueError(f"one of {', '.join(map(str, choices))}")
+
+    return read
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("non-empty text")
+    return value.strip()
+
+
+def _secret(value: object) -> bytes:
+    # A secret read from a file often ends in a newline on some hosts only.
+    secret = os.fsencode(value.strip()) if isinstance(value, str) else value
+    if not isinstance(secret, bytes) or not secret:
+        raise ValueError("non-empty text or bytes")
+    return secret
+
+
+def _setting(default: Any, read: Callable[[object], object], help: str, *also: str) -> Any:
+    """`also` are the variables that TensorFlow's verbs transport read."""
+    return dataclasses.field(
+        default=default,
+        repr=read is not _secret,
+        metadata={"read": read, "help": help, "also": also},
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    transport: str = _setting(
+        "auto",
+        _choice("auto", *TRANSPORTS),
+        "`verbs`, `shm` or `tcp` insists on it; `auto` takes shm on one host, else verbs, else tcp",
+    )
+    timeout: float = _setting(1800.0, _seconds, "seconds, for calls and awaits that give none")
+    connect_timeout: float = _setting(
+        300.0, _seconds, "seconds to wait for a member that has never been reached"
+    )
+    peer_timeout: float = _setting(30.0, _seconds, "seconds of silence after which a peer is lost")
+    stall_warning: float = _setting(
+        10.0, _seconds, "a wait of this many seconds logs what it waits for, and at each doubling"
+    )
+    max_buffered_bytes: int = _setting(
+        1 << 30, _size, "unclaimed sends held for one peer, bookkeeping included"
+    )
+    secret: bytes | None = _setting(None, _secret, "shared secret that members must prove")
+    interface: str | None = _setting(
+        None, _text, "network interface to use: a name, an address or a subnet"
+    )
+    verbs_device: str | None = _setting(None, _text, "RDMA device", "RDMA_DEVICE")
+    verbs_port: int | None = _setting(
+        None, _integer(1, 255), "port of that device", "RDMA_DEVICE_PORT"
+    )
+    verbs_gid_index: int | None = _setting(
+        None, _integer(0, 255), "entry of the port's GID table", "RDMA_GID_INDEX"
+    )
+    verbs_pkey_index: int = _setting(
+        0, _integer(0, 65535), "entry of the partition table", "RDMA_PKEY", "RDMA_QP_PKEY_INDEX"
+    )
+    verbs_queue_depth: int = _setting(
+        64,
+        _integer(1, 65536),
+        "messages in flight each way; at least 8 are used, and at most what the card allows",
+        "RDMA_QUEUE_DEPTH",
+        "RDMA_QP_QUEUE_DEPTH",
+    )
+    verbs_timeout: int = _setting(
+        18,
+        _integer(0, 31),
+        "the card retransmits after 4.096 µs times 2 to this power",
+        "RDMA_TIMEOUT",
+        "RDMA_QP_TIMEOUT",
+    )
+    verbs_retry_count: int = _setting(
+        7,
+        _integer(0, 7),
+        "retransmissions before the card gives up",
+        "RDMA_RETRY_CNT",
+        "RDMA_QP_RETRY_COUNT",
+    )
+    verbs_service_level: int = _setting(
+        0, _integer(0, 15), "service level", "RDMA_SL", "RDMA_QP_SL"
+    )
+    verbs_mtu: int | None = _setting(
+        None,
+        _choice(256, 512, 1024, 2048, 4096),
+        "path MTU, if less than the ports' own",
+        "RDMA_MTU",
+        "RDMA_QP_MTU",
+    )
+    verbs_traffic_class: int = _setting(
+        0, _integer(0, 255), "traffic class (DSCP times 4, on RoCE)", "RDMA_TRAFFIC_CLASS"
+    )
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+
+
+def _suggest(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _read(name: str, source: str, value: object) -> object:
+    try:
+        return FIELDS[name].metadata["read"](value)
+    except ValueError as expected:
+        shown = "what was given" if name == "secret" else f"{value!r:.80}"
+        raise ConfigError(f"{source} must be {expected}, not {shown}") from None
+
+
+def _from_environment(name: str, environment: Mapping[str, str]) -> object:
+    for variables in ([PREFIX + name.upper()], FIELDS[name].metadata["also"]):
+        given = {
+            variable: _read(name, variable, environment[variable])
+            for variable in variables
+            if environment.get(variable, "").strip()
+        }
+        if len(set(given.values())) > 1:
+            raise ConfigError(f"{' and '.join(given)} mean the same, but have different values")
+        if given:
+            return next(iter(given.values()))
+    return FIELDS[name].default
+
+
+def _warn_of_misspellings(environment: Mapping[str, str]) -> None:
+    known = [name.upper() for name in FIELDS]
+    for variable in environment:
+        name = variable.removeprefix(PREFIX)
+        if name != variable and name not in known:
+            warn_once(variable, "%s is not a setting%s", variable, _suggest(name, known))
+
+
+def read_settings(
+    keywords: Mapping[str, object], environment: Mapping[str, str] = os.environ
+) -> Settings:
+    """A keyword wins over its variable, unless it is None."""
+    for name in keywords:
+        if name not in FIELDS:
+            raise ConfigError(f"{name} is not a setting{_suggest(name, list(FIELDS))}")
+    _warn_of_misspellings(environment)
+    values: dict[str, Any] = {
+        name: _from_environment(name, environment)
+        if keywords.get(name) is None
+        else _read(name, name, keywords[name])
+        for name in FIELDS
+    }
+    return Settings(**values)

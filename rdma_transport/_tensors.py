@@ -1,0 +1,130 @@
+"""Finds the memory behind whatever is given as a tensor, without importing any framework."""
+
+import enum
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+HOST_ONLY = "only tensors in host memory can be transferred; move this one to the CPU"
+
+
+class Dead(enum.Enum):
+    """TensorFlow's dead tensor: the output of a branch that was not taken."""
+
+    DEAD = "DEAD"
+
+    def __repr__(self) -> str:
+        return "rdma_transport.DEAD"
+
+
+DEAD = Dead.DEAD
+
+
+def is_instance(value: object, module: str, *classes: str) -> bool:
+    """Nobody holds a framework's tensor before that framework has been imported."""
+    loaded = sys.modules.get(module)
+    if loaded is None:
+        return False
+    return isinstance(value, tuple(getattr(loaded, name, ()) for name in classes))
+
+
+def explain_dtype(dtype: np.dtype[Any]) -> str:
+    advice = {
+        "O": "nothing is pickled, so make it a numeric array",
+        "M": "view it as int64",
+        "m": "view it as int64",
+    }.get(dtype.kind, "send its fields as a mapping" if dtype.names else "view it as uint8")
+    return f"arrays of dtype {dtype} cannot be transferred; {advice}"
+
+
+def overlaps_itself(array: NDArray[Any]) -> bool:
+    """Also true of a few interleavings that only as_strided can make."""
+    span = array.itemsize
+    for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if extent > 1 and stride < span:
+            return array.size > 0
+        span += stride * (extent - 1)
+    return False
+
+
+def expose(tensor: Any, writing: bool) -> Any:
+    """An array or a DLPack capsule. With `writing`, it is of the tensor's own memory."""
+    if is_instance(tensor, "torch", "Tensor"):
+        return _expose_torch(tensor, writing)
+    if is_instance(tensor, "numpy.ma", "MaskedArray"):
+        raise TypeError("a masked array would lose its mask; send its data and mask as a mapping")
+    if isinstance(tensor, np.ndarray):
+        return tensor.view(np.ndarray)
+    if _is_immutable(tensor):
+        if writing:
+            raise TypeError(f"out is read-only, as every {type(tensor).__name__} is")
+        return np.asarray(tensor)
+    if tensor is DEAD or isinstance(tensor, Mapping):
+        raise TypeError("DEAD and mappings cannot be part of a mapping, and DEAD cannot be out")
+    return _expose_by_protocol(tensor)
+
+
+def _is_immutable(tensor: object) -> bool:
+    return (
+        isinstance(tensor, int | float | complex | np.generic)
+        or is_instance(tensor, "tensorflow", "Tensor", "Variable")
+        or is_instance(tensor, "jax", "Array")
+    )
+
+
+def _expose_torch(tensor: Any, writing: bool) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("sparse, nested and quantized tensors cannot be transferred")
+    if not tensor.is_cpu:
+        raise TypeError(f"{HOST_ONLY} from {tensor.device}")
+    # These views hold the unchanged values, and a flag that DLPack does not carry.
+    if tensor.is_conj() or tensor.is_neg():
+        if writing:
+            raise TypeError("out is a conjugate or negative view; resolve it first")
+        tensor = tensor.resolve_conj().resolve_neg()
+    # A storage can be shrunk under its tensors, as FSDP does.
+    storage = tensor.untyped_storage()
+    if tensor.numel() and storage.nbytes() < _reach(tensor):
+        raise TypeError("the tensor has no memory behind it: its storage was resized")
+    try:
+        # The detached tensor keeps this storage even if the original is given another.
+        return torch.utils.dlpack.to_dlpack(tensor.detach())
+    except (RuntimeError, BufferError) as error:
+        raise TypeError(f"this {type(tensor).__name__} cannot be transferred: {error}") from None
+
+
+def _reach(tensor: Any) -> int:
+    last = sum(
+        (extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return int((tensor.storage_offset() + last + 1) * tensor.element_size())
+
+
+def _expose_by_protocol(tensor: Any) -> Any:
+    if hasattr(tensor, "__cuda_array_interface__"):
+        raise TypeError(HOST_ONLY)
+    try:
+        view = memoryview(tensor)
+    except TypeError:
+        if not hasattr(tensor, "__dlpack__"):
+            raise TypeError(
+                f"a {type(tensor).__name__} is not a tensor: give a dense array, a buffer, "
+                "a number or a flat mapping of those"
+            ) from None
+        return _export_dlpack(tensor)
+    array = np.asarray(view)
+    return array.view(np.uint8) if array.dtype == "S1" else array
+
+
+def _export_dlpack(tensor: Any) -> Any:
+    try:
+        try:
+            return tensor.__dlpack__(max_version=(1, 1))
+        except TypeError:
+            return tensor.__dlpack__()
+    except BufferError as error:
+        raise TypeError(f"this {type(tensor).__name__} cannot be transferred: {error}") from None

@@ -1,0 +1,62 @@
+"""Builds the C core and its Cython binding into one extension."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+VERBS = Path("csrc/link/verbs")
+WITHOUT_VERBS = VERBS / "absent.c"
+
+
+def files(folder: str | Path, pattern: str) -> list[str]:
+    return sorted(map(str, Path(folder).rglob(pattern)))
+
+
+class BuildWithVerbsIfPresent(build_ext):
+    def has_verbs_header(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.c")
+            probe.write_text("#include <infiniband/verbs.h>\nenum ibv_fork_status recent_enough;\n")
+            try:
+                self.compiler.compile([str(probe)], output_dir=folder)
+            except CompileError:
+                return False
+        return True
+
+    def build_extension(self, extension: Extension) -> None:
+        verbs = [source for source in files(VERBS, "*.c") if source != str(WITHOUT_VERBS)]
+        if not self.has_verbs_header():
+            self.warn("libibverbs-dev 35 or later is not installed: building shm and tcp only")
+            verbs = [str(WITHOUT_VERBS)]
+        extension.sources = sorted({*extension.sources, *verbs})
+        super().build_extension(extension)
+
+
+if sys.platform != "linux":
+    sys.exit("rdma_transport runs on Linux only")
+
+core = Extension(
+    "rdma_transport._core",
+    sources=[
+        "rdma_transport/_core.pyx",
+        *(source for source in files("csrc", "*.c") if VERBS not in Path(source).parents),
+    ],
+    depends=files("csrc", "*.h"),
+    include_dirs=["csrc", "csrc/include", numpy.get_include()],
+    define_macros=[("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+    extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-pthread"],
+    extra_link_args=["-pthread"],
+    libraries=["dl", "m"],
+)
+
+setup(
+    ext_modules=cythonize([core], build_dir=os.path.join("build", "cython")),
+    cmdclass={"build_ext": BuildWithVerbsIfPresent},
+)
