@@ -5,8 +5,8 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from rdma_transport._cluster.joining import Store
 from rdma_transport._cluster.layout import ClusterSpec
+from rdma_transport._cluster.store import Store
 from rdma_transport._core import Scope, Transfer
 from rdma_transport._endpoint import Endpoint
 from rdma_transport._errors import ConfigError

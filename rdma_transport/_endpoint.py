@@ -13,6 +13,7 @@ from rdma_transport import _arguments, _core
 from rdma_transport._cluster import joining, line
 from rdma_transport._cluster.layout import ClusterSpec
 from rdma_transport._cluster.network import Network
+from rdma_transport._cluster.store import Store
 from rdma_transport._errors import ConfigError, logger
 from rdma_transport._members import list_names
 from rdma_transport._settings import read_settings
@@ -34,21 +35,21 @@ class Endpoint(_core.Scope):
         name: str | None = None,
         *,
         jobs: Mapping[str, int] | None = None,
-        store: joining.Store | None = None,
+        store: Store | None = None,
         rank: int | None = None,
         size: int | None = None,
         **settings: object,
     ) -> None:
         self._settings = read_settings(settings)
         request = joining.Request(cluster, name, jobs, store, rank, size)
-        layout, listener = joining.join(request, self._settings)
-        self._members = layout.members
+        joined = joining.join(request, self._settings)
+        self._members = joined.layout.members
         try:
-            self._engine = _core.Engine(layout.members, self._settings)
-            self._network = Network(self._engine, layout, self._settings, listener)
+            self._engine = _core.Engine(self._members, self._settings)
+            self._network = Network(self._engine, joined, self._settings)
         except BaseException:
-            if listener:
-                listener.close()
+            if joined.listener:
+                joined.listener.close()
             raise
         super().__init__(self._engine, "")
         self._engine.on_abort = self._network.reach_everyone

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from rdma_transport._addresses import Address, parse_address
 from rdma_transport._errors import ConfigError, warn_once
 
 PREFIX = "RDMA_TRANSPORT_"
@@ -78,6 +79,19 @@ def _text(value: object) -> str:
     return value.strip()
 
 
+def _address(value: object) -> Address:
+    try:
+        return parse_address(value, "")
+    except ConfigError:
+        raise ValueError("host:port, with an IPv6 address in brackets") from None
+
+
+def _folder(value: object) -> str:
+    return os.path.abspath(
+        os.path.expanduser(_text(os.fspath(value) if isinstance(value, os.PathLike) else value))
+    )
+
+
 def _secret(value: object) -> bytes:
     # A secret read from a file often ends in a newline on some hosts only.
     secret = os.fsencode(value.strip()) if isinstance(value, str) else value
@@ -117,6 +131,10 @@ class Settings:
     interface: str | None = _setting(
         None, _text, "network interface to use: a name, an address or a subnet"
     )
+    root: Address | None = _setting(
+        None, _address, "`host:port` at which rank 0 listens for members to check in"
+    )
+    trace: str | None = _setting(None, _folder, "folder for a timeline of transfers and messages")
     verbs_device: str | None = _setting(None, _text, "RDMA device", "RDMA_DEVICE")
     verbs_port: int | None = _setting(
         None, _integer(1, 255), "port of that device", "RDMA_DEVICE_PORT"

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass
 
 from rdma_transport import _core
-from rdma_transport._cluster.line import Garbled, Line, Note
+from rdma_transport._cluster.line import MAX_NOTE, Garbled, Line, Note
 
 _LONGEST_TIMEOUT = 1e9
 
@@ -23,12 +23,12 @@ class Refusal(Exception):
         self.cause = cause
 
 
-async def expect(line: Line, kind: str, limit: int | None = None) -> Note:
-    note = await (line.receive() if limit is None else line.receive(limit))
+async def expect(line: Line, *kinds: str, limit: int = MAX_NOTE) -> Note:
+    note = await line.receive(limit)
     if note.get("type") == "refuse":
         raise Refusal(note.text("cause"), note.text("reason"))
-    if note.get("type") != kind:
-        raise Garbled(f"it did not send {kind!r} when that was due")
+    if note.get("type") not in kinds:
+        raise Garbled(f"it did not send {kinds[0]!r} when that was due")
     return note
 
 
@@ -69,15 +69,13 @@ class Greeter:
 
     async def hear(self, line: Line) -> Note:
         theirs = await expect(line, "hello")
-        version = theirs.field("version", int)
+        version = theirs.count("version")
         if version != _core.PROTOCOL_VERSION:
             raise await refuse(
                 line,
                 "config",
-                f"the caller speaks protocol version {version:.0f} and the answerer version "
-                f"{_core.PROTOCOL_VERSION}; install one release of rdma_transport on both"
-                if abs(version) < 2**32
-                else "the caller's protocol version is malformed",
+                f"the caller speaks protocol version {version} and the answerer version "
+                f"{_core.PROTOCOL_VERSION}; install one release of rdma_transport on both",
             )
         return theirs
 

@@ -1,35 +1,48 @@
-"""Works out which cluster an endpoint is in, and starts listening."""
+"""Works out which cluster an endpoint is in, starts listening, and checks in."""
 
-import socket
+import importlib.util
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
 
+from rdma_transport._addresses import find_interfaces, is_loopback
+from rdma_transport._cluster import launchers, rdma, root, store, tf_config
 from rdma_transport._cluster import layout as layouts
-from rdma_transport._cluster import rdma
-from rdma_transport._cluster.addresses import find_interfaces, is_loopback
+from rdma_transport._cluster.launchers import Launch
 from rdma_transport._cluster.layout import Layout
-from rdma_transport._cluster.line import track
 from rdma_transport._cluster.listening import listen_as_member
+from rdma_transport._cluster.roster import Joined
+from rdma_transport._cluster.store import Store
 from rdma_transport._errors import ConfigError, warn_once
+from rdma_transport._members import Members
 from rdma_transport._settings import Settings
 
-
-class Store(Protocol):
-    def set(self, key: str, value: Any, /) -> object: ...
-    def get(self, key: str, /) -> Any: ...
+MOST_MEMBERS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Request:
     """The constructor's arguments that describe a cluster."""
 
-    cluster: object
-    name: str | None
-    jobs: Mapping[str, int] | None
-    store: Store | None
-    rank: int | None
-    size: int | None
+    cluster: object = None
+    name: str | None = None
+    jobs: Mapping[str, int] | None = None
+    store: Store | None = None
+    rank: int | None = None
+    size: int | None = None
+
+    def check(self, members: Members, source: str) -> None:
+        size = len(members.names)
+        named = members.rank if self.name is None else members.rank_of(self.name)
+        if {named, self.rank} - {None, members.rank} or self.size not in (None, size):
+            given = {"name": self.name, "rank": self.rank, "size": self.size}
+            said = ", ".join(
+                f"{key}={value!r}" for key, value in given.items() if value is not None
+            )
+            raise ConfigError(
+                f"by {source} this is {members.name}, rank {members.rank} of {size}, which "
+                f"contradicts {said}"
+            )
 
 
 def _check_transport(settings: Settings) -> None:
@@ -44,32 +57,104 @@ def _check_transport(settings: Settings) -> None:
             warn_once(str(error), "this host has an RDMA device that cannot be used: %s", error)
 
 
-def _from_cluster(request: Request) -> Layout:
+# ---- Clusters that are described outright ----
+
+
+def _described(request: Request) -> tuple[Layout, str] | None:
+    if request.cluster is not None:
+        me = request.rank if request.name is None else request.name
+        return layouts.from_spec(request.cluster, me), "cluster"
+    if request.store is not None or None not in (request.rank, request.size):
+        return None
+    layout = tf_config.read(os.environ.get("TF_CONFIG", ""))
+    # srun and mpirun often start a wrapper that writes TF_CONFIG for each task. torchrun does not.
+    if layout and os.environ.get("TORCHELASTIC_RUN_ID"):
+        raise ConfigError("both TF_CONFIG and torchrun describe a cluster; unset TF_CONFIG")
+    return (layout, "TF_CONFIG") if layout else None
+
+
+def _join_described(request: Request, layout: Layout, source: str) -> Joined:
     if request.jobs is not None or request.store is not None:
-        raise ConfigError("cluster describes the members outright, so jobs and store do not apply")
-    layout = layouts.from_spec(
-        request.cluster, request.rank if request.name is None else request.name
-    )
-    members = layout.members
-    if request.rank not in (None, members.rank) or request.size not in (None, len(members.names)):
         raise ConfigError(
-            f"{members.name} is rank {members.rank} of {len(members.names)} in cluster, which "
-            f"contradicts rank={request.rank} and size={request.size}"
+            f"{source} describes the members outright, so jobs and store do not apply"
         )
-    return layout
+    request.check(layout.members, source)
+    return Joined(layout, listen_as_member(layout) if layout.addresses[0] else None)
 
 
-def join(request: Request, settings: Settings) -> tuple[Layout, socket.socket | None]:
+# ---- Clusters whose members check in ----
+
+
+def _names(jobs: object, size: int | None) -> list[str]:
+    if not isinstance(jobs, Mapping):
+        raise ConfigError(f'jobs must be such as {{"ps": 1, "worker": 2}}, not {jobs!r:.80}')
+    counts = {
+        layouts.check_job(job, "jobs"): layouts.read_index(count, f"the size of job {job}")
+        for job, count in jobs.items()
+    }
+    total = sum(counts.values())
+    if not 0 < total <= MOST_MEMBERS:
+        raise ConfigError(f"a cluster has 1 to {MOST_MEMBERS} members, not {total}")
+    if size not in (None, total):
+        raise ConfigError(f"jobs names {total} members, but {size} processes were started")
+    return [f"{job}:{index}" for job, count in counts.items() for index in range(count)]
+
+
+def _members(request: Request, launch: Launch | None) -> Members:
+    size = request.size if request.size is not None else launch.size if launch else None
+    size = None if size is None else layouts.read_index(size, "size")
+    me: object = (
+        request.rank if request.rank is not None else launch.rank if launch else request.name
+    )
+    if request.jobs is None and size is None and request.store is not None:
+        raise ConfigError("with a store and no launcher, give rank and size")
+    jobs = {"worker": 1 if size is None else size} if request.jobs is None else request.jobs
+    names = _names(jobs, size)
+    if me is None and len(names) > 1:
+        raise ConfigError(
+            f"the cluster has {len(names)} members, but nothing says which this is: start it under "
+            "torchrun, mpirun or srun, or give rank"
+        )
+    members = Members(names, 0 if me is None else me)
+    request.check(members, launch.launcher if launch else "its rank")
+    return members
+
+
+def _check_in(request: Request, settings: Settings) -> Joined:
+    launch = None if None not in (request.rank, request.size) else launchers.detect()
+    members = _members(request, launch)
+    if len(members.names) == 1:
+        return Joined(layouts.alone(members.name))
+    if request.store is not None:
+        return store.check_in(request.store, members, settings)
+    if settings.root:
+        return root.check_in(members, settings, "", settings.root)
+    launch = launch or launchers.detect() or Launch("nothing", members.rank, len(members.names))
+    if launch.master and importlib.util.find_spec("torch"):
+        return store.check_in_with_torch(launch, launch.master, members, settings)
+    if launch.one_host:
+        return root.check_in(members, settings, f"{launch.launcher} {launch.job}", None)
+    if meeting := launch.root or (None if launch.master_is_served else launch.master):
+        return root.check_in(members, settings, launch.job, meeting, movable=True)
+    raise ConfigError(
+        f"{members.name} is one of {len(members.names)}, but cannot tell where the others are: set "
+        "RDMA_TRANSPORT_ROOT on every member to rank 0's host and a free port, as in node0:29400"
+    )
+
+
+def join(request: Request, settings: Settings) -> Joined:
     _check_transport(settings)
-    if request.cluster is None:
-        return layouts.alone(), None
-    layout = _from_cluster(request)
-    listener = track(listen_as_member(layout))
-    if settings.secret is None and not is_loopback(listener.getsockname()[0]):
+    described = _described(request)
+    joined = _join_described(request, *described) if described else _check_in(request, settings)
+    if (
+        joined.listener
+        and not settings.secret
+        and not is_loopback(joined.listener.getsockname()[0])
+    ):
         warn_once(
             "secret",
             "%s listens beyond this host without a secret, so anyone who can reach its port can "
             "join; set RDMA_TRANSPORT_SECRET to the same value on every member",
-            layout.members.name,
+            joined.layout.members.name,
         )
-    return layout, listener
+    return joined

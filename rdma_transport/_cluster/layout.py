@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rdma_transport._cluster.addresses import Address, parse_address
+from rdma_transport._addresses import Address, parse_address
 from rdma_transport._errors import ConfigError
 from rdma_transport._members import JOB, Members, list_names
 
@@ -16,7 +16,7 @@ ClusterSpec = Mapping[str, Sequence[str] | Mapping[int, str] | Mapping[str, str]
 class Layout:
     members: Members
     # By rank: every address at which the member may be reachable.
-    addresses: Sequence[Sequence[Address]]
+    addresses: list[list[Address]]
     # Equal on members that mean the same cluster.
     identity: str
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self, TypeVar
 
-from rdma_transport._cluster.addresses import Address, Target, as_ip, resolve
+from rdma_transport._addresses import Address, Target, as_ip, resolve
 
 MAGIC = b"RDMT"
 MAX_NOTE = 64 << 10
@@ -87,6 +87,11 @@ def decode(raw: bytes) -> Note:
 
 
 class Line:
+    here = there = Address("this host", 0)
+    same_host = True
+    # Whether the other side has shaken hands.
+    trusted = False
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = track(connection)
         self._loop = asyncio.get_running_loop()

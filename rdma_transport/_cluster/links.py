@@ -9,6 +9,7 @@ import struct
 from collections.abc import Awaitable, Callable
 
 from rdma_transport import _core
+from rdma_transport._addresses import require_same_user
 from rdma_transport._cluster import rdma
 from rdma_transport._cluster.handshake import Introduction, Refusal, expect
 from rdma_transport._cluster.line import Garbled, Line, Note, track
@@ -19,7 +20,6 @@ MOST_ROUTES = 32
 MOST_ATTEMPTS = 3
 
 _PARCEL = struct.Struct("<16sQ")
-_CREDENTIALS = struct.Struct("iII")
 _Fields = dict[str, object] | None
 
 
@@ -201,12 +201,6 @@ class _Passage:
     def _path(name: bytes) -> bytes:
         return b"\0rdma_transport." + name.hex().encode()
 
-    def _check_user(self) -> None:
-        raw = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        user = _CREDENTIALS.unpack(raw)[1]
-        if user != os.geteuid():
-            raise OSError(f"the peer runs as another user ({user})")
-
     def _give(self) -> None:
         *descriptors, cookie_address = self.link.address
         parcel = _PARCEL.pack(self._token, cookie_address)
@@ -224,13 +218,13 @@ class _Passage:
         self._socket = self._keep(socket.socket(socket.AF_UNIX))
         if self._socket.connect_ex(self._path(name)):
             raise OSError("the peer is on another host, or in another network namespace")
-        self._check_user()
+        require_same_user(self._socket)
         self.link = _core.open_shm(self._socket.fileno())
         self._give()
 
     def answer(self) -> None:
         self._socket = self._keep(self._socket.accept()[0])
-        self._check_user()
+        require_same_user(self._socket)
         self.link = _core.open_shm(self._socket.fileno())
         # Only after the caller has shown the token does it get our memory.
         parcel = self._receive()

@@ -3,7 +3,7 @@
 import errno
 import socket
 
-from rdma_transport._cluster.addresses import (
+from rdma_transport._addresses import (
     Address,
     Target,
     all_loopback,
@@ -12,6 +12,7 @@ from rdma_transport._cluster.addresses import (
     resolve_now,
 )
 from rdma_transport._cluster.layout import Layout
+from rdma_transport._cluster.line import track
 from rdma_transport._errors import ConfigError
 
 
@@ -23,8 +24,7 @@ def _bind(target: Target, everywhere: bool = False) -> socket.socket:
         backlog=socket.SOMAXCONN,
         dualstack_ipv6=everywhere and family == socket.AF_INET6,
     )
-    listener.setblocking(False)
-    return listener
+    return track(listener)
 
 
 def _bind_first(targets: list[Target]) -> socket.socket | None:
@@ -59,6 +59,15 @@ def listen(address: Address, *, this_host_only: bool, who: str) -> socket.socket
         busy = error.errno == errno.EADDRINUSE
         cause = "the port is in use; is another process running under this name?" if busy else error
         raise ConfigError(f"{who} cannot listen on {address}: {cause}") from None
+
+
+def listen_on_any_port(*, this_host_only: bool) -> socket.socket:
+    if not this_host_only:
+        return _bind_everywhere(0)
+    listener = _bind_first([(socket.AF_INET, ("127.0.0.1", 0)), (socket.AF_INET6, ("::1", 0))])
+    if listener is None:
+        raise ConfigError("this host has no loopback address; run 'ip link set lo up'")
+    return listener
 
 
 def listen_as_member(layout: Layout) -> socket.socket:

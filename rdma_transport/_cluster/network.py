@@ -4,19 +4,25 @@ import asyncio
 import contextlib
 import math
 import secrets
-import selectors
-import socket
 import threading
 from collections.abc import Coroutine
 from typing import Any
 
 from rdma_transport import _core
+from rdma_transport._addresses import Address
 from rdma_transport._cluster import links
 from rdma_transport._cluster.handshake import Greeter, Introduction, Refusal, expect, refuse
-from rdma_transport._cluster.layout import Layout
 from rdma_transport._cluster.line import Line, Note, lines_to
+from rdma_transport._cluster.reception import (
+    CALL_FAILURES,
+    Reception,
+    greeting_time,
+    new_loop,
+    run_and_close,
+)
+from rdma_transport._cluster.roster import Entry, Joined
 from rdma_transport._diagnosis import Ending
-from rdma_transport._errors import TransportError, logger, warn_once
+from rdma_transport._errors import logger
 from rdma_transport._settings import TRANSPORTS, Settings
 
 FIRST_DELAY = 0.005
@@ -24,25 +30,15 @@ LONGEST_DELAY = 0.25
 LONGEST_REDIAL_DELAY = 1.0
 # How long an attempt waits for an address that neither accepts nor refuses.
 CONNECT_TIME = 5.0
-# Beyond this, the oldest caller that has not shaken hands makes way.
-MOST_STRANGERS = 512
-
-_FAILURES = (OSError, Refusal, TransportError)
 
 
 class Network:
-    def __init__(
-        self,
-        engine: _core.Engine,
-        layout: Layout,
-        settings: Settings,
-        listener: socket.socket | None,
-    ) -> None:
+    def __init__(self, engine: _core.Engine, joined: Joined, settings: Settings) -> None:
         self._engine = engine
-        self._layout = layout
+        self._joined = joined
+        self._layout = layout = joined.layout
         self._names = layout.members.names
         self._settings = settings
-        self._listener = listener
         self._greeter = Greeter(settings.secret)
         self._me = Introduction(
             layout.members.name,
@@ -50,7 +46,7 @@ class Network:
             TRANSPORTS if settings.transport == "auto" else (settings.transport,),
             settings.peer_timeout,
         )
-        self._greeting_time = min(max(settings.peer_timeout, 10), 600)
+        self._greeting_time = greeting_time(settings)
         self._obstacles = engine.diagnosis.obstacles
 
         self._linked: set[int] = set()
@@ -61,13 +57,17 @@ class Network:
         self._untried: set[int] = set()
         self._leaving = False
         self._tasks: set[asyncio.Task[None]] = set()
-        self._strangers: dict[Line, asyncio.Task[None]] = {}
-
-        # An epoll object would be shared with forked children, which could then disturb it.
-        self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        self._loop = new_loop()
         self._stopping = asyncio.Event()
-        self._thread = threading.Thread(target=self._run, name="rdma_transport links", daemon=True)
+        self._thread = threading.Thread(
+            target=run_and_close,
+            args=(self._loop, self._serve()),
+            name="rdma_transport links",
+            daemon=True,
+        )
         self._thread.start()
+        if joined.returning:
+            self.reach_everyone()
 
     # ---- From other threads ----
 
@@ -93,30 +93,22 @@ class Network:
 
     # ---- The thread ----
 
-    def _run(self) -> None:
-        with contextlib.closing(self._loop):
-            self._loop.run_until_complete(self._serve())
-            self._loop.run_until_complete(self._loop.shutdown_asyncgens())
-
     async def _serve(self) -> None:
         self._loop.add_reader(self._engine.notice_descriptor, self.read_notices)
-        if self._listener:
-            self._start(self._accept(self._listener))
-        await self._stopping.wait()
+        async with contextlib.AsyncExitStack() as serving:
+            if listener := self._joined.listener:
+                serving.enter_context(listener)
+                await serving.enter_async_context(Reception(listener, self._me.name, self._answer))
+            await self._stopping.wait()
+            for task in self._tasks:
+                task.cancel()
         self._loop.remove_reader(self._engine.notice_descriptor)
-        for task in self._tasks:
-            task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        for line in self._strangers:
-            line.socket.close()
-        if self._listener:
-            self._listener.close()
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return task
 
     def read_notices(self) -> None:
         while notice := self._engine.next_notice():
@@ -208,7 +200,7 @@ class Network:
                 try:
                     with line:
                         return await self._call(rank, line)
-                except _FAILURES as error:
+                except CALL_FAILURES as error:
                     stranger = isinstance(error, Refusal) and error.cause == "stranger"
                     if isinstance(error, Refusal) and not (stranger and len(addresses) > 1):
                         raise
@@ -221,7 +213,11 @@ class Network:
         try:
             async with asyncio.timeout(self._greeting_time):
                 hello = await self._greeter.call(
-                    line, cluster=self._layout.identity, to=self._names[rank], **self._me.fields()
+                    line,
+                    cluster=self._layout.identity,
+                    to=self._names[rank],
+                    **self._me.fields(),
+                    **(self._joined.entry.fields() if self._joined.entry else {}),
                 )
                 await expect(line, "accept")
             await self._link(rank, line, Introduction.read(hello), calling=True)
@@ -230,38 +226,29 @@ class Network:
 
     # ---- Answering ----
 
-    async def _accept(self, listener: socket.socket) -> None:
-        while True:
-            try:
-                line = Line((await self._loop.sock_accept(listener))[0])
-            except OSError as error:
-                warn_once(("accept", error.errno), "%s cannot answer: %s", self._me.name, error)
-                await asyncio.sleep(LONGEST_DELAY)
-                continue
-            if len(self._strangers) >= MOST_STRANGERS:
-                self._strangers.pop(next(iter(self._strangers))).cancel()
-            self._strangers[line] = self._start(self._answer(line))
-            # Accepting does not yield while callers are queued.
-            await asyncio.sleep(0)
-
     async def _answer(self, line: Line) -> None:
-        try:
-            with line:
-                line.introduce()
-                async with asyncio.timeout(self._greeting_time):
-                    hello = await self._greeter.hear(line)
-                    rank = await self._identify(line, hello)
-                    await self._greeter.answer(line, hello, **self._me.fields())
-                self._strangers.pop(line, None)
-                await self._admit(rank, line, Introduction.read(hello))
-        except _FAILURES as error:
-            if isinstance(error, Refusal) and error.cause in ("secret", "config"):
-                message = "%s refused a call from %s: %s"
-                warn_once(str(error), message, self._me.name, line.there.host, error)
-            else:
-                logger.debug("%s dropped a call: %r", self._me.name, error)
-        finally:
-            self._strangers.pop(line, None)
+        async with asyncio.timeout(self._greeting_time):
+            hello = await self._greeter.hear(line)
+            if "job" in hello:
+                return await self._check_in_again(line, hello)
+            rank = await self._identify(line, hello)
+            await self._greeter.answer(line, hello, **self._me.fields())
+        line.trusted = True
+        await self._admit(rank, line, hello)
+
+    async def _check_in_again(self, line: Line, hello: Note) -> None:
+        register = self._joined.register
+        if register is None:
+            raise await refuse(line, "stranger", f"that address leads to {self._me.name}")
+        rank, entry = await register.identify(line, hello, self._greeter)
+        await self._refuse_if_linked(rank, line)
+        register.entries[rank] = entry
+        await line.send("roster", returning=True, **register.fields())
+
+    async def _refuse_if_linked(self, rank: int, line: Line) -> None:
+        self.read_notices()
+        if rank in self._linked or rank == self._layout.members.rank:
+            raise await refuse(line, "busy", f"it has a link to a {self._names[rank]} already")
 
     async def _identify(self, line: Line, hello: Note) -> int:
         name = hello.text("name")
@@ -276,19 +263,24 @@ class Network:
             raise await refuse(line, "stranger", f"that address leads to {self._me.name}")
         return self._names.index(name)
 
-    async def _admit(self, rank: int, line: Line, peer: Introduction) -> None:
-        self.read_notices()
-        if rank in self._linked:
-            raise await refuse(line, "busy", f"it has a link to a {peer.name} already")
+    async def _admit(self, rank: int, line: Line, hello: Note) -> None:
+        await self._refuse_if_linked(rank, line)
         # When two call at once, the lower rank's call wins.
         if rank in self._answering or (rank in self._calling and self._layout.members.rank < rank):
             raise await refuse(line, "busy", "it is in the middle of another call")
         self._answering.add(rank)
         try:
             await line.send("accept")
-            await self._link(rank, line, peer, calling=False)
+            if self._joined.entry and "hosts" in hello:
+                self._learn_address(rank, Entry.read(hello))
+            await self._link(rank, line, Introduction.read(hello), calling=False)
         finally:
             self._answering.discard(rank)
+
+    def _learn_address(self, rank: int, entry: Entry) -> None:
+        """A member that has restarted listens on a new port."""
+        if entry.port != self._layout.addresses[rank][0].port:
+            self._layout.addresses[rank] = [Address(host, entry.port) for host in entry.hosts]
 
     # ---- Both ----
 

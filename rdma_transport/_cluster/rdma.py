@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_transport import _core
-from rdma_transport._cluster.addresses import IP, as_ip, find_interfaces
+from rdma_transport._addresses import IP, as_ip, find_interfaces
 from rdma_transport._errors import ConfigError
 from rdma_transport._settings import Settings
 

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import ipaddress
+import os
 import re
 import socket
+import struct
 import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -98,6 +100,26 @@ def all_loopback(addresses: Iterable[Address]) -> bool:
         )
     except OSError:
         return False
+
+
+class Credentials(NamedTuple):
+    process: int
+    user: int
+    group: int
+
+
+def credentials(connection: socket.socket) -> Credentials:
+    """Of whoever is at the other end of a Unix socket."""
+    form = struct.Struct("iII")
+    return Credentials(
+        *form.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, form.size))
+    )
+
+
+def require_same_user(connection: socket.socket) -> None:
+    user = credentials(connection).user
+    if user != os.geteuid():
+        raise OSError(f"the peer runs as another user ({user})")
 
 
 class Interface(NamedTuple):

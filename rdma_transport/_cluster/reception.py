@@ -1,0 +1,128 @@
+"""Answers a listening socket, so that no caller can hold up or break another's call."""
+
+import asyncio
+import contextlib
+import selectors
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Self, TypeVar
+
+from rdma_transport._cluster.handshake import Refusal
+from rdma_transport._cluster.line import Line
+from rdma_transport._errors import TransportError, logger, warn_once
+from rdma_transport._settings import Settings
+
+# Beyond this, the oldest caller that has not shaken hands makes way.
+MOST_STRANGERS = 256
+CALL_FAILURES = (OSError, Refusal, TransportError)
+
+_Result = TypeVar("_Result")
+
+
+def greeting_time(settings: Settings) -> float:
+    return min(max(settings.peer_timeout, 10), 600)
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    # An epoll object would be shared with forked children, which could then disturb it.
+    return asyncio.SelectorEventLoop(selectors.PollSelector())
+
+
+def run_and_close(loop: asyncio.AbstractEventLoop, work: Awaitable[object]) -> None:
+    with contextlib.closing(loop):
+        loop.run_until_complete(asyncio.wait([asyncio.ensure_future(work, loop=loop)]))
+        loop.run_until_complete(loop.shutdown_asyncgens())
+
+
+def run_to_end(work: Coroutine[Any, Any, _Result]) -> _Result:
+    """On another thread, since this one may have a loop running already, as in Jupyter."""
+    loop = new_loop()
+    task = loop.create_task(work)
+    ended = threading.Event()
+
+    def run() -> None:
+        try:
+            run_and_close(loop, task)
+        finally:
+            ended.set()
+
+    threading.Thread(target=run, name="rdma_transport check-in", daemon=True).start()
+    try:
+        while not ended.wait(0.1):
+            pass
+    except BaseException:
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(task.cancel)
+        ended.wait()
+        raise
+    return task.result()
+
+
+class Reception:
+    def __init__(
+        self, listener: socket.socket, name: str, serve: Callable[[Line], Awaitable[None]]
+    ) -> None:
+        self._listener = listener
+        self._name = name
+        self._serve = serve
+        self._calls: dict[Line, asyncio.Task[None]] = {}
+
+    async def __aenter__(self) -> Self:
+        self._accepting = asyncio.ensure_future(self._accept())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.finish(0)
+
+    async def finish(self, seconds: float) -> None:
+        """Stops answering, and gives the callers that have shaken hands a while to be served."""
+        self._accepting.cancel()
+        if trusted := [call for line, call in self._calls.items() if line.trusted]:
+            await asyncio.wait(trusted, timeout=seconds)
+        for call in self._calls.values():
+            call.cancel()
+        await asyncio.wait([self._accepting, *self._calls.values()])
+
+    async def _accept(self) -> None:
+        loop = asyncio.get_running_loop()
+        readable = asyncio.Event()
+        try:
+            while True:
+                loop.add_reader(self._listener, readable.set)
+                await readable.wait()
+                readable.clear()
+                try:
+                    self._take(Line(self._listener.accept()[0]))
+                except (BlockingIOError, ConnectionError):
+                    pass
+                except OSError as error:
+                    warn_once(("accept", error.errno), "%s cannot answer: %s", self._name, error)
+                    loop.remove_reader(self._listener)
+                    await asyncio.sleep(0.25)
+        finally:
+            loop.remove_reader(self._listener)
+
+    def _take(self, line: Line) -> None:
+        strangers = [call for other, call in self._calls.items() if not other.trusted]
+        for call in strangers[:-MOST_STRANGERS]:
+            call.cancel()
+
+        def hang_up(_: object) -> None:
+            del self._calls[line]
+            line.socket.close()
+
+        self._calls[line] = asyncio.ensure_future(self._answer(line))
+        self._calls[line].add_done_callback(hang_up)
+
+    async def _answer(self, line: Line) -> None:
+        try:
+            if line.socket.family != socket.AF_UNIX:
+                line.introduce()
+            await self._serve(line)
+        except CALL_FAILURES as error:
+            if isinstance(error, Refusal) and error.cause in ("secret", "config"):
+                message = "%s refused a call from %s: %s"
+                warn_once(str(error), message, self._name, line.there.host, error)
+            else:
+                logger.debug("%s dropped a call: %r", self._name, error)

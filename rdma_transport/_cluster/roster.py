@@ -1,0 +1,183 @@
+"""What members tell one another when they check in, and the layout that comes of it."""
+
+import collections
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rdma_transport._addresses import (
+    Address,
+    as_ip,
+    find_interfaces,
+    interfaces,
+    is_loopback,
+    resolve_now,
+)
+from rdma_transport._cluster.handshake import Greeter, refuse
+from rdma_transport._cluster.layout import Layout, digest
+from rdma_transport._cluster.line import Garbled, Line, Note
+from rdma_transport._errors import TransferTimeoutError, logger
+from rdma_transport._members import Members, list_names
+from rdma_transport._settings import Settings
+
+MOST_HOSTS = 16
+
+
+def network_stack() -> str:
+    """Equal for processes that share one loopback."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return digest([boot, socket.gethostname(), os.readlink("/proc/self/ns/net")])[:32]
+    except OSError:
+        return os.urandom(16).hex()
+
+
+def _source_towards(address: Address) -> str | None:
+    """Connecting a datagram socket only asks the routing table; nothing is sent."""
+    with contextlib.suppress(OSError):
+        family, target = resolve_now(address)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+    return None
+
+
+def own_hosts(settings: Settings, towards: Address | None) -> list[str]:
+    """This host's addresses that another may reach, the one on the route to `towards` first."""
+    known = find_interfaces(settings.interface) if settings.interface else interfaces()
+    usable = [
+        it.address for it in known if not (it.address.version == 6 and it.address.is_link_local)
+    ]
+    outward = [address for address in usable if not address.is_loopback] or usable
+    routed = as_ip(_source_towards(towards) or "") if towards else None
+    outward.sort(key=lambda address: (address != routed, address.is_link_local, address.version))
+    return [str(address) for address in outward[:MOST_HOSTS]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where one member listens."""
+
+    stack: str
+    hosts: Sequence[str]
+    port: int
+
+    def fields(self) -> dict[str, object]:
+        return {"stack": self.stack, "hosts": list(self.hosts), "port": self.port}
+
+    @classmethod
+    def read(cls, note: Note) -> "Entry":
+        hosts = note.field("hosts", list)
+        if not 0 < len(hosts) <= MOST_HOSTS or not all(
+            type(it) is str and as_ip(it) for it in hosts
+        ):
+            raise Garbled("its 'hosts' are malformed")
+        return cls(note.text("stack")[:64], hosts, note.count("port", 65536))
+
+
+def lay_out(members: Members, entries: Sequence[Entry], job: str) -> Layout:
+    # An address that two hosts both have, as docker0's, leads to neither from the other.
+    stacks = collections.defaultdict(set)
+    for entry in entries:
+        for host in entry.hosts:
+            stacks[host].add(entry.stack)
+    here = entries[members.rank].stack
+
+    def reachable(entry: Entry) -> list[Address]:
+        hosts = entry.hosts
+        if entry.stack != here:
+            hosts = [it for it in hosts if len(stacks[it]) == 1 and not is_loopback(it)] or hosts
+        return [Address(host, entry.port) for host in hosts]
+
+    return Layout(members, list(map(reachable, entries)), digest([job, *members.names]))
+
+
+class Vigil:
+    """Keeps a check-in from being silent or endless."""
+
+    def __init__(self, members: Members, settings: Settings, where: str) -> None:
+        self._members = members
+        self._where = where
+        self._limit = settings.connect_timeout
+        self._started = time.monotonic()
+        self._warn_after = settings.stall_warning
+        self.absent: Iterable[int] = members.others()
+        self.obstacle = ""
+
+    def _state(self) -> str:
+        names = [self._members.names[rank] for rank in self.absent]
+        verb = "has" if len(names) == 1 else "have"
+        obstacle = f" ({self.obstacle})" if self.obstacle else ""
+        return f"{list_names(names, 20)} {verb} not checked in {self._where}{obstacle}"
+
+    def check(self) -> None:
+        waited = time.monotonic() - self._started
+        if waited >= self._limit:
+            first = next(iter(self.absent), None)
+            raise TransferTimeoutError(
+                f"{self._members.name} gave up after connect_timeout ({self._limit:g} s): "
+                f"{self._state()}. Was every member started?",
+                peer=None if first is None else self._members.names[first],
+            )
+        if waited >= self._warn_after:
+            logger.warning("%s has waited %.3g s: %s", self._members.name, waited, self._state())
+            self._warn_after = 2 * waited
+
+
+@dataclass
+class Register:
+    """Rank 0's list of entries. It keeps it, for members that restart."""
+
+    members: Members
+    job: str
+    token: str
+    entries: dict[int, Entry]
+
+    def absent(self) -> list[int]:
+        return [rank for rank in range(len(self.members.names)) if rank not in self.entries]
+
+    def fields(self) -> dict[str, object]:
+        entries = [self.entries[rank].fields() for rank in sorted(self.entries)]
+        return {"token": self.token, "entries": entries}
+
+    @classmethod
+    def read(cls, members: Members, note: Note) -> "Register":
+        entries = dict(enumerate(map(Entry.read, note.notes("entries"))))
+        if len(entries) != len(members.names):
+            raise Garbled("it has too few or too many entries")
+        return cls(members, "", note.text("token"), entries)
+
+    def layout(self, root: Address | None = None) -> Layout:
+        entries = [self.entries[rank] for rank in sorted(self.entries)]
+        layout = lay_out(self.members, entries, self.token)
+        if root and root not in layout.addresses[0]:
+            layout.addresses[0].append(root)
+        return layout
+
+    async def identify(self, line: Line, hello: Note, greeter: Greeter) -> tuple[int, Entry]:
+        """Answers the hello of a member that is checking in."""
+        if hello.get("job") != self.job:
+            raise await refuse(line, "stranger", "the root at that address is of another job")
+        await greeter.answer(line, hello)
+        size = len(self.members.names)
+        if hello.text("names") != digest(self.members.names):
+            reason = (
+                f"rank 0 was given other jobs or another size: {list_names(self.members.names)}"
+            )
+            raise await refuse(line, "config", reason)
+        return hello.count("rank", size), Entry.read(hello)
+
+
+@dataclass(frozen=True)
+class Joined:
+    layout: Layout
+    listener: socket.socket | None = None
+    # Where this member listens, if the others cannot know that from the cluster's description.
+    entry: Entry | None = None
+    # An earlier process had this name, at an address that the others still call.
+    returning: bool = False
+    register: Register | None = None
