@@ -67,7 +67,7 @@ static rt_region *copy_while_unclaimed(rt_engine *engine, rt_transfer *send)
         rt_lock(engine);
         offset += length;
         if (offset < size)
-            rt_take_turn(engine, rt_now());
+            rt_progress(engine, rt_now());
     } while (copy && offset < size && is_unclaimed(send));
     peer_of(send)->stats.bytes_staged += copy ? offset : 0;
     return copy;

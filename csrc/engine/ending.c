@@ -1,4 +1,6 @@
 /* From the state machine's verdict to the moment when the memory is the user's again. */
+#include <math.h>
+
 #include "engine/engine.h"
 
 enum {
@@ -14,7 +16,7 @@ static bool is_failure_to_report(const rt_op *op)
 static void announce_end(rt_engine *engine, rt_transfer *transfer)
 {
     rt_list_append(&engine->ended, &transfer->pending);
-    pthread_cond_signal(&engine->ended_changed);
+    rt_rouse(&engine->listeners, NULL);
 }
 
 static void publish(rt_engine *engine, rt_transfer *transfer)
@@ -25,7 +27,8 @@ static void publish(rt_engine *engine, rt_transfer *transfer)
     rt_list_remove(&transfer->pending);
     if (op->sending)
         engine->peers[op->peer].stats.buffered_bytes -= transfer->buffered;
-    if (transfer->released && is_failure_to_report(op))
+    /* The owner of a promised send may release it without another look. */
+    if ((transfer->released || op->promised) && is_failure_to_report(op))
         rt_note_undelivered(engine, op);
     engine->completions++;
     engine->failures += op->status != RT_OK;
@@ -143,10 +146,12 @@ bool rt_transfer_notify(rt_transfer *transfer, void *context)
 
 void *rt_engine_next_ended(rt_engine *engine)
 {
+    if (engine->inert)
+        return NULL;
     void *context = NULL;
     rt_lock(engine);
     while (rt_list_empty(&engine->ended) && !is_over(engine))
-        pthread_cond_wait(&engine->ended_changed, &engine->lock);
+        rt_doze(engine, &engine->listeners, NULL, INFINITY);
     rt_transfer *transfer = RT_FIRST(&engine->ended, rt_transfer, pending);
     if (transfer) {
         context = transfer->context;

@@ -46,9 +46,9 @@ static int count_processors(void)
 static void init_fields(rt_engine *engine)
 {
     pthread_mutex_init(&engine->lock, NULL);
-    pthread_cond_init(&engine->ended_changed, NULL);
-    rt_list *lists[] = {&engine->of_process, &engine->awake,   &engine->dirty,   &engine->jobs,
-                        &engine->pending,    &engine->waiters, &engine->notices, &engine->ended};
+    rt_list *lists[] = {&engine->of_process, &engine->awake,   &engine->dirty,
+                        &engine->jobs,       &engine->pending, &engine->waiters,
+                        &engine->notices,    &engine->ended,   &engine->listeners};
     for (size_t index = 0; index < sizeof lists / sizeof *lists; index++)
         rt_list_init(lists[index]);
     for (int index = 0; index < engine->options.size; index++) {
@@ -212,7 +212,7 @@ void rt_engine_close(rt_engine *engine)
         usleep(100);
         rt_lock(engine);
     }
-    pthread_cond_broadcast(&engine->ended_changed);
+    rt_rouse(&engine->listeners, NULL);
     rt_unlock(engine);
     if (!first)
         return;
@@ -220,18 +220,18 @@ void rt_engine_close(rt_engine *engine)
     rt_lock(engine);
     rt_close_descriptors(engine);
     rt_unlock(engine);
-    rt_fork_unwatch(engine);
 }
 
 void rt_engine_free(rt_engine *engine)
 {
     if (engine->inert)
         return;
+    /* No sooner: a closed engine still has a lock that a child must not find taken. */
+    rt_fork_unwatch(engine);
     rt_notice ignored;
     while (rt_engine_next_notice(engine, &ignored)) {
     }
     rt_protocol_free(&engine->protocol);
-    pthread_cond_destroy(&engine->ended_changed);
     pthread_mutex_destroy(&engine->lock);
     free(engine->peers);
     free(engine);

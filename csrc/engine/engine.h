@@ -139,7 +139,7 @@ struct rt_engine {
     rt_list notices;
     int notice_bell;
     rt_list ended;
-    pthread_cond_t ended_changed;
+    rt_list listeners; /* asleep in rt_engine_next_ended */
 
     char scratch[RT_MAX_EAGER];
 };
@@ -163,8 +163,6 @@ static inline rt_member *rt_member_of(rt_engine *engine, const rt_peer *peer)
 void rt_lock(rt_engine *engine);
 /* Sends what was queued, and wakes whichever thread must carry on. */
 void rt_unlock(rt_engine *engine);
-/* The same, for a thread that is about to release the lock by other means. */
-void rt_prepare_unlock(rt_engine *engine);
 /* Lets in the threads that wait for the lock. */
 void rt_yield_lock(rt_engine *engine);
 void rt_ring(int bell);
@@ -240,11 +238,13 @@ void rt_track_asking(rt_engine *engine, rt_peer *peer);
 /* wait.c. With `only`, the answer of `done` changes only when that transfer ends. */
 bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const rt_transfer *only,
                    double timeout);
+/* Sleeps in a list of sleepers, without the lock, until roused or `deadline`. */
+void rt_doze(rt_engine *engine, rt_list *sleepers, const rt_transfer *only, double deadline);
+void rt_rouse(rt_list *sleepers, const rt_transfer *ended);
+void rt_wake_poller(rt_engine *engine);
 void rt_wake_waiters(rt_engine *engine, const rt_transfer *ended);
 void rt_wake_foreign_waiters(void);
 void rt_forget_foreign_waiters(void);
-/* rt_progress on behalf of a caller, for which the background thread stands back. */
-bool rt_take_turn(rt_engine *engine, double now);
 
 /* background.c. Without the lock. */
 int rt_background_start(rt_engine *engine);

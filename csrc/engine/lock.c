@@ -24,23 +24,18 @@ void rt_lock(rt_engine *engine)
     engine->contenders--;
 }
 
-void rt_prepare_unlock(rt_engine *engine)
+void rt_unlock(rt_engine *engine)
 {
     rt_flush(engine);
     bool work = engine->awake_count || rt_job_ready(engine);
     if (engine->poller_asleep) {
         if (work)
-            rt_wake_waiters(engine, NULL);
+            rt_wake_poller(engine);
     } else if (engine->background_state == RT_BACKGROUND_BLIND ||
                (engine->background_state == RT_BACKGROUND_WATCHING && work && !engine->polling)) {
         engine->background_state = RT_BACKGROUND_BUSY;
         rt_ring(engine->background_bell);
     }
-}
-
-void rt_unlock(rt_engine *engine)
-{
-    rt_prepare_unlock(engine);
     pthread_mutex_unlock(&engine->lock);
 }
 

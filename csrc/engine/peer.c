@@ -1,5 +1,5 @@
 /* A peer's link is attached, parted from, and dropped. */
-
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/socket.h>
@@ -10,6 +10,9 @@
 enum {
     BEATS_PER_TIMEOUT = 8
 };
+
+/* The peer names its own time-out, and must not keep this process spinning by it. */
+static const double shortest_beat = 1e-3;
 
 void rt_link_release(rt_link *link)
 {
@@ -37,7 +40,7 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_link *link,
     peer->link = link;
     peer->stats.transport = link->table->name;
     peer->same_host = terms->same_host;
-    peer->beat_interval = terms->peer_timeout / BEATS_PER_TIMEOUT;
+    peer->beat_interval = fmax(terms->peer_timeout / BEATS_PER_TIMEOUT, shortest_beat);
     peer->last_heard = rt_now();
     peer->wanted = peer->failing = peer->said_last = peer->polled_for_room = false;
     count_link(engine, peer, 1);

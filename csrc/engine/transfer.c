@@ -84,7 +84,7 @@ static rt_status link_to_self(rt_engine *engine, rt_error *error)
 static void poll_now(rt_engine *engine, rt_peer *peer, double now)
 {
     rt_peer_wake(engine, peer);
-    rt_take_turn(engine, now);
+    rt_progress(engine, now);
 }
 
 /* Registering is the caller's work: left to the background, the offer would be late. */
@@ -172,10 +172,14 @@ rt_status rt_abort(rt_engine *engine, rt_bytes scope, uint64_t step, rt_bytes re
 rt_status rt_cancel(rt_transfer *transfer)
 {
     rt_engine *engine = transfer->engine;
-    if (rt_transfer_status(transfer) != RT_PENDING)
-        return RT_OK;
+    rt_status status = rt_transfer_status(transfer);
+    if (status != RT_PENDING)
+        return status == RT_CANCELLED ? RT_CANCELLED : RT_OK;
     rt_lock(engine);
     rt_status outcome = rt_protocol_cancel(&engine->protocol, &transfer->op, RT_CANCELLED);
+    /* An earlier call may have won, while a job still holds the memory. */
+    if (transfer->op.status == RT_CANCELLED)
+        outcome = RT_CANCELLED;
     rt_unlock(engine);
     return outcome;
 }

@@ -1,15 +1,16 @@
 /* How callers wait: the first one polls, spinning and then sleeping, and the rest just sleep. */
 #include <math.h>
+#include <semaphore.h>
 
 #include "engine/engine.h"
 
 static const double spin_time = 100e-6;
 
-typedef struct waiter {
+typedef struct sleeper {
     rt_list queue;
-    pthread_cond_t woken;
+    sem_t roused;
     const rt_transfer *only;
-} waiter;
+} sleeper;
 
 /* For waits that span engines, which leave all progress to the background threads. */
 static struct {
@@ -18,24 +19,53 @@ static struct {
     atomic_int count;
 } foreign = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
 
-static void sleep_until(pthread_cond_t *condition, pthread_mutex_t *lock, double deadline)
+static struct timespec moment_of(double deadline)
 {
     deadline = rt_sooner(deadline, rt_now() + 3600);
-    struct timespec until = {(time_t)deadline, (long)((deadline - floor(deadline)) * 1e9)};
-    pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &until);
+    return (struct timespec){(time_t)deadline, (long)((deadline - floor(deadline)) * 1e9)};
 }
 
-void rt_wake_waiters(rt_engine *engine, const rt_transfer *ended)
+/* A condition variable would retake the lock unseen, and a busy poller would never yield it. */
+void rt_doze(rt_engine *engine, rt_list *sleepers, const rt_transfer *only, double deadline)
+{
+    sleeper self = {.only = only};
+    struct timespec until = moment_of(deadline);
+    sem_init(&self.roused, 0, 0);
+    rt_list_append(sleepers, &self.queue);
+    rt_unlock(engine);
+    sem_clockwait(&self.roused, CLOCK_MONOTONIC, &until);
+    rt_lock(engine);
+    rt_list_remove(&self.queue);
+    sem_destroy(&self.roused);
+}
+
+static void rouse(sleeper *asleep)
+{
+    rt_list_remove(&asleep->queue);
+    sem_post(&asleep->roused);
+}
+
+void rt_rouse(rt_list *sleepers, const rt_transfer *ended)
+{
+    RT_EACH (node, sleepers) {
+        sleeper *asleep = RT_OWNER(node, sleeper, queue);
+        if (!asleep->only || asleep->only == ended)
+            rouse(asleep);
+    }
+}
+
+void rt_wake_poller(rt_engine *engine)
 {
     if (engine->poller_asleep && !engine->poller_woken) {
         engine->poller_woken = true;
         rt_ring(engine->poller_bell);
     }
-    RT_EACH (node, &engine->waiters) {
-        waiter *sleeper = RT_OWNER(node, waiter, queue);
-        if (!sleeper->only || sleeper->only == ended)
-            pthread_cond_signal(&sleeper->woken);
-    }
+}
+
+void rt_wake_waiters(rt_engine *engine, const rt_transfer *ended)
+{
+    rt_wake_poller(engine);
+    rt_rouse(&engine->waiters, ended);
 }
 
 void rt_wake_foreign_waiters(void)
@@ -54,7 +84,8 @@ void rt_forget_foreign_waiters(void)
     foreign.count = 0;
 }
 
-bool rt_take_turn(rt_engine *engine, double now)
+/* The background thread stands back for these turns, so only who also runs jobs may take them. */
+static bool take_turn(rt_engine *engine, double now)
 {
     /* Only the lock's holder writes this, so it needs no locked instruction. */
     atomic_store_explicit(&engine->turns, engine->turns + 1, memory_order_relaxed);
@@ -69,7 +100,7 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
         engine->local_links < engine->processors && engine->processors > 1 ? spin_time : 0;
     double spin_until = now + spin;
     for (;;) {
-        bool active = rt_take_turn(engine, now);
+        bool active = take_turn(engine, now);
         if (done(context))
             return true;
         active |= rt_job_run(engine);
@@ -87,18 +118,6 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
     }
 }
 
-static void follow(rt_engine *engine, bool (*done)(void *), void *context, const rt_transfer *only,
-                   double deadline)
-{
-    waiter self = {.woken = PTHREAD_COND_INITIALIZER, .only = only};
-    rt_list_append(&engine->waiters, &self.queue);
-    rt_prepare_unlock(engine);
-    while (engine->polling && !done(context) && rt_now() < deadline)
-        sleep_until(&self.woken, &engine->lock, deadline);
-    rt_list_remove(&self.queue);
-    pthread_cond_destroy(&self.woken);
-}
-
 bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const rt_transfer *only,
                    double timeout)
 {
@@ -106,11 +125,12 @@ bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const
         return true;
     double now = rt_now();
     double deadline = now + timeout;
-    if (engine->polling) {
-        follow(engine, done, context, only, deadline);
+    bool over = false;
+    while (!over && engine->polling && now < deadline) {
+        rt_doze(engine, &engine->waiters, only, deadline);
         now = rt_now();
+        over = done(context);
     }
-    bool over = done(context);
     if (!over && !engine->polling) {
         engine->polling = true;
         over = poll_until(engine, done, context, now, deadline);
@@ -118,7 +138,7 @@ bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const
     }
     /* If this thread was asked to take over and need not, the next one must. */
     if (!engine->polling && !rt_list_empty(&engine->waiters))
-        pthread_cond_signal(&RT_OWNER(engine->waiters.next, waiter, queue)->woken);
+        rouse(RT_OWNER(engine->waiters.next, sleeper, queue));
     return over;
 }
 
@@ -159,8 +179,10 @@ static bool wait_across_engines(watch *watch, double timeout)
     foreign.count++;
     pthread_mutex_lock(&foreign.lock);
     bool over;
-    while (!(over = watch_done(watch)) && rt_now() < deadline)
-        sleep_until(&foreign.changed, &foreign.lock, deadline);
+    while (!(over = watch_done(watch)) && rt_now() < deadline) {
+        struct timespec until = moment_of(deadline);
+        pthread_cond_clockwait(&foreign.changed, &foreign.lock, CLOCK_MONOTONIC, &until);
+    }
     pthread_mutex_unlock(&foreign.lock);
     foreign.count--;
     return over;

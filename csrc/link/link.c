@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "util/error.h"
 
@@ -20,6 +21,11 @@ bool rt_link_drain_socket(rt_link *link)
 
 void rt_link_close(rt_link *link)
 {
+    /* A forked child shares the device's descriptor, and would destroy its parent's queue pair. */
+    if (link->generation != rt_generation()) {
+        close(link->descriptors[0]);
+        return;
+    }
     if (link->table->fence)
         link->table->fence(link);
     link->table->free(link);

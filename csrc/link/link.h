@@ -108,6 +108,7 @@ typedef struct rt_link_table {
 struct rt_link {
     const rt_link_table *table;
     int descriptors[2]; /* the second is -1 if unused */
+    unsigned generation;
     uint32_t max_frame;
     uint32_t eager_limit;
     rt_path best_path; /* by which this end can receive into flat memory */

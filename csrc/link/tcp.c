@@ -296,6 +296,7 @@ rt_link *rt_tcp_open(int socket, rt_error *error)
     tcp->link = (rt_link){
         .table = &tcp_table,
         .descriptors = {socket, -1},
+        .generation = rt_generation(),
         .max_frame = MAX_FRAME,
         .eager_limit = RT_MAX_EAGER,
         .best_path = RT_PATH_STREAM,

@@ -142,9 +142,6 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     rt_channel *channel = rt_channel_open(protocol, &message->key, peer);
     if (!channel)
         return rt_out_of_memory;
-    if (++member->headers_seen - member->headers_reported >= RT_HEADERS_PER_ACK)
-        rt_protocol_heartbeat(protocol, peer);
-    rt_hint_record(protocol, channel, message->size);
 
     /* Rule 11. */
     const rt_aborted *aborted = rt_aborted_find(protocol, &message->key);
@@ -154,6 +151,10 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     const char *offence = take_header(protocol, channel, message, !aborted && !protocol->closing);
     if (offence)
         return offence;
+    /* Only now: a header that was refused must come again as a tombstone (rule 13). */
+    if (++member->headers_seen - member->headers_reported >= RT_HEADERS_PER_ACK)
+        rt_protocol_heartbeat(protocol, peer);
+    rt_hint_record(protocol, channel, message->size);
     rt_channel_match(protocol, channel);
     if (served_any_source) {
         rt_topic_settle(protocol, channel->topic);

@@ -90,6 +90,7 @@ rt_link *rt_shm_open(int socket, rt_shm_address *mine, rt_error *error)
     shm->link = (rt_link){
         .table = &shm_table,
         .descriptors = {socket, -1},
+        .generation = rt_generation(),
         .max_frame = MAX_FRAME,
         .eager_limit = EAGER_LIMIT,
     };

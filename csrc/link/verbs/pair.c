@@ -164,6 +164,7 @@ rt_link *rt_verbs_open(int socket, const rt_verbs_options *options, rt_verbs_add
     pair->link = (rt_link){
         .table = &verbs_table,
         .descriptors = {socket, -1},
+        .generation = rt_generation(),
         .max_frame = RT_VERBS_SLOT - RT_FRAME_HEAD,
         .eager_limit = RT_SMALL_SIZE,
         .best_path = RT_PATH_WRITE,
