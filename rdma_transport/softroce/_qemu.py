@@ -71,7 +71,8 @@ def _die_with_parent() -> list[str]:
 
 def _processor_arguments(setup: Setup) -> list[str]:
     share = len(os.sched_getaffinity(0)) // setup.options.hosts
-    count = setup.options.cpus or max(1, min(share, _MOST_DEFAULT_CPUS))
+    # Emulated processors can miss the kernel's patches to its own code, which crashes the guest.
+    count = setup.options.cpus or (max(1, min(share, _MOST_DEFAULT_CPUS)) if setup.kvm else 1)
     return [
         *("-machine", setup.machine.board),
         *("-accel", "kvm" if setup.kvm else "tcg,thread=multi"),
