@@ -1,0 +1,103 @@
+"""Transfers under asyncio."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from traffic import LARGE, SMALL, flush, offer, pending
+
+import rdma_transport as rt
+from support import assert_same, eventually, pattern
+
+
+async def result_of(transfer):
+    return await transfer
+
+
+async def start(transfer):
+    """Returns a task that is already awaiting it."""
+    task = asyncio.create_task(result_of(transfer))
+    await asyncio.sleep(0)
+    return task
+
+
+def test_awaiting_gives_the_result_and_does_not_block_the_loop(pair):
+    async def main():
+        receive = pair.b.irecv("w")
+        tasks = [await start(receive), await start(receive)]
+        assert not tasks[0].done()
+        assert await pair.a.isend("w", pattern(LARGE)) is None
+        assert await tasks[0] is await tasks[1] is await receive
+        return await receive
+
+    assert_same(asyncio.run(main()), pattern(LARGE))
+
+
+def test_transfers_can_be_gathered(pair):
+    tensors = [pattern(size, seed) for seed, size in enumerate([SMALL, LARGE] * 3)]
+
+    async def main():
+        receives = [pair.b.irecv("w") for _ in tensors]
+        return await asyncio.gather(*receives, *(pair.a.isend("w", it) for it in tensors))
+
+    for got, tensor in zip(asyncio.run(main())[:6], tensors, strict=True):
+        assert_same(got, tensor)
+
+
+def test_awaiting_raises_the_failure(pair):
+    async def main():
+        task = await start(pair.b.irecv("w", step=1))
+        pair.a.abort(1, "diverged")
+        await task
+
+    with pytest.raises(rt.StepAbortedError, match="diverged"):
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize("how", ["cancel", "wait_for"])
+def test_cancelling_the_await_cancels_the_receive(pair, how):
+    out = np.zeros(LARGE, np.uint8)
+    receive = offer(pair.a, pair.b, "w", out)
+
+    async def main():
+        task = await start(receive)
+        if how == "cancel":
+            task.cancel()
+        await asyncio.wait_for(task, 0.02 if how == "wait_for" else None)
+
+    with pytest.raises(asyncio.CancelledError if how == "cancel" else TimeoutError):
+        asyncio.run(main())
+    assert isinstance(receive.exception(), rt.TransferCancelledError)
+    pair.a.send("w", pattern(LARGE))
+    assert_same(pair.b.recv("w"), pattern(LARGE))
+    assert not out.any()
+
+
+def test_a_send_still_awaited_when_the_loop_ends_is_cancelled(pair, caplog):
+    send = pair.a.isend("w", pattern(LARGE))
+    asyncio.run(start(send))
+    assert isinstance(send.exception(), rt.TransferCancelledError)
+    called = []
+    send.add_done_callback(called.append)
+    eventually(lambda: called)
+    assert caplog.text == ""
+
+
+def test_an_await_warns_and_times_out_by_the_endpoints_settings(members, caplog):
+    a, b = members(timeout=0.1, stall_warning=0.02)
+    with pytest.raises(rt.TransferTimeoutError, match=r"'w'.*after 0\.1 s"):
+        asyncio.run(result_of(b.irecv("w")))
+    assert "recv of 'w' from any member has waited" in caplog.text
+    assert pending(a) == pending(b) == []
+
+
+def test_a_transfer_cancelled_elsewhere_fails_its_await(pair):
+    async def main():
+        receive = pair.b.irecv("w")
+        task = await start(receive)
+        flush(pair.a, pair.b)
+        receive.cancel()
+        await task
+
+    with pytest.raises(rt.TransferCancelledError):
+        asyncio.run(main())

@@ -1,0 +1,133 @@
+"""Sizes at which the path changes, and many transfers at once."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from traffic import LARGE, SMALL, assert_idle, flush, received
+
+import rdma_transport as rt
+from support import SLOWNESS, assert_same, pattern
+
+KIB = 1 << 10
+
+
+@pytest.mark.parametrize("first", ["sender", "receiver"])
+def test_sizes_around_every_limit_arrive_whole_and_no_further(pair, first):
+    for limit in (1, 8, 16, 64, 96, 128, 256, 512, 1024, 2048):
+        for size in (limit * KIB - 1, limit * KIB, limit * KIB + 1):
+            tensor = pattern(size + 1, size)[1:]
+            fenced = np.zeros(size + 6, np.uint8)
+            if first == "sender":
+                pair.a.send("w", tensor)
+                assert_same(pair.b.recv("w"), tensor)
+                continue
+            receive = pair.b.irecv("w", 0, out=fenced[3:-3])
+            flush(pair.b, pair.a)
+            pair.a.send("w", tensor)
+            assert_same(receive.wait(), tensor)
+            assert not fenced[:3].any()
+            assert not fenced[-3:].any()
+
+
+def test_a_tensor_is_one_message_up_to_the_eager_limit(pair):
+    limit = 8 * KIB if pair.link == "verbs" else 64 * KIB
+    for size, announcements in ((limit, 0), (limit + 1, 1)):
+        pair.a.send("w", pattern(size))
+        assert_same(pair.b.recv("w"), pattern(size))
+        assert received(pair.b, "BUFFER_REQUEST") == announcements
+
+
+def test_small_tensors_beyond_the_receivers_room_wait_at_the_sender(pair):
+    size = 8 * KIB if pair.link == "verbs" else 64 * KIB
+    count = (9 << 20) // size
+    for seed in range(count):
+        pair.a.send("w", pattern(size, seed))
+    flush_send = pair.a.isend("other", 1)
+    assert pair.b.recv("other") == 1
+    flush_send.wait()
+    assert pair.a.stats()["buffered_bytes"] >= 1 << 20
+    for seed in range(count):
+        assert_same(pair.b.recv("w"), pattern(size, seed))
+    assert_idle(pair.a, pair.b)
+
+    flush(pair.b, pair.a)
+    announced = received(pair.b, "BUFFER_REQUEST")
+    pair.a.send("w", pattern(size))
+    assert_same(pair.b.recv("w"), pattern(size))
+    assert received(pair.b, "BUFFER_REQUEST") == announced
+
+
+def test_thousands_of_small_transfers_can_be_in_flight(pair):
+    steps = list(range(5000 // SLOWNESS))
+    receives = [pair.b.irecv("w", 0, step=step) for step in steps]
+    shuffled = random.Random(0).sample(steps, len(steps))
+    rt.wait_all([pair.a.isend("w", step, step=step) for step in shuffled])
+    assert rt.wait_all(receives) == steps
+    assert_idle(pair.a, pair.b)
+
+
+def test_many_large_transfers_cross_in_both_directions(pair):
+    count, size = (80, 10 * KIB) if pair.link == "verbs" else (300, 70 * KIB)
+    sends, receives = [], []
+    for step in range(count):
+        for sender, receiver in ((pair.a, pair.b), (pair.b, pair.a)):
+            out = np.zeros(size, np.uint8) if step % 2 else None
+            receives.append(receiver.irecv("w", sender.rank, step=step, out=out))
+            sends.append(sender.isend("w", pattern(size, len(sends)), step=step))
+    rt.wait_all(sends)
+    for seed, got in enumerate(rt.wait_all(receives)):
+        assert_same(got, pattern(size, seed))
+
+
+def test_threads_converse_on_their_own_keys(pair):
+    sizes = [SMALL, LARGE, SMALL, SMALL] * (10 // SLOWNESS)
+
+    def ask(key):
+        for seed, size in enumerate(sizes):
+            pair.a.send(str(key), pattern(size, 100 * key + seed))
+            assert_same(pair.a.recv(str(key), 1), ~pattern(size, 100 * key + seed))
+
+    def answer(key):
+        for _ in sizes:
+            pair.b.send(str(key), ~pair.b.recv(str(key)))
+
+    with ThreadPoolExecutor(12) as threads:
+        for job in [threads.submit(role, key) for key in range(6) for role in (ask, answer)]:
+            job.result()
+    assert_idle(pair.a, pair.b)
+
+
+def test_threads_that_share_a_channel_get_each_tensor_once_and_in_order(pair):
+    count = 100 // SLOWNESS
+
+    def produce(thread):
+        for index in range(count):
+            pair.a.send("w", np.full(1 if index % 5 else 10_000, thread * count + index))
+
+    def consume():
+        tensors = [pair.b.recv("w", 0) for _ in range(count)]
+        assert all((tensor == tensor[0]).all() for tensor in tensors)
+        return [int(tensor[0]) for tensor in tensors]
+
+    with ThreadPoolExecutor(8) as threads:
+        consumers = [threads.submit(consume) for _ in range(4)]
+        list(threads.map(produce, range(4)))
+        shares = [consumer.result() for consumer in consumers]
+    assert sorted(value for share in shares for value in share) == list(range(4 * count))
+    for share in shares:
+        for thread in range(4):
+            values = [value for value in share if value // count == thread]
+            assert values == sorted(values)
+
+
+def test_every_member_exchanges_with_every_other_at_once(members):
+    everyone = members(4)
+    routes = [(one, other) for one in everyone for other in everyone]
+    sends = [
+        one.isend("w", pattern(LARGE, seed), other.rank) for seed, (one, other) in enumerate(routes)
+    ]
+    receives = [other.irecv("w", one.rank) for one, other in routes]
+    for seed, got in enumerate(rt.wait_all(receives + sends)[: len(routes)]):
+        assert_same(got, pattern(LARGE, seed))
