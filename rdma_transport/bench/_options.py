@@ -1,0 +1,99 @@
+"""The command line."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from rdma_transport.bench._ours import LINKS
+from rdma_transport.bench._sizes import format_size, parse_sizes
+from rdma_transport.bench._workloads import DEFAULT_SIZES
+
+_DESCRIPTION = """\
+Measures latency, streaming bandwidth and a round trip of ResNet-50's parameters between two
+processes, over every link that they can use, and checks what arrives. It starts both processes on
+this host, unless --hosts is given."""
+
+
+@dataclass(frozen=True)
+class Options:
+    sizes: list[int] | None
+    transport: str | None
+    compare: bool
+    json: str | None
+    hosts: list[str] | None
+    rank: int | None
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        sizes = parse_sizes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    # Otherwise the kernel would find out, and end whichever process it chose.
+    if 3 * sizes[-1] > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise argparse.ArgumentTypeError(
+            f"this host has no memory for three tensors of {format_size(sizes[-1])}"
+        )
+    return sizes
+
+
+def _hosts(text: str) -> list[str]:
+    hosts = [host.strip() for host in text.split(",")]
+    if len(hosts) != 2 or not all(host.rpartition(":")[2].isdecimal() for host in hosts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not two addresses, such as a:5000,b:5000")
+    return hosts
+
+
+def output_file(text: str) -> str:
+    """Refuses now what would otherwise fail after the whole run."""
+    path = Path(text)
+    writable = os.access(path, os.W_OK) if path.exists() else os.access(path.parent, os.W_OK)
+    if text != "-" and (path.is_dir() or not path.parent.is_dir() or not writable):
+        raise argparse.ArgumentTypeError(f"cannot write to {text!r}")
+    return text
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m rdma_transport.bench", description=_DESCRIPTION, allow_abbrev=False
+    )
+    default_sizes = ",".join(format_size(size).replace(" ", "") for size in DEFAULT_SIZES)
+    parser.add_argument(
+        "--sizes",
+        type=_sizes,
+        metavar="SIZE,...",
+        help="measure only tensors of these sizes, such as 8,4KiB,1M "
+        f"(default: {default_sizes}, and ResNet-50)",
+    )
+    parser.add_argument("--transport", choices=LINKS, help="measure only this link")
+    parser.add_argument(
+        "--compare",
+        action="store_true",
+        help="also measure gRPC and Gloo, if grpcio and torch are installed (on one host only)",
+    )
+    parser.add_argument(
+        "--json",
+        type=output_file,
+        metavar="FILE",
+        help="also write the results there; with -, to standard output, and the tables to "
+        "standard error",
+    )
+    hosts = parser.add_argument_group(
+        "between two hosts", "Run it on both. Rank 0's options decide, and it has the results."
+    )
+    hosts.add_argument(
+        "--hosts", type=_hosts, metavar="A:PORT,B:PORT", help="where ranks 0 and 1 listen"
+    )
+    hosts.add_argument("--rank", type=int, choices=(0, 1), help="which of the two this is")
+    return parser
+
+
+def parse(argv: list[str] | None) -> Options:
+    parser = _parser()
+    options = Options(**vars(parser.parse_args(argv)))
+    if (options.hosts is None) != (options.rank is None):
+        parser.error("--hosts and --rank go together")
+    if options.hosts and options.compare:
+        parser.error("--compare runs on one host only, so it cannot go with --hosts")
+    return options

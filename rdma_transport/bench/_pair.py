@@ -1,0 +1,120 @@
+"""Runs a job in two fresh processes on this host, and leaves neither behind."""
+
+import contextlib
+import json
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from rdma_transport.bench._contender import LOOPBACK
+from rdma_transport.bench._errors import BenchError, UnavailableError
+from rdma_transport.bench._job import EVENT_PIPE, JOB_FILE, Job
+from rdma_transport.bench._results import Result
+
+Command = list[str]
+Process = subprocess.Popen[bytes]
+
+_TICK = 0.05
+_GRACE = 2
+# Some libraries would wait for a frozen partner forever.
+_LONGEST_SILENCE = 600
+
+
+def free_ports(count: int) -> tuple[int, ...]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return tuple(listener.getsockname()[1] for listener in sockets)
+
+
+def run_pair(
+    job: Job,
+    on_result: Callable[[Result | None], object],
+    environment: Mapping[str, str] | None = None,
+    launcher: Callable[[Command, Command], Command] | None = None,
+) -> None:
+    """Calls `on_result` for each workload. A `launcher` makes one command of the two ranks'."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rdma-bench-")))
+        (folder / JOB_FILE).write_bytes(pickle.dumps((job, free_ports(2))))
+        os.mkfifo(folder / EVENT_PIPE)
+        # Open for writing too, or it would read as ended until a worker had opened it.
+        events = os.open(folder / EVENT_PIPE, os.O_RDWR | os.O_NONBLOCK)
+        stack.callback(os.close, events)
+
+        worker = [sys.executable, "-P", "-m", f"{__package__}._worker", str(folder)]
+        commands = [[*worker, "0"], [*worker, "1"]]
+        processes: list[Process] = []
+        stack.callback(_stop, processes)
+        for command in [launcher(*commands)] if launcher else commands:
+            processes.append(_start(command, environment or {}))
+        _follow(events, processes, on_result)
+
+
+def _start(command: Command, environment: Mapping[str, str]) -> Process:
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        # They must import what this process does.
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
+        # Ctrl-C then reaches only this process, which speaks for all three.
+        process_group=0,
+    )
+
+
+def _stop(processes: list[Process]) -> None:
+    # Not SIGKILL at first, so that a launcher can end its own children.
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        try:
+            process.wait(_GRACE)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _follow(
+    events: int, processes: list[Process], on_result: Callable[[Result | None], object]
+) -> None:
+    heard = time.monotonic()
+    while True:
+        select.select([events], [], [], _TICK)
+        # Before reading, so that the last words of one that has ended are not missed.
+        statuses = [process.poll() for process in processes]
+        for event in map(json.loads, _read_lines(events)):
+            heard = time.monotonic()
+            if "failure" in event:
+                _report_death(processes)
+                raise (UnavailableError if event["unavailable"] else BenchError)(event["failure"])
+            on_result(event["result"] and Result(**event["result"]))
+        if any(statuses):
+            _report_death(processes)
+            raise BenchError(f"a worker exited with status {next(filter(None, statuses))}")
+        if None not in statuses:
+            return
+        if time.monotonic() - heard > _LONGEST_SILENCE:
+            raise BenchError(f"the workers have finished nothing in {_LONGEST_SILENCE} s")
+
+
+def _read_lines(events: int) -> Iterator[bytes]:
+    data = b""
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            data += os.read(events, select.PIPE_BUF)
+    yield from data.splitlines()
+
+
+def _report_death(processes: list[Process]) -> None:
+    """A death is the cause of whatever the survivor complains of."""
+    for process in processes:
+        if (status := process.poll()) and status < 0:
+            raise BenchError(f"a worker (process {process.pid}) died: {signal.strsignal(-status)}")
