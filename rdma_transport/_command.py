@@ -6,7 +6,7 @@ import sys
 
 from rdma_transport import __version__
 
-COMMANDS = ("bench", "softroce")
+COMMANDS = ("bench", "doctor", "softroce")
 
 
 def main() -> int:
