@@ -1,0 +1,90 @@
+# `make run` and `make test` do all the set-up. See docs/testing.md for the rest.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# In CI nothing may be left out. Elsewhere, a machine does what it can and says what it did not.
+PYTEST := $(BIN)/python -m pytest $(if $(CI),--no-skips)
+OPTIONAL := $(if $(CI),,-)
+SOFTROCE := $(BIN)/python -m rdma_transport.softroce
+VERBS_SUITE := $(BIN)/python -m pytest -m verbs --no-skips -p no:cacheprovider
+
+BUILD_PACKAGES := build-essential python3-dev python3-venv libibverbs-dev ibverbs-providers
+QEMU := qemu-system-$(if $(filter aarch64,$(shell uname -m)),arm,x86)
+TEST_PACKAGES := $(QEMU) busybox-static zstd git iproute2 ibverbs-utils perftest python3-pyverbs
+LAUNCHER_PACKAGES := openmpi-bin mpich slurmctld slurmd slurm-client munge
+
+SOURCES := $(shell find csrc rdma_transport -name '*.[ch]' -o -name '*.pyx' -o -name '*.pxi')
+C_FILES := $(shell find csrc tests benchmarks -name '*.[ch]')
+
+.PHONY: run test test-fast test-host test-verbs lint format build tools clean
+
+run: build
+	$(BIN)/python -m rdma_transport.bench
+
+test: test-host test-verbs
+
+test-fast: tools
+	$(PYTEST) -m "not (verbs or guest or framework or slow)"
+
+test-host: $(VENV)/frameworks.done test-packages
+	$(PYTEST) -m "not verbs"
+
+# The guest reads bytecode but cannot write it, and compiling there is slow.
+test-verbs: tools test-packages
+	@$(BIN)/python -m compileall -q rdma_transport tests
+	@$(PYTEST) -m verbs --collect-only -qq >/dev/null
+	@if $(SOFTROCE) --check; then \
+	    set -x; $(SOFTROCE) -- $(VERBS_SUITE); \
+	else \
+	    echo "LEFT OUT: every test of the verbs link. This machine has no RDMA device and" \
+	        "cannot boot the soft-RoCE guest, for the reason above."; \
+	    test -z "$(CI)"; \
+	fi
+
+lint: tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest rdma_transport._core --ignore-missing-stub
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	mkdir -p build/lint && cd build/lint && $(CC) -c -O2 -std=c11 -D_GNU_SOURCE -Wall -Wextra \
+	    -Werror -I../../csrc -I../../csrc/include $(abspath $(filter csrc/%.c,$(C_FILES)))
+
+format: tools
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(C_FILES)
+
+clean:
+	rm -rf build dist $(VENV) rdma_transport/*.so *.egg-info
+
+# ---- Set-up ----
+
+build: $(VENV)/build.done
+tools: build $(VENV)/tools.done
+
+$(BIN)/python:
+	$(OPTIONAL)scripts/install-packages $(BUILD_PACKAGES)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	    echo "Python 3.11 or later is needed; name one, as in: make PYTHON=python3.11"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/build.done: $(SOURCES) setup.py pyproject.toml | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/tools.done: requirements-dev.txt | $(BIN)/python
+	$(PIP) --requirement requirements-dev.txt
+	touch $@
+
+# torch goes first and alone, so that nothing else can choose a larger build of it.
+$(VENV)/frameworks.done: requirements-frameworks.txt | tools
+	$(PIP) torch==2.13.0
+	$(PIP) --requirement requirements-frameworks.txt
+	touch $@
+
+# The launchers bring system services with them, so only CI installs them unasked.
+.PHONY: test-packages
+test-packages:
+	$(OPTIONAL)scripts/install-packages $(TEST_PACKAGES) $(if $(CI),$(LAUNCHER_PACKAGES))
