@@ -76,6 +76,7 @@ cdef class Scope:
     cdef Transfer prepare(self, bint sending, key, peer, step, rt_key *name, int *rank):
         cdef Engine engine = self.live_engine()
         cdef Transfer transfer = Transfer.__new__(Transfer)
+        transfer.engine = engine
         transfer.scope = self
         transfer.sending = sending
         transfer.outcome = pending_result

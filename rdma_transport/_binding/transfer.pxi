@@ -11,6 +11,8 @@ cdef class Transfer:
     """A send or receive in progress. It keeps its tensor alive, and can be awaited."""
 
     cdef rt_transfer *handle
+    # Held here too: a collection may clear the scope first, and the handle needs its engine.
+    cdef Engine engine
     cdef Scope scope
     cdef bint sending
     cdef object text
@@ -39,19 +41,19 @@ cdef class Transfer:
 
     def __repr__(self):
         state = endings.get(self.status(), "done" if self.status() == RT_OK else "pending")
-        return f"<Transfer: {self.scope.engine.diagnosis.name(self.subject())}, {state}>"
+        return f"<Transfer: {self.engine.diagnosis.name(self.subject())}, {state}>"
 
     @property
     def peer(self):
         """The other member's name. None for a receive from anyone that has not matched."""
         rank = self.subject().peer
-        return None if rank is None else self.scope.engine.members.names[rank]
+        return None if rank is None else self.engine.members.names[rank]
 
     def wait(self, timeout=None):
         """Returns the result, or raises the failure. A time-out leaves the transfer pending."""
-        cdef double seconds = self.scope.engine.timeout_of(timeout)
+        cdef double seconds = self.engine.timeout_of(timeout)
         if not wait_for_one(self, seconds, False):
-            raise self.scope.engine.diagnosis.timeout([self.subject()], seconds)
+            raise self.engine.diagnosis.timeout([self.subject()], seconds)
         return self.result()
 
     def done(self):
@@ -92,7 +94,7 @@ cdef class Transfer:
             self.run_callbacks()
 
     def __await__(self):
-        cdef Engine engine = self.scope.engine
+        cdef Engine engine = self.engine
         return _awaiting.wait(self, engine.diagnosis, self._subject, engine.timeout,
                               engine.stall_warning).__await__()
 
@@ -125,7 +127,7 @@ cdef class Transfer:
         if status == RT_OK or status == RT_PENDING:
             return None
         if self.error is None:
-            self.error = self.scope.engine.diagnosis.failure(
+            self.error = self.engine.diagnosis.failure(
                 self.subject(),
                 endings[status],
                 text_at(rt_transfer_detail(self.handle)),

@@ -18,15 +18,15 @@ cdef list pending_subjects(object transfers, Engine engine):
         (<Transfer>transfer).subject()
         for transfer in transfers
         if (<Transfer>transfer).status() == RT_PENDING
-        and (<Transfer>transfer).scope.engine is engine
+        and (<Transfer>transfer).engine is engine
     ]
 
 
 cdef Engine first_pending_engine(object transfers):
     for transfer in transfers:
         if (<Transfer>transfer).status() == RT_PENDING:
-            return (<Transfer>transfer).scope.engine
-    return (<Transfer>transfers[0]).scope.engine
+            return (<Transfer>transfer).engine
+    return (<Transfer>transfers[0]).engine
 
 
 cdef int keep_waiting(
@@ -78,7 +78,7 @@ cdef int cut_links_of(tuple transfers) except -1:
     cdef rt_engine *engine
     cdef int peer
     for transfer in transfers:
-        engine = transfer.scope.engine.handle
+        engine = transfer.engine.handle
         peer = rt_transfer_peer(transfer.handle)
         with nogil:
             if rt_transfer_status(transfer.handle) == RT_PENDING:
@@ -153,7 +153,7 @@ def wait_all(transfers, timeout=None):
     cdef tuple listed = as_transfers(transfers)
     if not listed:
         return []
-    cdef double seconds = (<Transfer>listed[0]).scope.engine.timeout_of(timeout)
+    cdef double seconds = (<Transfer>listed[0]).engine.timeout_of(timeout)
     try:
         in_time = wait_for_many(listed, RT_UNTIL_ALL, seconds)
         error = first_failure(listed)
@@ -173,7 +173,7 @@ def wait_any(transfers, timeout=None):
     cdef tuple listed = as_transfers(transfers)
     if not listed:
         raise ConfigError("wait_any needs at least one transfer")
-    cdef Engine engine = (<Transfer>listed[0]).scope.engine
+    cdef Engine engine = (<Transfer>listed[0]).engine
     cdef double seconds = engine.timeout_of(timeout)
     wait_for_many(listed, RT_UNTIL_ANY, seconds)
     for transfer in listed:
