@@ -52,6 +52,14 @@ class OutOfMemoryError(TransportError, MemoryError):
     """Users catch it by either base."""
 
 
+def show(value: object, limit: int = 80) -> str:
+    """The start of its repr. Python refuses to print an integer of thousands of digits."""
+    try:
+        return repr(value)[:limit]
+    except ValueError:
+        return f"<{type(value).__name__} too long to print>"
+
+
 _warned: set[object] = set()
 
 

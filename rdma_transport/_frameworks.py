@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rdma_transport._errors import ConfigError
+from rdma_transport._errors import ConfigError, show
 
 _NARROW = frozenset(
     {"bool", "int8", "int16", "int32", "uint8", "uint16", "uint32"}
@@ -105,5 +105,5 @@ def find(name: object, device: object) -> Framework:
             f"only host memory can be received into, not framework={name!r} on device={device!r}"
         )
     if not isinstance(name, str) or name not in _KINDS:
-        raise ConfigError(f"framework must be one of {', '.join(_KINDS)}, not {name!r:.80}")
+        raise ConfigError(f"framework must be one of {', '.join(_KINDS)}, not {show(name)}")
     return _load(name)

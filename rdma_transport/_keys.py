@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Self
 
-from rdma_transport._errors import ConfigError
+from rdma_transport._errors import ConfigError, show
 
 _TENSORFLOW_FORM = "src_device;incarnation;dst_device;name;frame:iter[;step]"
 _TENSORFLOW_KEY = re.compile(
@@ -27,7 +27,7 @@ class Key:
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
-            raise ConfigError(f"a key's name must be non-empty text, not {self.name!r:.80}")
+            raise ConfigError(f"a key's name must be non-empty text, not {show(self.name)}")
         object.__setattr__(self, "_text", self.name)
         object.__setattr__(self, "_channel", self.name)
 

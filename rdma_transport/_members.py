@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rdma_transport._errors import ConfigError
+from rdma_transport._errors import ConfigError, show
 
 JOB = r"[A-Za-z][A-Za-z0-9_.-]*"
 _SHORT = re.compile(rf"({JOB}):(\d{{1,9}})", re.ASCII)
@@ -41,7 +41,7 @@ class Members:
             rank = -1
         if not 0 <= rank < len(self.names):
             raise ConfigError(
-                f"a member is a name or a rank from 0 to {len(self.names) - 1}, not {peer!r:.80}"
+                f"a member is a name or a rank from 0 to {len(self.names) - 1}, not {show(peer)}"
             )
         return rank
 

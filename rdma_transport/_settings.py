@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rdma_transport._addresses import Address, parse_address
-from rdma_transport._errors import ConfigError, warn_once
+from rdma_transport._arguments import as_float
+from rdma_transport._errors import ConfigError, show, warn_once
 
 PREFIX = "RDMA_TRANSPORT_"
 TRANSPORTS = ("shm", "verbs", "tcp")
@@ -29,8 +30,8 @@ def _number(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         return math.nan
     try:
-        return float(value)
-    except (ValueError, OverflowError):
+        return as_float(value)
+    except ValueError:
         return math.nan
 
 
@@ -193,7 +194,7 @@ def _read(name: str, source: str, value: object) -> object:
     try:
         return FIELDS[name].metadata["read"](value)
     except ValueError as expected:
-        shown = "what was given" if name == "secret" else f"{value!r:.80}"
+        shown = "what was given" if name == "secret" else show(value)
         raise ConfigError(f"{source} must be {expected}, not {shown}") from None
 
 

@@ -95,19 +95,25 @@ def test_a_small_isend_ends_without_a_receiver(pair):
     assert_same(pair.b.recv("w"), pattern(SMALL))
 
 
-@pytest.mark.parametrize("seen_by", ["wait", "done", "cancel", "wait_any", "callback"])
+def time_out(transfer):
+    with pytest.raises(rt.TransferTimeoutError):
+        rt.wait_all([transfer], 0)
+
+
+@pytest.mark.parametrize("seen_by", ["wait", "done", "cancel", "time-out", "wait_any", "callback"])
 def test_a_borrowed_buffer_can_be_resized_once_its_transfer_is_seen_to_end(pair, seen_by):
     buffer = bytearray(LARGE)
     send = pair.a.isend("w", buffer)
     with pytest.raises(BufferError):
         buffer.clear()
-    if seen_by != "cancel":
+    if seen_by not in ("cancel", "time-out"):
         pair.b.recv("w")
     called = []
     {
         "wait": send.wait,
         "done": lambda: eventually(send.done),
         "cancel": send.cancel,
+        "time-out": lambda: time_out(send),
         "wait_any": lambda: rt.wait_any([send]),
         "callback": lambda: (send.add_done_callback(called.append), eventually(lambda: called)),
     }[seen_by]()
