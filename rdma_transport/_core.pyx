@@ -31,6 +31,7 @@ from rdma_transport._errors import (
     logger,
 )
 from rdma_transport._tensors import DEAD
+from rdma_transport._tracing import Record
 
 cnp.import_array()
 

@@ -1,6 +1,7 @@
 """An endpoint: one member's engine, network thread and callback thread."""
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from rdma_transport._cluster.store import Store
 from rdma_transport._errors import ConfigError, logger
 from rdma_transport._members import list_names
 from rdma_transport._settings import read_settings
+from rdma_transport._tracing import Tracer
 
 _SLICE = 0.1
 # For calls that carry an abort to members that were not linked, and for the last callbacks.
@@ -44,13 +46,15 @@ class Endpoint(_core.Scope):
         request = joining.Request(cluster, name, jobs, store, rank, size)
         joined = joining.join(request, self._settings)
         self._members = joined.layout.members
-        try:
-            self._engine = _core.Engine(self._members, self._settings)
-            self._network = Network(self._engine, joined, self._settings)
-        except BaseException:
+        with contextlib.ExitStack() as undo:
             if joined.listener:
-                joined.listener.close()
-            raise
+                undo.enter_context(joined.listener)
+            self._engine = _core.Engine(self._members, self._settings)
+            undo.callback(self._engine.close)
+            self._tracer = Tracer(self._engine, self._members, self._settings.trace)
+            undo.callback(self._tracer.stop)
+            self._network = Network(self._engine, joined, self._settings)
+            undo.pop_all()
         super().__init__(self._engine, "")
         self._engine.on_abort = self._network.reach_everyone
         self._callbacks = threading.Thread(
@@ -184,6 +188,7 @@ class Endpoint(_core.Scope):
             self._engine.on_abort = None
             self._engine.close()
             self._network.read_notices()
+            self._tracer.stop()
             _open.pop(id(self), None)
         if self._callbacks is not threading.current_thread():
             self._callbacks.join(_GRACE)

@@ -30,6 +30,8 @@ static void publish(rt_engine *engine, rt_transfer *transfer)
     /* The owner of a promised send may release it without another look. */
     if ((transfer->released || op->promised) && is_failure_to_report(op))
         rt_note_undelivered(engine, op);
+    if (engine->trace.on)
+        rt_trace_transfer(engine, transfer, op->status);
     engine->completions++;
     engine->failures += op->status != RT_OK;
     rt_wake_waiters(engine, transfer);

@@ -231,6 +231,7 @@ void rt_engine_free(rt_engine *engine)
     rt_notice ignored;
     while (rt_engine_next_notice(engine, &ignored)) {
     }
+    rt_records_free(engine->trace.first);
     rt_protocol_free(&engine->protocol);
     pthread_mutex_destroy(&engine->lock);
     free(engine->peers);

@@ -96,6 +96,14 @@ typedef enum rt_background_state {
     RT_BACKGROUND_BLIND,    /* asleep, because a caller sleeps on the links */
 } rt_background_state;
 
+typedef struct rt_trace {
+    bool on;
+    rt_record *first;
+    rt_record *last;
+    size_t size;
+    uint64_t dropped;
+} rt_trace;
+
 struct rt_engine {
     pthread_mutex_t lock;
     atomic_int contenders;
@@ -141,6 +149,7 @@ struct rt_engine {
     rt_list ended;
     rt_list listeners; /* asleep in rt_engine_next_ended */
 
+    rt_trace trace;
     char scratch[RT_MAX_EAGER];
 };
 
@@ -262,6 +271,10 @@ void rt_notify(rt_engine *engine, rt_notice_kind kind, int peer, const char *for
     __attribute__((format(printf, 4, 5)));
 void rt_note_undelivered(rt_engine *engine, const rt_op *send);
 void rt_report_undelivered(rt_engine *engine, rt_peer *peer);
+
+/* trace.c. Only while the trace is on. */
+void rt_trace_message(rt_engine *engine, rt_record_kind kind, int peer, const rt_message *message);
+void rt_trace_transfer(rt_engine *engine, const rt_transfer *transfer, rt_status status);
 
 /* fork.c. Without the lock. */
 void rt_fork_watch(rt_engine *engine);

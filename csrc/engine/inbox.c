@@ -16,6 +16,8 @@ static const char *on_message(rt_engine *engine, rt_peer *peer, rt_bytes bytes)
     if (offence)
         return offence;
     peer->stats.received[message.type]++;
+    if (engine->trace.on)
+        rt_trace_message(engine, RT_RECORD_RECEIVED, peer->index, &message);
     if (rt_message_is_eager(&message)) {
         peer->stats.bytes_received += message.size;
         peer->stats.bytes_staged += message.size;

@@ -67,6 +67,8 @@ void rt_host_emit(rt_protocol *protocol, int index, const rt_message *message,
         !link->table->send(link, RT_FRAME_MESSAGE, pieces, count, length))
         enqueue(engine, peer, pieces, count, length);
     peer->stats.sent[message->type]++;
+    if (engine->trace.on)
+        rt_trace_message(engine, RT_RECORD_SENT, index, message);
     peer->stats.bytes_staged += payload ? payload->size : 0;
     peer->spoke = true;
     rt_peer_touch(engine, peer);

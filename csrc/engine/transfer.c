@@ -81,6 +81,13 @@ static rt_status link_to_self(rt_engine *engine, rt_error *error)
     return link ? rt_peer_attach(engine, self, link, &terms, error) : RT_UNAVAILABLE;
 }
 
+static void begin(rt_engine *engine, rt_transfer *transfer)
+{
+    rt_list_append(&engine->pending, &transfer->pending);
+    if (engine->trace.on)
+        rt_trace_transfer(engine, transfer, RT_PENDING);
+}
+
 static void poll_now(rt_engine *engine, rt_peer *peer, double now)
 {
     rt_peer_wake(engine, peer);
@@ -115,7 +122,7 @@ rt_transfer *rt_send(rt_engine *engine, int index, const rt_key *key, const rt_t
     /* An offer, or room for eager tensors, may be waiting to be read. */
     if (peer->link && !rt_protocol_fits_eager(&engine->protocol, &transfer->op))
         poll_now(engine, peer, transfer->started);
-    rt_list_append(&engine->pending, &transfer->pending);
+    begin(engine, transfer);
     rt_protocol_send(&engine->protocol, &transfer->op);
     if (transfer->op.state == RT_OP_QUEUED)
         rt_peer_want(engine, peer);
@@ -146,7 +153,7 @@ rt_transfer *rt_receive(rt_engine *engine, int peer, const rt_key *key, const rt
         return NULL;
     transfer->op.dtypes = dtypes;
     rt_lock(engine);
-    rt_list_append(&engine->pending, &transfer->pending);
+    begin(engine, transfer);
     rt_protocol_receive(&engine->protocol, &transfer->op);
     if (transfer->op.state == RT_OP_WAITING)
         want_sources(engine, peer);

@@ -328,6 +328,31 @@ typedef struct rt_item {
 /* A snapshot of pending transfers and unclaimed tensors, in one allocation to be freed. */
 rt_item *rt_engine_list(rt_engine *engine, size_t *count);
 
+typedef enum rt_record_kind {
+    RT_RECORD_SENT, /* messages */
+    RT_RECORD_RECEIVED,
+    RT_RECORD_SEND, /* transfers: once with RT_PENDING, and once when they end */
+    RT_RECORD_RECEIVE,
+} rt_record_kind;
+
+typedef struct rt_record {
+    struct rt_record *next;
+    rt_record_kind kind;
+    double time; /* on CLOCK_MONOTONIC */
+    int peer;
+    rt_key key;
+    uint64_t number; /* a message's own; for a transfer, unique while it is pending */
+    uint64_t size;
+    const char *message;
+    const char *path; /* of a TENSOR_WRITE */
+    rt_status status;
+} rt_record;
+
+void rt_engine_start_trace(rt_engine *engine);
+/* What was recorded since the last call, oldest first, and how many records found no room. */
+rt_record *rt_engine_take_records(rt_engine *engine, uint64_t *dropped);
+void rt_records_free(rt_record *first);
+
 #ifdef __cplusplus
 }
 #endif

@@ -218,3 +218,25 @@ cdef extern from "rdma_transport.h" nogil:
         double age
 
     rt_item *rt_engine_list(rt_engine *, size_t *count)
+
+    ctypedef enum rt_record_kind:
+        RT_RECORD_SENT
+        RT_RECORD_RECEIVED
+        RT_RECORD_SEND
+        RT_RECORD_RECEIVE
+
+    ctypedef struct rt_record:
+        rt_record *next
+        rt_record_kind kind
+        double time
+        int peer
+        rt_key key
+        uint64_t number
+        uint64_t size
+        const char *message
+        const char *path
+        rt_status status
+
+    void rt_engine_start_trace(rt_engine *)
+    rt_record *rt_engine_take_records(rt_engine *, uint64_t *dropped)
+    void rt_records_free(rt_record *)

@@ -20,6 +20,13 @@ cdef dict notice_kinds = {
 }
 cdef dict item_kinds = {RT_ITEM_SEND: "send", RT_ITEM_RECEIVE: "recv", RT_ITEM_UNCLAIMED: "unclaimed"}
 
+cdef dict record_kinds = {
+    RT_RECORD_SENT: "sent",
+    RT_RECORD_RECEIVED: "received",
+    RT_RECORD_SEND: "send",
+    RT_RECORD_RECEIVE: "recv",
+}
+
 
 cdef dict count_messages(const uint64_t *counts):
     return {text_at(rt_message_name(kind)): counts[kind] for kind in range(1, RT_MESSAGE_TYPES)}
@@ -33,6 +40,23 @@ cdef object subject_of(rt_item *item):
         item.key.step if item.key.has_step else None,
         None if item.peer == RT_ANY_PEER else item.peer,
         item.age,
+    )
+
+
+cdef object record_of(rt_record *record):
+    ended = not record.message and record.status != RT_PENDING
+    return Record(
+        record_kinds[record.kind],
+        record.time,
+        None if record.peer == RT_ANY_PEER else record.peer,
+        text_of(record.key.scope),
+        text_of(record.key.text),
+        record.key.step if record.key.has_step else None,
+        record.number,
+        record.size,
+        text_at(record.message),
+        text_at(record.path),
+        endings.get(record.status, "done") if ended else None,
     )
 
 
@@ -166,3 +190,23 @@ cdef class Engine:
             return [subject_of(&items[index]) for index in range(count)]
         finally:
             free(items)
+
+    def start_trace(self):
+        with nogil:
+            rt_engine_start_trace(self.handle)
+
+    def take_records(self):
+        """The records since the last call, and how many were dropped."""
+        cdef uint64_t dropped
+        cdef rt_record *first
+        with nogil:
+            first = rt_engine_take_records(self.handle, &dropped)
+        cdef rt_record *record = first
+        records = []
+        try:
+            while record:
+                records.append(record_of(record))
+                record = record.next
+        finally:
+            rt_records_free(first)
+        return records, dropped
