@@ -61,6 +61,7 @@ cdef class Transfer:
         cdef bint ended
         with nogil:
             ended = rt_wait(&self.handle, 1, RT_UNTIL_ANY, 0)
+        self.let_go()
         return ended
 
     def exception(self):
@@ -78,6 +79,7 @@ cdef class Transfer:
             outcome = self.ask_to_end()
         if outcome == RT_CANCELLED:
             wait_for_one(self, INFINITY, False)
+        self.let_go()
         return self.status() == RT_CANCELLED
 
     def add_done_callback(self, fn):
@@ -104,6 +106,11 @@ cdef class Transfer:
     cdef inline rt_status status(self) noexcept:
         return rt_transfer_status(self.handle)
 
+    cdef inline void let_go(self) noexcept:
+        """An export of a buffer stops its owner from resizing it, so it ends with the transfer."""
+        if self.status() != RT_PENDING:
+            self.borrowed = None
+
     cdef rt_status ask_to_end(self) noexcept:
         with nogil:
             return rt_cancel(self.handle)
@@ -115,6 +122,7 @@ cdef class Transfer:
 
     cdef int run_callbacks(self) except -1:
         callbacks, self.callbacks = self.callbacks, None
+        self.let_go()
         for callback in callbacks:
             try:
                 callback(self)

@@ -100,6 +100,9 @@ cdef int withdraw(tuple transfers) except -1:
         # Only cutting the link frees memory that a payload is moving through.
         cut_links_of(transfers)
         raise
+    finally:
+        for transfer in transfers:
+            transfer.let_go()
     return 0
 
 
@@ -178,5 +181,6 @@ def wait_any(transfers, timeout=None):
     wait_for_many(listed, RT_UNTIL_ANY, seconds)
     for transfer in listed:
         if (<Transfer>transfer).status() != RT_PENDING:
+            (<Transfer>transfer).let_go()
             return transfer
     raise engine.diagnosis.timeout(pending_subjects(listed, engine), seconds)
