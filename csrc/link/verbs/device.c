@@ -7,11 +7,24 @@
 #include "link/verbs/verbs.h"
 #include "util/error.h"
 
+enum {
+    MOST_KEPT_FOR_LINKS = 64 << 20
+};
+
 /* Only ever grows, so that it needs no lock. A device opened twice in a race is harmless. */
 static _Atomic(rt_device *) devices;
 
+/* A tensor that is not registered is merely copied, but a link cannot do without. */
+static bool leaves_room_for_links(uint64_t size)
+{
+    rt_memlock memlock = rt_memlock_read();
+    return size + rt_min(memlock.limit / 8, MOST_KEPT_FOR_LINKS) <= memlock.left;
+}
+
 static int pin_region(rt_domain *domain, const rt_region *region, rt_pin *pin)
 {
+    if (!leaves_room_for_links(region->buffer.capacity))
+        return ENOMEM;
     rt_device *device = RT_OWNER(domain, rt_device, domain);
     /* Completions, never payload bytes, tell us what has arrived, so ordering may be relaxed. */
     unsigned access = IBV_ACCESS_RELAXED_ORDERING;

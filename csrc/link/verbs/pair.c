@@ -11,6 +11,7 @@
 
 enum {
     MAX_WRITE = 1 << 20,
+    MEMLOCK_SHARE = 16,
     WANTED_INLINE = 224,
     HOP_LIMIT = 255,
     RNR_DELAY = 12,  /* 0.64 ms */
@@ -122,16 +123,23 @@ static rt_status make_queue_pair(rt_pair *pair, rt_error *error)
     return code ? refused(pair, code, "the port or partition key index", error) : RT_OK;
 }
 
+/* Under a small 'ulimit -l' each link takes a share of what is left, so that many fit. */
+static uint32_t choose_depth(const rt_pair *pair)
+{
+    const struct ibv_device_attr *limits = &pair->device->limits;
+    uint64_t affordable = rt_memlock_read().left / MEMLOCK_SHARE / (2 * RT_VERBS_SLOT);
+    uint64_t wanted = rt_min((uint64_t)pair->options.queue_depth, affordable);
+    uint64_t possible = rt_min((uint64_t)limits->max_qp_wr, (uint64_t)limits->max_cqe / 2);
+    return (uint32_t)rt_min(rt_max(wanted, RT_VERBS_MIN_DEPTH), possible);
+}
+
 static rt_status build(rt_pair *pair, rt_error *error)
 {
     uint32_t max_message;
     if (!(pair->device = rt_device_open(pair->options.device, error)) ||
         rt_device_address(pair->device, &pair->options, &pair->address, &max_message, error))
         return RT_UNAVAILABLE;
-    const struct ibv_device_attr *limits = &pair->device->limits;
-    pair->depth =
-        (uint32_t)rt_min(rt_max((uint64_t)pair->options.queue_depth, RT_VERBS_MIN_DEPTH),
-                         rt_min((uint64_t)limits->max_qp_wr, (uint64_t)limits->max_cqe / 2));
+    pair->depth = choose_depth(pair);
     pair->max_write = (uint32_t)rt_min(MAX_WRITE, max_message);
     if (pair->depth < RT_VERBS_MIN_DEPTH || max_message < RT_VERBS_SLOT)
         return rt_fail(error, RT_UNAVAILABLE, "the queues of %s are too small", pair->device->name);

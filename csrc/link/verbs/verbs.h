@@ -72,6 +72,14 @@ static inline rt_pair *rt_pair_of(rt_link *link)
     return RT_OWNER(link, rt_pair, link);
 }
 
+/* memlock.c. Both are UINT64_MAX where no limit applies. */
+typedef struct rt_memlock {
+    uint64_t limit;
+    uint64_t left;
+} rt_memlock;
+
+rt_memlock rt_memlock_read(void);
+
 /* device.c */
 rt_device *rt_device_open(const char *name, rt_error *error);
 /* Fills in everything but the queue pair's own numbers. */
