@@ -34,6 +34,7 @@ EAGER, STREAM, WRITE = range(3)
 PATHS = {"stream": STREAM, "write": WRITE}
 DTYPES = {"uint8": (5, 1), "int32": (3, 4), "float32": (10, 4), "float64": (11, 8)}
 
+DEVICE = os.environ.get("RDMA_DEVICE") or get_device_list()[0].name.decode()
 PORT = 1
 SLOT = 8704
 LONGEST_BODY = 8696
@@ -111,7 +112,7 @@ class Link:
     """Frames and credit on one queue pair. It sends one request at a time."""
 
     def __init__(self, notes):
-        self.context = Context(name=get_device_list()[0].name.decode())
+        self.context = Context(name=DEVICE)
         self.domain = PD(self.context)
         self.completions = CQ(self.context, 4 * RECEIVES)
         limits = QPCap(max_send_wr=2, max_recv_wr=RECEIVES)
@@ -147,7 +148,7 @@ class Link:
             self.routes(),
             key=lambda it: (it[0]["roce"] == 1, not it[0]["gid"].startswith("0" * 20 + "ffff")),
         )
-        assert route in notes.step(routes=[route])["routes"]
+        assert route["roce"] in [it["roce"] for it in notes.step(routes=[route])["routes"]]
 
         port = self.context.query_port(PORT)
         for slot in range(RECEIVES):

@@ -1,0 +1,372 @@
+/*
+ * Makes the real libibverbs as unforgiving as real cards are, where soft-RoCE lets things pass.
+ *
+ * Preloaded, it stands in for dlvsym, by which the core finds the library's functions. Posting and
+ * polling are inline calls through the context, whose table it rewrites. Each violation fails as
+ * on a card, and is also appended to the file $STRICT_CARD_REPORT, since a test may expect an
+ * error.
+ */
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "link/verbs/library.h"
+
+enum {
+    MAX_INLINE = 48,
+    MAX_GATHER = 3,
+    MAX_DEPTH = 256,
+    MAX_COMPLETIONS = 400,
+    MAX_MESSAGE = 64 << 10,
+    /* The real queue is larger, so that an overrun is seen and not dropped. */
+    REAL_COMPLETIONS = 2 * MAX_DEPTH + MAX_COMPLETIONS,
+};
+
+typedef struct completions {
+    struct ibv_cq *real;
+    struct ibv_wc waiting[MAX_COMPLETIONS];
+    int count;
+    int size;
+    int promised; /* slots of the work queues that complete here */
+    bool overrun;
+} completions;
+
+typedef struct queue {
+    uint64_t posted;
+    uint64_t freed;
+    struct slot {
+        struct queue *queue;
+        uint64_t number;
+        uint64_t id;
+    } slots[MAX_DEPTH];
+} queue;
+
+typedef struct pair {
+    struct ibv_qp_cap granted;
+    queue sends;
+    queue receives;
+} pair;
+
+static rt_verbs_library real;
+static struct ibv_context_ops provider;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+__attribute__((format(printf, 1, 2))) static void report(const char *format, ...)
+{
+    char line[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    const char *path = getenv("STRICT_CARD_REPORT");
+    int file = path ? open(path, O_WRONLY | O_APPEND | O_CLOEXEC) : dup(STDERR_FILENO);
+    /* With no descriptor left for the report, standard error has to do. */
+    dprintf(file < 0 ? STDERR_FILENO : file, "%s\n", line);
+    close(file);
+}
+
+#define VIOLATION(code, ...) (report("violation: " __VA_ARGS__), errno = (code))
+
+/* ---- Completions. The core uses neither kind of user context, so they hold our state. ---- */
+
+static void drain(completions *queue)
+{
+    struct ibv_wc done;
+    while (!queue->overrun && provider.poll_cq(queue->real, 1, &done) == 1) {
+        queue->overrun = queue->count == queue->size;
+        if (queue->overrun)
+            VIOLATION(EOVERFLOW, "a completion queue of %d overran", queue->size);
+        else
+            queue->waiting[queue->count++] = done;
+    }
+}
+
+static struct ibv_wc hand_over(struct ibv_wc done)
+{
+    const struct slot *slot = (const struct slot *)(uintptr_t)done.wr_id;
+    /* Only now are the unsignalled slots before this one free. */
+    slot->queue->freed = slot->number + 1;
+    done.wr_id = slot->id;
+    if (done.status != IBV_WC_SUCCESS) {
+        done.opcode = done.opcode & IBV_WC_RECV ? IBV_WC_SEND : IBV_WC_RECV;
+        done.byte_len = done.imm_data = done.wc_flags = ~0u;
+    }
+    return done;
+}
+
+static int strict_poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *out)
+{
+    completions *queue = cq->cq_context;
+    pthread_mutex_lock(&lock);
+    drain(queue);
+    int count = queue->overrun ? -1 : room < queue->count ? room : queue->count;
+    for (int index = 0; index < count; index++)
+        out[index] = hand_over(queue->waiting[index]);
+    if (count > 0) {
+        queue->count -= count;
+        memmove(queue->waiting, queue->waiting + count, (size_t)queue->count * sizeof *out);
+    }
+    pthread_mutex_unlock(&lock);
+    return count;
+}
+
+static void purge(completions *queue, uint32_t pair_number)
+{
+    drain(queue);
+    int kept = 0;
+    for (int index = 0; index < queue->count; index++) {
+        if (queue->waiting[index].qp_num != pair_number)
+            queue->waiting[kept++] = queue->waiting[index];
+    }
+    queue->count = kept;
+}
+
+static struct ibv_cq *strict_create_cq(struct ibv_context *context, int size, void *user,
+                                       struct ibv_comp_channel *channel, int vector)
+{
+    if (user)
+        abort();
+    if (size > MAX_COMPLETIONS) {
+        VIOLATION(EINVAL, "a completion queue of %d is over max_cqe", size);
+        return NULL;
+    }
+    completions *queue = calloc(1, sizeof *queue);
+    queue->size = size;
+    struct ibv_cq *cq = real.create_cq(context, REAL_COMPLETIONS, queue, channel, vector);
+    if (!(queue->real = cq))
+        free(queue);
+    else
+        cq->cqe = size;
+    return cq;
+}
+
+static int strict_destroy_cq(struct ibv_cq *cq)
+{
+    completions *queue = cq->cq_context;
+    int code = real.destroy_cq(cq);
+    if (!code)
+        free(queue);
+    return code;
+}
+
+/* ---- Posting ---- */
+
+static int take_slot(queue *queue, uint32_t depth, const char *name, uint64_t *id)
+{
+    if (queue->posted - queue->freed >= depth)
+        return VIOLATION(ENOMEM, "the %s queue of %u is full", name, depth);
+    struct slot *slot = &queue->slots[queue->posted % MAX_DEPTH];
+    *slot = (struct slot){queue, queue->posted, *id};
+    *id = (uintptr_t)slot;
+    return 0;
+}
+
+static int post_one_send(struct ibv_qp *qp, struct ibv_send_wr request)
+{
+    pair *pair = qp->qp_context;
+    if (request.num_sge > (int)pair->granted.max_send_sge)
+        return VIOLATION(EINVAL, "a send has %d gather entries", request.num_sge);
+    unsigned long length = 0;
+    for (int index = 0; index < request.num_sge; index++)
+        length += request.sg_list[index].length ? request.sg_list[index].length : 1ul << 31;
+    if (length > MAX_MESSAGE)
+        return VIOLATION(EINVAL, "a message of %lu bytes is over max_msg_sz", length);
+    if (request.send_flags & IBV_SEND_INLINE && length > pair->granted.max_inline_data)
+        return VIOLATION(ENOMEM, "%lu bytes are too many to inline", length);
+    struct ibv_send_wr *refused;
+    request.next = NULL;
+    int code = take_slot(&pair->sends, pair->granted.max_send_wr, "send", &request.wr_id);
+    if (!code && !(code = provider.post_send(qp, &request, &refused)))
+        pair->sends.posted++;
+    return code;
+}
+
+static int post_one_receive(struct ibv_qp *qp, struct ibv_recv_wr request)
+{
+    pair *pair = qp->qp_context;
+    if (request.num_sge > (int)pair->granted.max_recv_sge)
+        return VIOLATION(EINVAL, "a receive has %d scatter entries", request.num_sge);
+    struct ibv_recv_wr *refused;
+    request.next = NULL;
+    int code = take_slot(&pair->receives, pair->granted.max_recv_wr, "receive", &request.wr_id);
+    if (!code && !(code = provider.post_recv(qp, &request, &refused)))
+        pair->receives.posted++;
+    return code;
+}
+
+static int strict_post_send(struct ibv_qp *qp, struct ibv_send_wr *next, struct ibv_send_wr **bad)
+{
+    int code = 0;
+    pthread_mutex_lock(&lock);
+    while (next && !(code = post_one_send(qp, *next)))
+        next = next->next;
+    pthread_mutex_unlock(&lock);
+    *bad = next;
+    return code;
+}
+
+static int strict_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *next, struct ibv_recv_wr **bad)
+{
+    int code = 0;
+    pthread_mutex_lock(&lock);
+    while (next && !(code = post_one_receive(qp, *next)))
+        next = next->next;
+    pthread_mutex_unlock(&lock);
+    *bad = next;
+    return code;
+}
+
+/* ---- Queue pairs ---- */
+
+static void promise(struct ibv_cq *cq, int slots)
+{
+    completions *queue = cq->cq_context;
+    queue->promised += slots;
+    /* A card would allow this, and overrun on the day that a failure flushes every slot. */
+    if (slots > 0 && queue->promised > queue->size)
+        report("violation: a completion queue of %d serves %d slots", queue->size, queue->promised);
+}
+
+static bool is_granted(const struct ibv_qp_cap *wanted)
+{
+    if (wanted->max_send_wr > MAX_DEPTH || wanted->max_recv_wr > MAX_DEPTH)
+        return !VIOLATION(EINVAL, "a queue pair is deeper than max_qp_wr");
+    if (wanted->max_send_sge > MAX_GATHER || wanted->max_recv_sge > MAX_GATHER)
+        return !VIOLATION(EINVAL, "a queue pair has more gather entries than max_sge");
+    /* No violation: trying is the only way to learn this limit. */
+    errno = EINVAL;
+    return wanted->max_inline_data <= MAX_INLINE;
+}
+
+static struct ibv_qp *strict_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *request)
+{
+    if (request->qp_context)
+        abort();
+    if (!is_granted(&request->cap))
+        return NULL;
+    pair *pair = calloc(1, sizeof *pair);
+    pair->granted = request->cap;
+    /* The driver rounds the limits up in its copy, and the caller gets what it asked for. */
+    struct ibv_qp_init_attr copy = *request;
+    copy.qp_context = pair;
+    struct ibv_qp *qp = real.create_qp(domain, &copy);
+    if (!qp) {
+        free(pair);
+        return NULL;
+    }
+    pthread_mutex_lock(&lock);
+    promise(qp->send_cq, (int)pair->granted.max_send_wr);
+    promise(qp->recv_cq, (int)pair->granted.max_recv_wr);
+    pthread_mutex_unlock(&lock);
+    return qp;
+}
+
+static int strict_destroy_qp(struct ibv_qp *qp)
+{
+    pair *pair = qp->qp_context;
+    struct ibv_cq *sends = qp->send_cq;
+    struct ibv_cq *receives = qp->recv_cq;
+    uint32_t number = qp->qp_num;
+    pthread_mutex_lock(&lock);
+    int code = real.destroy_qp(qp);
+    if (!code) {
+        purge(sends->cq_context, number);
+        purge(receives->cq_context, number);
+        promise(sends, -(int)pair->granted.max_send_wr);
+        promise(receives, -(int)pair->granted.max_recv_wr);
+        free(pair);
+    }
+    pthread_mutex_unlock(&lock);
+    return code;
+}
+
+static int strict_query_port(struct ibv_context *context, uint8_t port,
+                             struct _compat_ibv_port_attr *attributes)
+{
+    int code = real.query_port(context, port, attributes);
+    ((struct ibv_port_attr *)attributes)->max_msg_sz = MAX_MESSAGE;
+    return code;
+}
+
+static int strict_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *change, int mask)
+{
+    struct ibv_port_attr port = {0};
+    if (mask & IBV_QP_PATH_MTU) {
+        strict_query_port(qp->context, change->ah_attr.port_num, (void *)&port);
+        if (change->path_mtu > port.active_mtu)
+            return VIOLATION(EINVAL, "the path's MTU is over the port's");
+    }
+    int code = real.modify_qp(qp, change, mask);
+    if (!code && mask & IBV_QP_PATH_MTU)
+        report("connected: port MTU %d, path MTU %d", 128 << port.active_mtu,
+               128 << change->path_mtu);
+    return code;
+}
+
+/* ---- Devices ---- */
+
+static int strict_query_device(struct ibv_context *context, struct ibv_device_attr *limits)
+{
+    int code = real.query_device(context, limits);
+    limits->max_qp_wr = MAX_DEPTH;
+    limits->max_cqe = MAX_COMPLETIONS;
+    limits->max_sge = MAX_GATHER;
+    return code;
+}
+
+static struct ibv_context *strict_open_device(struct ibv_device *device)
+{
+    struct ibv_context *context = real.open_device(device);
+    if (!context)
+        return NULL;
+    pthread_mutex_lock(&lock);
+    /* Every device of the guest has the same provider. */
+    if (!provider.poll_cq)
+        provider = context->ops;
+    pthread_mutex_unlock(&lock);
+    context->ops.poll_cq = strict_poll_cq;
+    context->ops.post_send = strict_post_send;
+    context->ops.post_recv = strict_post_recv;
+    return context;
+}
+
+static void take_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void release_lock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+/* Registered before the core's handlers, so that this lock is taken after the core's. */
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(take_lock, release_lock, release_lock);
+}
+
+void *dlvsym(void *restrict library, const char *restrict symbol, const char *restrict version)
+{
+    __typeof__(dlvsym) *find = (__typeof__(dlvsym) *)dlsym(RTLD_NEXT, "dlvsym");
+    void *function = find(library, symbol, version);
+#define WRAP(name)                                                                                 \
+    if (function && strcmp(symbol, "ibv_" #name) == 0) {                                           \
+        real.name = (__typeof__(real.name))function;                                               \
+        return (void *)strict_##name;                                                              \
+    }
+    WRAP(open_device)
+    WRAP(query_device)
+    WRAP(query_port)
+    WRAP(create_cq)
+    WRAP(destroy_cq)
+    WRAP(create_qp)
+    WRAP(modify_qp)
+    WRAP(destroy_qp)
+    return function;
+}

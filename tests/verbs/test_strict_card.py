@@ -1,0 +1,124 @@
+"""The strict wrapper catches what soft-RoCE lets pass, and as_on_a_real_card.py applies it."""
+
+import json
+import subprocess
+import sys
+
+import as_on_a_real_card
+import pytest
+import strict_card
+
+pytestmark = [pytest.mark.guest, pytest.mark.slow, pytest.mark.timeout(700)]
+
+OFFENCES = {
+    "never_signalling": ["the send queue of 8 is full"],
+    "never_polling": ["the send queue of 8 is full"],
+    "asking_to_inline_much": [],
+    "inlining_more_than_granted": ["40 bytes are too many to inline"],
+    "asking_to_gather_much": ["a queue pair has more gather entries than max_sge"],
+    "gathering_more_than_granted": ["a send has 2 gather entries"],
+    "deep_queue_pair": ["a queue pair is deeper than max_qp_wr"],
+    "deep_completion_queue": ["a completion queue of 1000 is over max_cqe"],
+    "overrunning": [
+        "a completion queue of 2 serves 8 slots",
+        "a completion queue of 2 serves 16 slots",
+        "a completion queue of 2 overran",
+    ],
+    "polling_after_teardown": [],
+    "large_message": ["a message of 131072 bytes is over max_msg_sz"],
+    "trusting_a_failed_opcode": [],
+}
+
+# Its arguments are Python, the launcher and the offences.
+SCRIPT = """
+cd "$SOFTROCE_OUT"
+python=$1 launcher=$2
+shift 2
+for offence; do
+    ./offender rxe0 1 $offence >$offence.bare
+    LD_PRELOAD=./strict_card.so ./offender rxe0 1 $offence >$offence.wrapped 2>$offence.report
+done
+launch() {
+    name=$1
+    shift
+    (cd / && "$python" "$launcher" "$@") >$name.out 2>$name.err
+    echo $? >$name.status
+}
+cp offender transfer.py "$TMPDIR"
+chmod a+rx "$TMPDIR"/*
+launch core "$python" "$TMPDIR/transfer.py"
+launch offender "$TMPDIR/offender" rxe_wide 1 never_signalling
+"""
+
+# It asks for far deeper queues than the wrapper has, and sends more than its largest message.
+TRANSFER = """
+import json, os, resource, numpy as np, rdma_transport as rt
+
+cluster = {"worker": ["127.0.0.1:5000", "127.0.0.1:5001"]}
+settings = {"transport": "verbs", "verbs_queue_depth": 65536}
+sent = np.arange(100_000)
+with (
+    rt.Endpoint(cluster, rank=0, **settings) as a,
+    rt.Endpoint(cluster, rank=1, verbs_device=os.environ["OTHER_RDMA_DEVICE"], **settings) as b,
+):
+    a.send("w", sent)
+    facts = {"intact": np.array_equal(b.recv("w"), sent)}
+    facts["staged"] = b.stats()["peers"][a.name]["bytes_staged"]
+facts["user"] = os.getuid()
+facts["memlock"] = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+facts["capabilities"] = int(open("/proc/self/status").read().split("CapEff:")[1].split()[0], 16)
+print(json.dumps(facts))
+"""
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("strict_card")
+    strict_card.build_wrapper(folder)
+    strict_card.build_offender(folder)
+    (folder / "transfer.py").write_text(TRANSFER)
+    softroce = [sys.executable, "-m", "rdma_transport.softroce", "--guest", "--timeout", "600"]
+    script = ["sh", "-c", SCRIPT, "sh", sys.executable, strict_card.HERE / "as_on_a_real_card.py"]
+    subprocess.run([*softroce, "--out", folder, "--", *script, "nothing", *OFFENCES], check=True)
+    return folder
+
+
+def said(out, name):
+    return (out / name).read_text().strip()
+
+
+def test_correct_program_passes(out):
+    assert said(out, "nothing.wrapped") == "passed"
+    assert not strict_card.read(out / "nothing.report", "violation")
+
+
+@pytest.mark.parametrize("offence", OFFENCES)
+def test_offence_passes_on_soft_roce_and_is_caught_by_the_wrapper(out, offence):
+    assert said(out, f"{offence}.bare") == "passed"
+    assert said(out, f"{offence}.wrapped") == "caught"
+    assert list(strict_card.read(out / f"{offence}.report", "violation")) == OFFENCES[offence]
+
+
+def test_launcher_runs_the_core_unprivileged_and_wrapped_between_two_mtus(out):
+    assert said(out, "core.status") == "0", said(out, "core.err")
+    assert json.loads(said(out, "core.out")) == {
+        "intact": True,
+        "staged": 0,
+        "user": 65534,
+        "memlock": [8 << 20, 8 << 20],
+        "capabilities": 0,
+    }
+    assert "port MTU 1024, path MTU 1024" in said(out, "core.err")
+    assert "port MTU 4096, path MTU 1024" in said(out, "core.err")
+
+
+def test_launcher_fails_on_a_violation_that_the_command_hides(out):
+    assert said(out, "offender.out") == "caught"
+    assert said(out, "offender.status") == "1"
+    assert "the send queue of 8 is full" in said(out, "offender.err")
+
+
+def test_launcher_fails_if_the_wrapper_saw_nothing(tmp_path, capsys):
+    (tmp_path / "report").touch()
+    assert as_on_a_real_card.judge(tmp_path / "report") == 1
+    assert "nothing was checked" in capsys.readouterr().err
