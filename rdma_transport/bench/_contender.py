@@ -25,10 +25,12 @@ class Place:
     rank: int
     ports: tuple[int, ...]
     folder: Path
+    hosts: tuple[str, ...] = (LOOPBACK, LOOPBACK)
+    interface: str = "lo"
 
     @property
     def addresses(self) -> list[str]:
-        return [f"{LOOPBACK}:{port}" for port in self.ports]
+        return [f"{host}:{port}" for host, port in zip(self.hosts, self.ports, strict=True)]
 
 
 class Contender(abc.ABC):

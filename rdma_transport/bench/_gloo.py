@@ -14,7 +14,7 @@ _PATIENCE = timedelta(seconds=120)
 
 class Gloo(Contender):
     def __init__(self, place: Place) -> None:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = place.interface
         self._torch = importlib.import_module("torch")
         distributed = importlib.import_module("torch.distributed")
         if not (distributed.is_available() and distributed.is_gloo_available()):

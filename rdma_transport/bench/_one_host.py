@@ -18,7 +18,9 @@ _RIVALS = {"gRPC": ("grpc", "grpcio", _grpc.connect), "Gloo": ("torch", "torch",
 
 def run(options: Options, report: Report) -> None:
     rivals = _RIVALS if options.compare else {}
-    missing = {name for name, (module, *_) in rivals.items() if not importlib.util.find_spec(module)}
+    missing = {
+        name for name, (module, *_) in rivals.items() if not importlib.util.find_spec(module)
+    }
     if rivals and missing == set(rivals):
         raise BenchError("--compare needs gRPC or Gloo; run 'pip install grpcio' or install torch")
 

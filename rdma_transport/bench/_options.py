@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from rdma_transport._addresses import parse_address
+from rdma_transport._errors import ConfigError
 from rdma_transport.bench._ours import LINKS
 from rdma_transport.bench._sizes import format_size, parse_sizes
 from rdma_transport.bench._workloads import DEFAULT_SIZES
@@ -39,8 +41,11 @@ def _sizes(text: str) -> list[int]:
 
 
 def _hosts(text: str) -> list[str]:
-    hosts = [host.strip() for host in text.split(",")]
-    if len(hosts) != 2 or not all(host.rpartition(":")[2].isdecimal() for host in hosts):
+    try:
+        hosts = [str(parse_address(host, "each")) for host in text.split(",")]
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if len(hosts) != 2 or hosts[0] == hosts[1]:
         raise argparse.ArgumentTypeError(f"{text!r} is not two addresses, such as a:5000,b:5000")
     return hosts
 

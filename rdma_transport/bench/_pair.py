@@ -20,6 +20,8 @@ from rdma_transport.bench._job import EVENT_PIPE, JOB_FILE, Job
 from rdma_transport.bench._results import Result
 
 Command = list[str]
+# Turns the commands of the two ranks into those that are run.
+Launcher = Callable[[Command, Command], list[Command]]
 Process = subprocess.Popen[bytes]
 
 _TICK = 0.05
@@ -38,9 +40,9 @@ def run_pair(
     job: Job,
     on_result: Callable[[Result | None], object],
     environment: Mapping[str, str] | None = None,
-    launcher: Callable[[Command, Command], Command] | None = None,
+    launcher: Launcher | None = None,
 ) -> None:
-    """Calls `on_result` for each workload. A `launcher` makes one command of the two ranks'."""
+    """Calls `on_result` for each workload."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rdma-bench-")))
         (folder / JOB_FILE).write_bytes(pickle.dumps((job, free_ports(2))))
@@ -53,7 +55,7 @@ def run_pair(
         commands = [[*worker, "0"], [*worker, "1"]]
         processes: list[Process] = []
         stack.callback(_stop, processes)
-        for command in [launcher(*commands)] if launcher else commands:
+        for command in launcher(*commands) if launcher else commands:
             processes.append(_start(command, environment or {}))
         _follow(events, processes, on_result)
 

@@ -49,7 +49,9 @@ class Report:
     ) -> Iterator[Callable[[Result | None], None]]:
         """Yields the function to call with the outcome of each workload."""
         results: list[Result] = []
-        with tqdm(total=len(workloads), desc=contender, unit="test", leave=False, disable=None) as bar:
+        with tqdm(
+            total=len(workloads), desc=contender, unit="test", leave=False, disable=None
+        ) as bar:
 
             def add(result: Result | None) -> None:
                 if result:
