@@ -236,20 +236,26 @@ bool rt_reader_next(rt_reader *reader)
     return true;
 }
 
-/* Whoever rebuilds a mapping in its order counts on every position being filled once. */
+/*
+ * Whoever rebuilds a mapping in its order counts on every position being filled once. Checking a
+ * range of them at a time needs no allocation, whose failure would be blamed on the peer.
+ */
 static bool positions_are_distinct(const rt_reader *reader)
 {
-    if (reader->count < 2)
-        return true;
-    bool *taken = calloc(reader->count, sizeof *taken);
-    bool distinct = taken != NULL;
-    for (size_t index = 0; distinct && index < reader->count; index++) {
-        uint64_t position = rt_load(reader->end + index * POSITION, POSITION);
-        distinct = !taken[position];
-        taken[position] = true;
+    uint8_t taken[8192];
+    for (size_t first = 0; reader->count > 1 && first < reader->count; first += 8 * sizeof taken) {
+        size_t range = rt_min(reader->count - first, 8 * sizeof taken);
+        memset(taken, 0, (range + 7) / 8);
+        for (size_t index = 0; index < reader->count; index++) {
+            uint64_t bit = rt_load(reader->end + index * POSITION, POSITION) - first;
+            if (bit >= range)
+                continue;
+            if (taken[bit / 8] >> bit % 8 & 1)
+                return false;
+            taken[bit / 8] |= (uint8_t)(1 << bit % 8);
+        }
     }
-    free(taken);
-    return distinct;
+    return true;
 }
 
 bool rt_description_check(rt_bytes description, uint64_t size)

@@ -78,12 +78,15 @@ const char *rt_member_loss(const rt_member *member);
 void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message);
 
 /* journal.c */
-/* Returns the next header's number, or 0 without memory. */
+/* False without memory. What is reserved is later either added or given up. */
+bool rt_journal_reserve(rt_member *member, const rt_key *key);
+void rt_journal_give_up(rt_member *member, const rt_key *key);
+/* Returns the next header's number. */
 uint64_t rt_journal_add(rt_member *member, const rt_key *key);
 /* False if the receiver cannot have seen exactly so many. */
 bool rt_journal_confirm(rt_member *member, uint64_t seen);
 void rt_journal_replay(rt_protocol *protocol, int peer);
-void rt_journal_clear(rt_member *member);
+void rt_journal_restart(rt_member *member);
 
 /* sender.c */
 uint64_t *rt_last_header(rt_member *member, const rt_key *key);

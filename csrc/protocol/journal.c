@@ -31,11 +31,30 @@ static bool make_room(rt_journal *journal, size_t length)
     return true;
 }
 
+static size_t record_length(const rt_key *key)
+{
+    return sizeof(record) + rt_key_length(key);
+}
+
+/* By the time of its header, a send's caller may have gone on, and could not be told to retry. */
+bool rt_journal_reserve(rt_member *member, const rt_key *key)
+{
+    rt_journal *journal = &member->journal;
+    if (!make_room(journal, journal->reserved + record_length(key)))
+        return false;
+    journal->reserved += record_length(key);
+    return true;
+}
+
+void rt_journal_give_up(rt_member *member, const rt_key *key)
+{
+    member->journal.reserved -= record_length(key);
+}
+
 uint64_t rt_journal_add(rt_member *member, const rt_key *key)
 {
     rt_journal *journal = &member->journal;
-    if (!make_room(journal, sizeof(record) + rt_key_length(key)))
-        return 0;
+    journal->reserved -= record_length(key);
     record head = {key->step, (uint32_t)key->text.length, (uint8_t)key->scope.length,
                    key->has_step};
     char *cursor = journal->bytes + journal->end;
@@ -88,9 +107,8 @@ void rt_journal_replay(rt_protocol *protocol, int peer)
     }
 }
 
-void rt_journal_clear(rt_member *member)
+void rt_journal_restart(rt_member *member)
 {
-    free(member->journal.bytes);
-    member->journal = (rt_journal){0};
-    member->headers_sent = 0;
+    member->journal.start = member->journal.end = 0;
+    member->journal.confirmed = member->headers_sent = 0;
 }

@@ -58,21 +58,32 @@ static bool keep_found(rt_op *receive, rt_bytes description)
 }
 
 /* A receive with `out` knows what it got, unless the tensor is dead. */
-static bool note_result(rt_op *receive, rt_bytes description, uint64_t size)
+static bool needs_found(const rt_op *receive, rt_bytes description)
 {
-    receive->size = size;
-    if (rt_op_has_out(receive) && !rt_description_is_dead(description))
-        return true;
-    return keep_found(receive, description);
+    return !rt_op_has_out(receive) || rt_description_is_dead(description);
+}
+
+/* The tensor has left the queue, so this must not fail: a long description changes hands. */
+static void pass_description(rt_landing *landing, rt_op *receive)
+{
+    _Static_assert(sizeof receive->small_found >= sizeof landing->small_description, "must fit");
+    if (landing->description.data == landing->small_description) {
+        keep_found(receive, landing->description);
+    } else {
+        receive->found = landing->description;
+        landing->description = (rt_bytes){0};
+    }
 }
 
 static void deliver(rt_protocol *protocol, rt_landing *landing)
 {
     rt_op *receive = landing->receive;
-    bool noted = note_result(receive, landing->description, landing->size);
+    if (needs_found(receive, landing->description))
+        pass_description(landing, receive);
+    receive->size = landing->size;
     receive->buffer = landing->buffer;
     landing->buffer = NULL;
-    rt_receive_end(protocol, receive, noted ? RT_OK : RT_NO_MEMORY, NULL);
+    rt_receive_end(protocol, receive, RT_OK, NULL);
     rt_landing_free(protocol, landing);
 }
 
@@ -83,14 +94,18 @@ bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
     if (!rt_receive_accepts(receive, header->description))
         return false;
     rt_buffer *buffer = NULL;
-    if (!rt_op_has_out(receive) && !(buffer = protocol->host->allocate(protocol, header->size)))
+    if (needs_found(receive, header->description) && !keep_found(receive, header->description))
         return false;
+    if (!rt_op_has_out(receive) && !(buffer = protocol->host->allocate(protocol, header->size))) {
+        rt_unkeep(&receive->found, receive->small_found);
+        return false;
+    }
     rt_layout target = buffer ? rt_layout_flat(buffer->data, header->size) : receive->layout;
     rt_layout_write(&target, 0, header->payload, header->size);
     receive->buffer = buffer;
     receive->peer = peer;
-    bool noted = note_result(receive, header->description, header->size);
-    rt_receive_end(protocol, receive, noted ? RT_OK : RT_NO_MEMORY, NULL);
+    receive->size = header->size;
+    rt_receive_end(protocol, receive, RT_OK, NULL);
     return true;
 }
 
@@ -115,8 +130,8 @@ static void refuse(rt_protocol *protocol, rt_op *receive, rt_landing *landing, r
 {
     receive->peer = landing->channel->peer;
     receive->size = landing->size;
-    keep_found(receive, landing->description);
-    rt_receive_end(protocol, receive, status, NULL);
+    bool kept = keep_found(receive, landing->description);
+    rt_receive_end(protocol, receive, kept ? status : RT_NO_MEMORY, NULL);
 }
 
 static void match(rt_protocol *protocol, rt_op *receive, rt_landing *landing)

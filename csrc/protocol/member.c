@@ -36,7 +36,7 @@ void rt_protocol_forget(rt_protocol *protocol, int peer)
             rt_landing_free(protocol, RT_OWNER(node, rt_landing, channel_queue));
         rt_channel_prune(protocol, channel);
     }
-    rt_journal_clear(member);
+    rt_journal_restart(member);
     member->headers_seen = 0;
 }
 

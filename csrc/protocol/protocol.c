@@ -27,7 +27,7 @@ void rt_protocol_free(rt_protocol *protocol)
     rt_aborts_free(protocol);
     for (int peer = 0; peer < protocol->size; peer++) {
         free(protocol->members[peer].loss);
-        rt_journal_clear(&protocol->members[peer]);
+        free(protocol->members[peer].journal.bytes);
     }
     free(protocol->members);
     free(protocol->hints);

@@ -113,6 +113,7 @@ typedef struct rt_journal {
     char *bytes;
     size_t start;
     size_t end;
+    size_t reserved; /* beyond the end, for the sends that have no header yet */
     size_t capacity;
 } rt_journal;
 

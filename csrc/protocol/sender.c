@@ -3,8 +3,11 @@
 
 static void end_send(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail)
 {
+    rt_member *member = &protocol->members[send->peer];
     if (send->state != RT_OP_QUEUED)
-        rt_table_remove(&protocol->members[send->peer].sends_by_number, &send->by_number);
+        rt_table_remove(&member->sends_by_number, &send->by_number);
+    else if (!send->number)
+        rt_journal_give_up(member, &send->key);
     rt_list_remove(&send->queue);
     rt_op_end(protocol, send, status, detail);
 }
@@ -123,10 +126,7 @@ static void write_payload(rt_protocol *protocol, rt_op *send, rt_message *messag
 void rt_send_start(rt_protocol *protocol, rt_op *send)
 {
     rt_member *member = &protocol->members[send->peer];
-    if (!(send->number = rt_journal_add(member, &send->key))) {
-        end_send(protocol, send, RT_NO_MEMORY, NULL);
-        return;
-    }
+    send->number = rt_journal_add(member, &send->key);
     bool offered = take_offer(protocol, send);
     *rt_last_header(member, &send->key) = send->number;
     rt_message header = {
@@ -162,6 +162,10 @@ void rt_protocol_send(rt_protocol *protocol, rt_op *send)
         return;
     if (rt_member_is_absent(member)) {
         rt_op_end(protocol, send, RT_PEER_LOST, rt_member_loss(member));
+        return;
+    }
+    if (!rt_journal_reserve(member, &send->key)) {
+        rt_op_end(protocol, send, RT_NO_MEMORY, NULL);
         return;
     }
     rt_list_append(&member->sends, &send->queue);
@@ -225,7 +229,7 @@ void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const ch
 {
     /* Rule 13: should the peer turn up after all, it must not take the next tensor for this. */
     if (send->state == RT_OP_QUEUED && send->promised)
-        rt_journal_add(&protocol->members[send->peer], &send->key);
+        send->number = rt_journal_add(&protocol->members[send->peer], &send->key);
     /* The payload may have been read although BUFFER_IDLE never came. */
     if (send->state == RT_OP_PUBLISHED && protocol->host->retract(protocol, send, true) == RT_OK)
         end_send(protocol, send, RT_OK, NULL);
