@@ -34,11 +34,10 @@ static void emit(rt_protocol *protocol, int peer, const rt_message *message,
 {
     CHECK(end_of(protocol->rank, peer)->state == END_UP, "a message without a link");
     trace_message("    emit", protocol->rank, peer, message);
-    char bytes[LONGEST_FRAME];
-    size_t length = message_pack(message, bytes);
+    size_t length = RT_HEAD_SIZE + rt_key_length(&message->key) + message->description.length;
     size_t size = payload ? payload->size : 0;
     frame *made = frame_append(protocol->rank, peer, FRAME_MESSAGE, length + size);
-    memcpy(made->bytes, bytes, length);
+    message_pack(message, made->bytes);
     if (payload) {
         rt_layout_read(payload, 0, made->bytes + length, size);
         made->send = transfer_of(RT_OWNER(payload, rt_op, layout));

@@ -4,33 +4,65 @@
 
 /* ---- Coming and going ---- */
 
+static void shake_hands(int rank, int peer, link_kind kind)
+{
+    link_end *end = end_of(rank, peer);
+    frames_drop(rank, peer);
+    end->state = END_DIALLED;
+    end->kind = kind;
+    end->severed = false;
+    end->seen =
+        end_of(peer, rank)->reincarnated ? 0 : protocol_of(peer)->members[rank].headers_seen;
+}
+
 void dial(int rank, int peer, link_kind kind)
 {
     static const char *const names[] = {"verbs", "tcp", "shm"};
     TRACE("%d: dial %d over %s", rank, peer, names[kind]);
-    frames_drop(rank, peer);
-    frames_drop(peer, rank);
-    end_of(rank, peer)->state = end_of(peer, rank)->state = END_DIALLED;
-    end_of(rank, peer)->kind = end_of(peer, rank)->kind = kind;
+    shake_hands(rank, peer, kind);
+    shake_hands(peer, rank, kind);
+}
+
+void reincarnate(int rank, int peer)
+{
+    TRACE("%d and %d are new to each other", rank, peer);
+    count(REINCARNATED);
+    end_of(rank, peer)->reincarnated = end_of(peer, rank)->reincarnated = true;
+}
+
+static int coming_generation(const link_end *end)
+{
+    return end->generation + (end->generation == 0 || end->reincarnated);
 }
 
 void attach(int rank, int peer)
 {
-    TRACE("%d: linked to %d", rank, peer);
+    TRACE("%d: linked to %d, which has seen %d", rank, peer, (int)end_of(rank, peer)->seen);
     link_end *end = end_of(rank, peer);
+    if (end->reincarnated)
+        rt_protocol_forget(protocol_of(rank), peer);
+    end->resumed = end->generation == coming_generation(end);
+    end->generation = coming_generation(end);
     end->state = END_UP;
-    end->heard_goodbye = end->lost = end->unreachable = false;
-    if (++end->generation > 1)
+    end->heard_goodbye = end->lost = end->unreachable = end->reincarnated = false;
+    if (end->resumed)
         count(RELINKED);
-    EACH_TRANSFER(each)
-    {
+    EACH_TRANSFER (each) {
         if (each->sending && each->loan && each->rank == rank && each->peer == peer) {
             each->generation = end->generation;
             count(SENT_BEFORE_THE_LINK);
         }
     }
-    rt_protocol_forget(protocol_of(rank), peer);
-    EXPECT(rt_protocol_link(protocol_of(rank), peer, EAGER_LIMIT, 0));
+    if (rt_protocol_link(protocol_of(rank), peer, EAGER_LIMIT, end->seen))
+        return;
+    CHECK(world.starved, "%d refuses the honest count of %d", rank, peer);
+    count(LINKED_AT_ONE_END);
+    EACH_TRANSFER (each) {
+        if (each->sending && each->loan && each->rank == rank && each->peer == peer &&
+            !each->loan->op.promised)
+            each->generation = 0;
+    }
+    cut(rank, peer);
 }
 
 static void fence(int rank, int peer)
@@ -46,6 +78,7 @@ static void fence(int rank, int peer)
 void cut(int rank, int peer)
 {
     int generation = end_of(rank, peer)->generation;
+    end_of(rank, peer)->severed = end_of(peer, rank)->severed = true;
     end_of(rank, peer)->broken[generation] = end_of(peer, rank)->broken[generation] = true;
     fence(rank, peer);
 }
@@ -103,11 +136,16 @@ const char *message_feed(int from, int to, rt_bytes bytes)
     if (offence)
         return offence;
     trace_message("take", from, to, &message);
+    member *self = &world.members[to];
+    bool knew[KEY_COUNT];
+    memcpy(knew, self->aborted, sizeof knew);
     if (message.type == RT_ABORT)
-        learn_abort(world.members[to].aborted, &message.key);
+        learn_abort(self->aborted, &message.key);
     end_of(to, from)->heard_goodbye |= message.type == RT_GOODBYE;
     count_message(from, to, &message);
-    return rt_protocol_handle(protocol_of(to), from, &message);
+    if ((offence = rt_protocol_handle(protocol_of(to), from, &message)))
+        memcpy(self->aborted, knew, sizeof knew);
+    return offence;
 }
 
 static void take_message(int from, int to, const frame *taken)
@@ -180,7 +218,7 @@ static unsigned list_link_events(int rank, int peer, event *events)
     if (incoming)
         events[found++] = (event){deliver, peer, rank};
     /* A cut may lose the frames that are under way. An orderly close does not. */
-    if (end_of(peer, rank)->state == END_DOWN && (!incoming || end->broken[end->generation]))
+    if (end_of(peer, rank)->state == END_DOWN && (!incoming || end->severed))
         events[found++] = (event){fence, rank, peer};
     if (world.members[rank].closing && !rt_protocol_busy(protocol_of(rank), peer))
         events[found++] = (event){finish, rank, peer};

@@ -90,7 +90,7 @@ static void head_with_unknown_values(void)
 {
     expect_offence(feed_altered(announcement(), TYPE_AT, 1, 0), "unknown type");
     expect_offence(feed_altered(announcement(), TYPE_AT, 1, RT_MESSAGE_TYPES), "unknown type");
-    expect_offence(feed_altered(announcement(), FLAGS_AT, 1, 8), "unknown flags");
+    expect_offence(feed_altered(announcement(), FLAGS_AT, 1, 16), "unknown flags");
     expect_offence(feed_altered(announcement(), PATH_AT, 1, RT_PATH_MAP + 1), "unknown path");
 }
 
@@ -114,6 +114,9 @@ static void fields_that_do_not_suit_the_type(void)
     message = offer();
     message.place.path = RT_PATH_EAGER;
     expect_offence(feed(SENDER, message), "without a path");
+    message = offer();
+    message.lost = true;
+    expect_offence(feed(SENDER, message), "LOST");
 }
 
 static void abort_without_a_step_or_with_a_long_reason(void)
@@ -186,6 +189,30 @@ static void description_with_two_parts_in_one_position(void)
     expect_malformed(message, message.description.length - 4, 4, 0);
 }
 
+static void long_description_with_two_parts_in_one_position(void)
+{
+    enum {
+        COUNT = 70000
+    };
+    static rt_part parts[COUNT];
+    static uint32_t names[COUNT];
+    for (uint32_t index = 0; index < COUNT; index++) {
+        names[index] = __builtin_bswap32(index);
+        parts[index].name = (rt_bytes){(const char *)&names[index], sizeof *names};
+    }
+    rt_tensor mapping = {RT_MAPPING, COUNT, parts};
+    rt_error error;
+    size_t length;
+    EXPECT(rt_description_measure(&mapping, &length, &error) == RT_OK);
+    char *bytes = malloc(length);
+    EXPECT(rt_description_write(&mapping, bytes, &error) == RT_OK);
+    uint64_t size = 64 * (COUNT - 1) + 1;
+    EXPECT(rt_description_check((rt_bytes){bytes, length}, size));
+    rt_store(bytes + length - 4, 4, COUNT - 2);
+    EXPECT(!rt_description_check((rt_bytes){bytes, length}, size));
+    free(bytes);
+}
+
 static void announcement_of_more_than_memory_holds(void)
 {
     char description[LONGEST_FRAME];
@@ -234,17 +261,14 @@ static void write_into_an_offer_that_does_not_allow_it(void)
 
     write.place = upcoming(RECEIVER).place;
     write.place.path = link_is(SHM) ? RT_PATH_WRITE : RT_PATH_READ;
-    write.number++;
     expect_offence(feed(RECEIVER, write), "by a path");
 
     write.place = upcoming(RECEIVER).place;
     write.description = kind_description(LARGE_INTEGERS);
-    write.number++;
     expect_offence(feed(RECEIVER, write), "another dtype");
 
     write.description = kind_description(LARGE_MAPPING);
     write.size = LARGE_MAPPING_SIZE;
-    write.number++;
     expect_offence(feed(RECEIVER, write), "wrong size");
 }
 
@@ -293,6 +317,14 @@ static void credit_for_more_than_was_sent(void)
     expect_offence(feed(SENDER, (rt_message){.type = RT_ACK, .released = UINT32_MAX}), "credit");
 }
 
+static void ack_that_goes_back_or_beyond_what_was_sent(void)
+{
+    send_one(SMALL);
+    expect_offence(feed(SENDER, (rt_message){.type = RT_ACK, .number = 2}), "beyond");
+    EXPECT(!feed(SENDER, (rt_message){.type = RT_ACK, .number = 1}));
+    expect_offence(feed(SENDER, (rt_message){.type = RT_ACK, .number = 0}), "goes back");
+}
+
 static void offer_that_has_seen_a_header_never_sent(void)
 {
     rt_message message = offer();
@@ -333,6 +365,7 @@ const scenario offences[] = {
     SCENARIO(description_of_an_impossible_array, ON_TCP),
     SCENARIO(description_of_an_impossible_mapping, ON_TCP),
     SCENARIO(description_with_two_parts_in_one_position, ON_TCP),
+    SCENARIO(long_description_with_two_parts_in_one_position, ON_TCP),
     SCENARIO(announcement_of_more_than_memory_holds, ON_ALL),
     SCENARIO(header_out_of_order, ON_TCP),
     SCENARIO(header_or_offer_after_goodbye, ON_TCP),
@@ -342,6 +375,7 @@ const scenario offences[] = {
     SCENARIO(empty_tensor_that_is_not_streamed, ON_VERBS | ON_SHM),
     SCENARIO(withdraw_of_a_tensor_that_is_being_written, ON_VERBS | ON_TCP),
     SCENARIO(credit_for_more_than_was_sent, ON_TCP),
+    SCENARIO(ack_that_goes_back_or_beyond_what_was_sent, ON_TCP),
     SCENARIO(offer_that_has_seen_a_header_never_sent, ON_TCP),
     SCENARIO(second_offer_on_one_channel, ON_TCP),
     SCENARIO(response_of_the_wrong_size_or_repeated, ON_TCP),

@@ -40,8 +40,9 @@ static bool has_cause(const transfer *ended)
     case RT_ABORTED:
         return self->aborted[ended->key] && strcmp(ended->loan->op.detail, "on purpose") == 0;
     case RT_PEER_LOST:
+        /* If the peer is there, the channel's history must show which tensor was lost. */
         return peer == RT_ANY_PEER ? all_others_gone(ended->rank, true)
-                                   : is_gone(ended->rank, peer);
+                                   : is_gone(ended->rank, peer) || ended->source_present;
     case RT_UNREACHABLE:
         return peer == RT_ANY_PEER ? all_others_gone(ended->rank, true)
                                    : self->ends[peer].unreachable;
@@ -94,8 +95,8 @@ static void judge_unclaimed(void *context, int peer, const rt_key *key)
     int index = key_index(key);
     CHECK(!world.members[rank].aborted[index] && !world.members[rank].closing,
           "%d keeps a tensor of key %d that nobody can receive", rank, index);
-    EACH_TRANSFER(each)
-    CHECK(!waits_for(each, rank, peer, index), "#%d waits beside a tensor", each->id);
+    EACH_TRANSFER (each)
+        CHECK(!waits_for(each, rank, peer, index), "#%d waits beside a tensor", each->id);
 }
 
 static void judge_pending(const transfer *pending)
@@ -111,8 +112,7 @@ static void judge_pending(const transfer *pending)
           "#%d waits for a payload that is not coming", pending->id);
     if (!pending->sending || end_of(pending->rank, pending->peer)->state != END_UP)
         return;
-    EACH_TRANSFER(each)
-    {
+    EACH_TRANSFER (each) {
         CHECK(!waits_for(each, pending->peer, pending->rank, pending->key),
               "#%d and #%d wait for each other", pending->id, each->id);
     }
@@ -128,8 +128,7 @@ static void judge_aborts_heard(int rank, int peer)
 
 void judge_quiescence(void)
 {
-    EACH_TRANSFER(each)
-    {
+    EACH_TRANSFER (each) {
         if (each->loan)
             judge_pending(each);
     }
@@ -142,8 +141,8 @@ void judge_quiescence(void)
 
 void judge_nothing_left(void)
 {
-    EACH_TRANSFER(each)
-    CHECK(!each->loan, "#%d never ended", each->id);
+    EACH_TRANSFER (each)
+        CHECK(!each->loan, "#%d never ended", each->id);
     for (int rank = 0; rank < world.size; rank++) {
         const rt_protocol *protocol = protocol_of(rank);
         CHECK(protocol->topics.count == 0, "%d keeps a topic", rank);
@@ -151,6 +150,7 @@ void judge_nothing_left(void)
         for (int peer = 0; peer < world.size; peer++) {
             const rt_member *other = &protocol->members[peer];
             EXPECT(!rt_protocol_busy(protocol, peer) && other->held_offers == 0);
+            EXPECT(other->journal.reserved == 0);
             EXPECT(other->sends_by_number.count == 0 && other->landings_by_id.count == 0 &&
                    other->landings_by_number.count == 0);
             EXPECT(other->state != RT_MEMBER_LINKED || other->room_taken == other->room_released);
@@ -163,7 +163,7 @@ void judge_nothing_left(void)
 typedef struct history {
     const transfer *sends[MAX_TRANSFERS];
     int count;
-    bool intact; /* the link was never cut */
+    bool intact; /* no link was ever cut */
     /* How many sends the receives so far may have used up. Errors leave more than one answer. */
     bool possible[MAX_TRANSFERS + 1];
 } history;
@@ -195,6 +195,8 @@ static bool may_leave(const transfer *receive, const transfer *send)
 {
     if (receive->status == RT_MISMATCH)
         return send && receive->found == send->kind;
+    if (receive->status == RT_PEER_LOST)
+        return !receive->source_present;
     return receive->status != RT_OK && receive->status != RT_WITHDRAWN;
 }
 
@@ -236,9 +238,11 @@ static void judge_all_received(const history *past, const transfer *first)
     if (world.members[first->peer].closing || aborted_anywhere(first->key) ||
         end_of(first->peer, first->rank)->generation != first->generation)
         return;
+    /* Rule 13: over a live link, even a tensor that was lost is accounted for. */
+    bool linked = end_of(first->peer, first->rank)->state == END_UP;
     for (int used = past->count; !past->possible[used]; used--) {
         const transfer *send = past->sends[used - 1];
-        CHECK(!past->intact && !send->arrived, "#%d was lost", send->id);
+        CHECK(!past->intact && !send->arrived && !linked, "#%d was lost", send->id);
     }
 }
 
@@ -247,16 +251,14 @@ static void judge_channel(const transfer *first, bool drained, bool *judged)
     static history past;
     past.count = 0;
     past.intact = !end_of(first->rank, first->peer)->broken[first->generation];
-    EACH_TRANSFER(each)
-    {
+    EACH_TRANSFER (each) {
         if (each->sending && on_channel_of(each, first))
             past.sends[past.count++] = each;
     }
     for (int used = 0; used <= past.count; used++)
         past.possible[used] = used == 0;
     pass_over_cancelled(&past);
-    EACH_TRANSFER(each)
-    {
+    EACH_TRANSFER (each) {
         if (!on_channel_of(each, first))
             continue;
         judged[each->id] = true;
@@ -270,13 +272,11 @@ static void judge_channel(const transfer *first, bool drained, bool *judged)
 void judge_history(bool drained)
 {
     bool judged[MAX_TRANSFERS] = {0};
-    EACH_TRANSFER(each)
-    {
+    EACH_TRANSFER (each) {
         if (each->sending && each->generation && !judged[each->id])
             judge_channel(each, drained, judged);
     }
-    EACH_TRANSFER(each)
-    {
+    EACH_TRANSFER (each) {
         CHECK(each->sending || judged[each->id] || may_leave(each, NULL),
               "#%d got something that nobody sent", each->id);
     }
@@ -286,8 +286,7 @@ void judge_history(bool drained)
 
 static void cancel_pending(bool sending)
 {
-    EACH_TRANSFER(each)
-    {
+    EACH_TRANSFER (each) {
         if (each->loan && each->sending == sending)
             cancel(each);
     }
@@ -299,8 +298,7 @@ static void receive_the_rest(void)
 {
     static int surplus[MAX_MEMBERS][MAX_MEMBERS][KEY_COUNT];
     memset(surplus, 0, sizeof surplus);
-    EACH_TRANSFER(each)
-    {
+    EACH_TRANSFER (each) {
         if (!each->sending && each->status == RT_OK)
             surplus[each->source][each->rank][each->key]++;
     }
@@ -320,7 +318,7 @@ void drain(void)
     settle();
     judge_quiescence();
     TRACE("-- draining");
-    world.habits.starve = 0;
+    world.habits.starve = world.habits.exhaust = 0;
     receive_the_rest();
     cancel_pending(false);
     cancel_pending(true);

@@ -19,14 +19,15 @@ static void count_offer(int from, int to, const rt_message *offer)
     if (protocol_of(to)->members[from].last_header[slot] <= offer->number)
         return;
     bool key_was_sent = false;
-    EACH_TRANSFER(each)
-    key_was_sent |= each->sending && each->rank == to && each->key == key_index(&offer->key);
+    EACH_TRANSFER (each)
+        key_was_sent |= each->sending && each->rank == to && each->key == key_index(&offer->key);
     count(key_was_sent ? OFFER_CROSSED_A_HEADER : OFFER_VOIDED_BY_COLLISION);
 }
 
 static void count_header(int from, int to, const rt_message *header)
 {
-    bool announced = header->type == RT_BUFFER_REQUEST;
+    bool announced = header->type == RT_BUFFER_REQUEST && !header->lost;
+    count_if(header->lost, TOMBSTONE_TAKEN);
     count_if(from == to, SENT_TO_SELF);
     count_if(announced && header->size <= EAGER_LIMIT, EAGER_ANNOUNCED_FOR_ROOM);
     count_if(announced && header->size == 0, EMPTY_ANNOUNCED);
@@ -37,6 +38,7 @@ static void count_header(int from, int to, const rt_message *header)
     const rt_landing *offer = channel ? channel->offer : NULL;
     if (!offer)
         return;
+    count_if(header->lost, TOMBSTONE_VOIDED_AN_OFFER);
     count_if(offer->state == RT_LANDING_PREPARING, HEADER_VOIDED_AN_UNSENT_OFFER);
     if (offer->receive && offer->state == RT_LANDING_RECALLED)
         count(header->offered ? WRITE_INTO_RECALLED_OUT : HEADER_ENDED_A_RECALL);
@@ -133,6 +135,7 @@ void count_ending(const transfer *ended)
     count_if(matched && status == RT_ABORTED, ABORTED_AFTER_MATCH);
     count_if(matched && status == RT_CLOSED, CLOSED_AFTER_MATCH);
     count_if(matched && status == RT_PEER_LOST, just_posted ? LOST_BEFORE_MATCH : LOST_AFTER_MATCH);
+    count_if(ended->source_present && status == RT_PEER_LOST, LOST_THOUGH_LINKED_AGAIN);
     count_if(ended->source == RT_ANY_PEER && status == RT_PEER_LOST, ANY_SOURCE_LOST);
 }
 

@@ -62,6 +62,12 @@
     PATH(ANY_SOURCE_LOST)                                                                          \
     PATH(UNREACHABLE)                                                                              \
     PATH(FENCED_WHILE_ASKING)                                                                      \
+    PATH(LINKED_AT_ONE_END)                                                                        \
+    PATH(REINCARNATED)                                                                             \
+    PATH(TOMBSTONE_TAKEN)                                                                          \
+    PATH(TOMBSTONE_VOIDED_AN_OFFER)                                                                \
+    PATH(PROMISE_BROKEN_BEFORE_THE_LINK)                                                           \
+    PATH(LOST_THOUGH_LINKED_AGAIN)                                                                 \
     PATH(RELINKED)                                                                                 \
     PATH(FINISHED)                                                                                 \
     PATH(DRAINED)                                                                                  \

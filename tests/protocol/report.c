@@ -16,13 +16,6 @@ const char *__ubsan_default_options(void)
     return "abort_on_error=1:print_stacktrace=1";
 }
 
-size_t __sanitizer_get_current_allocated_bytes(void);
-
-size_t heap_in_use(void)
-{
-    return __sanitizer_get_current_allocated_bytes();
-}
-
 void fail(const char *file, int line, const char *format, ...)
 {
     va_list arguments;
@@ -57,5 +50,6 @@ void trace_message(const char *verb, int from, int to, const rt_message *message
         fprintf(stderr, " buffer %llu", (unsigned long long)message->place.buffer);
     if (message->type == RT_TENSOR_WRITE || message->place.path != RT_PATH_EAGER)
         fprintf(stderr, " (%s)", paths[message->place.path]);
-    fprintf(stderr, "%s%s\n", message->offered ? " offered" : "", message->last ? " last" : "");
+    fprintf(stderr, "%s%s%s\n", message->offered ? " offered" : "", message->last ? " last" : "",
+            message->lost ? " lost" : "");
 }

@@ -43,17 +43,21 @@ static void play(const scenario *chosen, link_kind kind)
     world_close();
 }
 
-static const scenario *find(const scenario *each, const char *name)
+static const scenario *find(const char *name)
 {
-    while (each->name && strcmp(each->name, name) != 0)
-        each++;
-    return each->name ? each : NULL;
+    const scenario *lists[] = {races, relinking, offences};
+    for (size_t index = 0; index < sizeof lists / sizeof *lists; index++) {
+        for (const scenario *each = lists[index]; each->name; each++) {
+            if (strcmp(each->name, name) == 0)
+                return each;
+        }
+    }
+    return NULL;
 }
 
 int main(int argc, char **argv)
 {
-    const char *name = argc == 2 ? argv[1] : "";
-    const scenario *chosen = find(races, name) ? find(races, name) : find(offences, name);
+    const scenario *chosen = argc == 2 ? find(argv[1]) : NULL;
     if (!chosen) {
         fprintf(stderr, "usage: %s SCENARIO\n", argv[0]);
         return 2;

@@ -41,6 +41,8 @@ static void make_plan(void)
     world.habits.defer = sometimes(40, 40);
     world.habits.stream = sometimes(40, 25);
     world.habits.starve = sometimes(15, 15);
+    world.habits.exhaust = sometimes(15, 8);
+    world.habits.promise = sometimes(50, 50);
     world.habits.scatter = sometimes(50, 30);
     world.habits.roomy_buffer = sometimes(50, 50);
     plan.keys[0] = chance(30) ? PLAIN_KEY : (int)below(KEY_COUNT);
@@ -55,7 +57,7 @@ static void make_plan(void)
     plan.cancels = sometimes(80, 10 + below(25));
     plan.aborts = sometimes(25, 5);
     plan.closes = sometimes(25, 5);
-    plan.cuts = sometimes(35, 8);
+    plan.cuts = sometimes(45, 10);
     plan.frozen = -1;
 }
 
@@ -70,7 +72,9 @@ static void make_members(void)
             if (peer != rank && chance(15))
                 continue;
             dial(rank, peer, chance(25) ? VERBS : below(LINK_KINDS));
+            heap_sheltered = peer == rank;
             attach(rank, peer);
+            heap_sheltered = false;
             if (peer != rank && chance(90))
                 attach(peer, rank);
         }
@@ -102,8 +106,7 @@ static void cancel_something(void)
 {
     transfer *chosen = NULL;
     unsigned seen = 0;
-    EACH_TRANSFER(each)
-    {
+    EACH_TRANSFER (each) {
         if (each->loan && below(++seen) == 0)
             chosen = each;
     }
@@ -135,8 +138,10 @@ static void tend_a_link(void)
     const link_end *end = end_of(rank, peer);
     if (rank == peer)
         return;
-    if (end->state == END_DOWN && end_of(peer, rank)->state == END_DOWN &&
-        end->generation < MAX_GENERATIONS - 1) {
+    if (end->state == END_DOWN && end_of(peer, rank)->state == END_DOWN) {
+        if (chance(25) && end->generation && end->generation < MAX_GENERATIONS - 1 &&
+            end->generation == end_of(peer, rank)->generation)
+            reincarnate(rank, peer);
         dial(rank, peer, below(LINK_KINDS));
     } else if (protocol_of(rank)->members[peer].asking) {
         count(FENCED_WHILE_ASKING);
@@ -156,7 +161,7 @@ static void act(void)
         close_member(any_rank());
     else if (chance(plan.cuts))
         trouble_a_link();
-    else if (chance(20))
+    else if (chance(plan.cuts ? 40 : 20))
         tend_a_link();
     else
         post_something();
@@ -210,7 +215,7 @@ static void run(uint64_t seed)
     world_open(2 + (int)(seed % 2), seed);
     make_plan();
     make_members();
-    for (unsigned actions = 4 + below(28); actions > 0; actions--) {
+    for (unsigned actions = 4 + below(plan.cuts ? 50 : 28); actions > 0; actions--) {
         if (chance(10))
             plan.frozen = chance(50) ? any_rank() : -1;
         act();

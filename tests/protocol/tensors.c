@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "heap.h"
 #include "protocol/description.h"
 
 enum {
@@ -99,7 +100,9 @@ void tensor_init(tensor *made, tensor_kind kind, bool scattered, int mark)
             .strides = scattered ? strides[part] : NULL,
         };
     }
+    heap_sheltered = true;
     describe(made, &(rt_tensor){kinds[kind].form, count, parts});
+    heap_sheltered = false;
 }
 
 void tensor_free(tensor *made)

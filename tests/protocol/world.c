@@ -94,6 +94,8 @@ transfer *post_send(int rank, int peer, int key, tensor_kind kind)
 {
     transfer *send = lend(true, rank, peer, key, kind);
     rt_protocol_send(protocol_of(rank), &send->loan->op);
+    if (send->loan && send->loan->op.state == RT_OP_QUEUED)
+        send->loan->op.promised = chance(world.habits.promise);
     /* One that is refused at once is no part of its channel. */
     if (end_of(rank, peer)->state == END_UP && (send->loan || send->status == RT_OK))
         send->generation = end_of(rank, peer)->generation;
@@ -111,8 +113,11 @@ static void read_result(transfer *receive, loan *lent)
 {
     rt_op *op = &lent->op;
     receive->source = op->peer;
-    if (op->peer != RT_ANY_PEER)
-        receive->generation = end_of(receive->rank, op->peer)->generation;
+    if (op->peer != RT_ANY_PEER) {
+        const link_end *end = end_of(receive->rank, op->peer);
+        receive->generation = end->generation;
+        receive->source_present = end->state == END_UP && !end->heard_goodbye && !end->lost;
+    }
     receive->found = op->found.length ? kind_described(op->found) : receive->kind;
     if (op->status == RT_OK && receive->kind >= POOL && receive->found < KIND_COUNT) {
         CHECK(op->buffer, "#%d has no buffer", receive->id);
@@ -123,6 +128,16 @@ static void read_result(transfer *receive, loan *lent)
     receive->mark = tensor_mark(&lent->tensor);
 }
 
+/* A send without a header is no part of its channel, unless its caller counts on it (rule 13). */
+static void note_headerless(transfer *send, const rt_op *op)
+{
+    bool owed = op->promised && op->status != RT_CANCELLED && op->status != RT_ABORTED;
+    send->generation = owed;
+    end_of(send->rank, send->peer)->broken[1] |= owed;
+    if (owed)
+        count(PROMISE_BROKEN_BEFORE_THE_LINK);
+}
+
 void end_transfer(rt_protocol *protocol, rt_op *op)
 {
     loan *lent = RT_OWNER(op, loan, op);
@@ -130,6 +145,8 @@ void end_transfer(rt_protocol *protocol, rt_op *op)
     ended->status = op->status;
     if (!ended->sending)
         read_result(ended, lent);
+    else if (!ended->generation && !end_of(ended->rank, ended->peer)->generation)
+        note_headerless(ended, op);
     TRACE("    #%d ends %s", ended->id, status_name(op->status));
     if (!ended->sending && op->status == RT_OK)
         TRACE("    #%d holds #%d from %d", ended->id, ended->mark, ended->source);
@@ -173,7 +190,9 @@ void abort_step(int rank, int key)
         learn_abort(self->aborted_here, &keys[key]);
     learn_abort(self->aborted, &keys[key]);
     rt_bytes reason = {"on purpose", 10};
-    EXPECT(rt_protocol_abort(protocol_of(rank), keys[key].scope, keys[key].step, reason));
+    /* A caller that is refused for want of memory tries again. */
+    while (!rt_protocol_abort(protocol_of(rank), keys[key].scope, keys[key].step, reason))
+        EXPECT(world.starved);
 }
 
 void close_member(int rank)

@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 
+#include "heap.h"
 #include "protocol/internal.h"
 #include "tensors.h"
 
@@ -59,12 +60,13 @@ typedef struct transfer {
     loan *loan; /* NULL once it has ended */
     rt_status status;
     bool cancelled;
-    int generation; /* of the link that it used, or 0 */
+    int generation; /* of the incarnations that it passed between, or 0 */
 
     claim_state claim;
     bool arrived; /* a send whose last byte has reached the receiver */
 
     int source;
+    bool source_present; /* when it ended */
     tensor_kind found;
     int mark;
 } transfer;
@@ -94,8 +96,12 @@ typedef enum end_state {
 typedef struct link_end {
     end_state state;
     link_kind kind;
-    int generation;
-    bool broken[MAX_GENERATIONS]; /* was cut, rather than closed in good order */
+    int generation;               /* counts the peer's incarnations that it has linked to */
+    bool reincarnated;            /* the next link is to a new one */
+    bool resumed;                 /* it has linked to this one more than once */
+    uint64_t seen;                /* what the peer said in the handshake */
+    bool severed;                 /* this link was cut, rather than closed in good order */
+    bool broken[MAX_GENERATIONS]; /* so was some link of that generation */
     bool heard_goodbye;
     bool lost;
     bool unreachable;
@@ -133,7 +139,9 @@ typedef struct member {
 typedef struct habits {
     unsigned defer;
     unsigned stream;
-    unsigned starve;
+    unsigned starve;  /* the pool */
+    unsigned exhaust; /* the heap */
+    unsigned promise;
     unsigned scatter;
     unsigned roomy_buffer;
 } habits;
@@ -163,7 +171,6 @@ _Noreturn void fail(const char *file, int line, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 const char *status_name(rt_status status);
 void trace_message(const char *verb, int from, int to, const rt_message *message);
-size_t heap_in_use(void);
 
 /* world.c: what callers do. */
 unsigned below(unsigned bound);
@@ -190,6 +197,8 @@ void jobs_drop(int rank, int peer);
 
 /* links.c */
 void dial(int rank, int peer, link_kind kind);
+/* Between links: each of the two will take the other for a new process. */
+void reincarnate(int rank, int peer);
 void attach(int rank, int peer);
 void cut(int rank, int peer);
 void give_up(int rank, int peer, rt_status status);

@@ -1,0 +1,111 @@
+"""Builds C test programs with the core under sanitizers. Each source is compiled once for each."""
+
+import functools
+import os
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+CORE = ROOT / "csrc"
+FLAGS = [
+    *("-std=c11", "-D_GNU_SOURCE", "-O1", "-g", "-pthread", "-Wall", "-Wextra", "-Werror"),
+    *(f"-I{folder}" for folder in (CORE, CORE / "include", ROOT / "tests")),
+]
+_ADDRESS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+COMPILERS = {
+    "address": ["gcc", *_ADDRESS],
+    # The fences that TSan cannot follow order shared memory, which it cannot follow either.
+    "thread": ["gcc", "-fsanitize=thread", "-Wno-tsan"],
+    "libfuzzer": ["clang", *_ADDRESS, "-fsanitize=fuzzer"],
+}
+OPTIONS = {
+    "ASAN_OPTIONS": "detect_leaks=1",
+    "UBSAN_OPTIONS": "print_stacktrace=1",
+    "TSAN_OPTIONS": "halt_on_error=1:second_deadlock_stack=1",
+}
+
+
+def core_sources():
+    """All of the core but the verbs link."""
+    verbs = CORE / "link" / "verbs"
+    return [path for path in sorted(CORE.rglob("*.c")) if verbs not in path.parents]
+
+
+def cases_in(source, macro):
+    """The first arguments of a macro that lists a C file's cases."""
+    names = re.findall(rf"^\s+{macro}\(\s*(\w+)", source.read_text(), re.MULTILINE)
+    assert names
+    return names
+
+
+@functools.cache
+def _fixed_addresses():
+    # GCC's sanitizers before version 14 fail at random where vm.mmap_rnd_bits is 32.
+    allowed = subprocess.run("setarch -R true", shell=True, capture_output=True).returncode == 0
+    return ["setarch", "-R"] if allowed else []
+
+
+def attempt(*command):
+    # A sanitized Python's runtime would clash with the program's own.
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    return subprocess.run(
+        [*_fixed_addresses(), *map(str, command)],
+        env={**environment, **OPTIONS},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        timeout=600,
+    )
+
+
+def run(*command):
+    """Returns the output, or fails the test with it."""
+    result = attempt(*command)
+    if result.returncode != 0:
+        words = " ".join(map(str, command))
+        pytest.fail(f"{words} gave {result.returncode}:\n{result.stdout}", pytrace=False)
+    return result.stdout
+
+
+@functools.cache
+def _folder():
+    return tempfile.TemporaryDirectory(prefix="rdma_transport-c-")
+
+
+@functools.cache
+def _compiled(sanitizer, source):
+    name = "-".join(source.relative_to(ROOT).with_suffix(".o").parts)
+    target = Path(_folder().name, f"{sanitizer}-{name}")
+    run(*COMPILERS[sanitizer], *FLAGS, "-c", source, "-o", target)
+    return target
+
+
+@functools.cache
+def build(name, sanitizer, *sources, wrap=()):
+    """Returns the program. Calls to each function in `wrap` go to its __wrap_ namesake."""
+    program = Path(_folder().name, f"{name}-{sanitizer}")
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
+        objects = list(pool.map(functools.partial(_compiled, sanitizer), sources))
+    wraps = [f"-Wl,--wrap={function}" for function in wrap]
+    run(*COMPILERS[sanitizer], "-pthread", *wraps, *objects, "-lm", "-ldl", "-o", program)
+    return program
+
+
+def build_with_world(name, sanitizer, *sources):
+    """With the state machine alone, and the pretended links of tests/protocol/world.h."""
+    world = ("heap", "host", "links", "oracle", "paths", "report", "tensors", "world")
+    return build(
+        name,
+        sanitizer,
+        *sources,
+        *(ROOT / "tests" / "protocol" / f"{stem}.c" for stem in world),
+        *sorted(CORE.glob("protocol/*.c")),
+        *(CORE / path for path in ("memory/layout.c", "util/error.c", "util/table.c")),
+        wrap=("malloc", "calloc", "realloc"),
+    )
