@@ -12,6 +12,7 @@ from rdma_transport._errors import ConfigError
 from rdma_transport._settings import Settings
 
 SYSFS = Path("/sys/class/infiniband")
+_MOST_LISTED = 16
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,11 @@ def _require_ports() -> list[Port]:
     )
 
 
+def _describe(ports: Sequence[Port]) -> str:
+    rest = f" and {len(ports) - _MOST_LISTED} more" if len(ports) > _MOST_LISTED else ""
+    return "; ".join(map(str, ports[:_MOST_LISTED])) + rest
+
+
 def usable_ports(settings: Settings) -> list[Port]:
     """Those that the settings allow. ConfigError says why there is none."""
     ports = _require_ports()
@@ -103,9 +109,8 @@ def usable_ports(settings: Settings) -> list[Port]:
     ]
     if not usable:
         asked = " with " + ", ".join(f"{name} {given[name]}" for name in given) if given else ""
-        raise ConfigError(
-            f"there is no active RDMA port{asked}; this host has {'; '.join(map(str, ports[:16]))}"
-        )
+        listing = _describe(sorted(ports, key=lambda port: port.device != settings.verbs_device))
+        raise ConfigError(f"there is no active RDMA port{asked}; this host has {listing}")
     # The interface may be one for control traffic only, with no RDMA of its own.
     chosen = find_interfaces(settings.interface) if settings.interface else []
     on_interface = [port for port in usable if any(port.address == it.address for it in chosen)]

@@ -420,7 +420,7 @@ class Peer:
         return region, place
 
     def offer(self, key, step, size):
-        region, place = self.offers[key, step] = self.make_place(size, "write")
+        _, place = self.offers[key, step] = self.make_place(size, "write")
         self.say(TENSOR_REQUEST, number=self.seen, **name_of(key, step), **place)
 
     def receive(self, key, step, path="write"):

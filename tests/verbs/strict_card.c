@@ -302,6 +302,13 @@ static int strict_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *change, int m
             return VIOLATION(EINVAL, "the path's MTU is over the port's");
     }
     int code = real.modify_qp(qp, change, mask);
+    if (mask & IBV_QP_AV)
+        report("route: %s GID %d, service level %d, traffic class %d", qp->context->device->name,
+               change->ah_attr.grh.sgid_index, change->ah_attr.sl,
+               change->ah_attr.grh.traffic_class);
+    if (mask & IBV_QP_TIMEOUT)
+        report("sending: depth %u, time-out %d, %d retries",
+               ((pair *)qp->qp_context)->granted.max_send_wr, change->timeout, change->retry_cnt);
     if (!code && mask & IBV_QP_PATH_MTU)
         report("connected: port MTU %d, path MTU %d", 128 << port.active_mtu,
                128 << change->path_mtu);

@@ -38,6 +38,11 @@ for offence; do
     ./offender rxe0 1 $offence >$offence.bare
     LD_PRELOAD=./strict_card.so ./offender rxe0 1 $offence >$offence.wrapped 2>$offence.report
 done
+# As root, whom no memlock limit holds back.
+LD_PRELOAD=./strict_card.so RDMA_QUEUE_DEPTH=65536 "$python" transfer.py >deep.out 2>deep.report
+LD_PRELOAD=./strict_card.so RDMA_DEVICE=rxe0 RDMA_DEVICE_PORT=1 RDMA_GID_INDEX=0 RDMA_PKEY=0 \\
+    RDMA_QP_QUEUE_DEPTH=9 RDMA_TIMEOUT=20 RDMA_QP_RETRY_COUNT=5 RDMA_SL=3 RDMA_QP_MTU=512 \\
+    RDMA_TRAFFIC_CLASS=104 "$python" transfer.py >variables.out 2>variables.report
 launch() {
     name=$1
     shift
@@ -50,16 +55,16 @@ launch core "$python" "$TMPDIR/transfer.py"
 launch offender "$TMPDIR/offender" rxe_wide 1 never_signalling
 """
 
-# It asks for far deeper queues than the wrapper has, and sends more than its largest message.
+# It sends more than the wrapper's largest message.
 TRANSFER = """
 import json, os, resource, numpy as np, rdma_transport as rt
 
 cluster = {"worker": ["127.0.0.1:5000", "127.0.0.1:5001"]}
-settings = {"transport": "verbs", "verbs_queue_depth": 65536}
+other = os.environ.get("OTHER_RDMA_DEVICE")
 sent = np.arange(100_000)
 with (
-    rt.Endpoint(cluster, rank=0, **settings) as a,
-    rt.Endpoint(cluster, rank=1, verbs_device=os.environ["OTHER_RDMA_DEVICE"], **settings) as b,
+    rt.Endpoint(cluster, rank=0, transport="verbs") as a,
+    rt.Endpoint(cluster, rank=1, transport="verbs", verbs_device=other) as b,
 ):
     a.send("w", sent)
     facts = {"intact": np.array_equal(b.recv("w"), sent)}
@@ -97,6 +102,29 @@ def test_offence_passes_on_soft_roce_and_is_caught_by_the_wrapper(out, offence):
     assert said(out, f"{offence}.bare") == "passed"
     assert said(out, f"{offence}.wrapped") == "caught"
     assert list(strict_card.read(out / f"{offence}.report", "violation")) == OFFENCES[offence]
+
+
+def test_core_keeps_to_the_limits_that_the_card_reports(out):
+    assert json.loads(said(out, "deep.out"))["intact"]
+    assert not strict_card.read(out / "deep.report", "violation")
+    assert strict_card.read(out / "deep.report", "sending") == {
+        "depth 200, time-out 18, 7 retries": 2
+    }
+
+
+def test_variables_reach_the_card(out):
+    assert json.loads(said(out, "variables.out"))["intact"]
+    assert set(said(out, "variables.report").splitlines()) == {
+        "route: rxe0 GID 0, service level 3, traffic class 104",
+        "connected: port MTU 4096, path MTU 512",
+        "sending: depth 9, time-out 20, 5 retries",
+    }
+
+
+def test_routable_gid_is_picked_over_the_link_local_one(out):
+    assert strict_card.read(out / "deep.report", "route") == {
+        "rxe0 GID 1, service level 0, traffic class 0": 2
+    }
 
 
 def test_launcher_runs_the_core_unprivileged_and_wrapped_between_two_mtus(out):

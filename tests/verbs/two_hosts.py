@@ -6,7 +6,6 @@ import json
 import logging
 import logging.handlers
 import os
-import re
 import subprocess
 import time
 import traceback
@@ -15,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import rdma_transport as rt
+from rdma_transport._cluster import rdma
 
 HOST = int(os.environ["SOFTROCE_HOST"])
 OTHER = 1 - HOST
@@ -22,7 +22,7 @@ OUT = Path(os.environ["SOFTROCE_OUT"])
 ADDRESSES = os.environ["SOFTROCE_ADDRESSES"].split(",")
 PATIENCE = 90
 
-COUNTED_SIZE = 4 << 20
+COUNTED_SIZE = 2 << 20
 # Either side of a packet, an eager tensor, a tensor worth registering, and one write.
 LOSSY_SIZES = [0, 1, *(edge + by for edge in (1024, 8192, 128 << 10) for by in (-1, 0, 1))]
 LOSSY_SIZES += [70_001, (1 << 20) + 1]
@@ -42,6 +42,12 @@ def tensor(size, seed):
 
 def packets_received():
     return int(Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts").read_text())
+
+
+def tcp_segments_received():
+    rows = [line.split() for line in Path("/proc/net/snmp").read_text().splitlines()]
+    names, counts = (row for row in rows if row[0] == "Tcp:")
+    return int(counts[names.index("InSegs")])
 
 
 def packets_dropped():
@@ -111,30 +117,81 @@ def exchange(endpoint, key, size, *, into_out=False):
 
 
 def plain(scene):
+    facts = {"size": COUNTED_SIZE}
+    payload = tensor(COUNTED_SIZE, 0)
     with scene.endpoint() as endpoint:
         exchange(endpoint, "link", 1)
-        before = packets_received()
-        scene.meet()
-        # One way only, since acknowledgements count as packets too.
-        if HOST == 0:
-            endpoint.isend("w", tensor(COUNTED_SIZE, 0)).wait(PATIENCE)
-            intact = None
-        else:
-            intact = np.array_equal(endpoint.recv("w", timeout=PATIENCE), tensor(COUNTED_SIZE, 0))
-        sockets = run("ss --no-header --tcp --info --numeric")
-        return {
+        segments = tcp_segments_received()
+        # One way at a time, since acknowledgements count as packets too.
+        for sender in (0, 1):
+            before = packets_received()
+            scene.meet()
+            if sender == HOST:
+                endpoint.isend("w", payload).wait(PATIENCE)
+            else:
+                facts["intact"] = np.array_equal(endpoint.recv("w", timeout=PATIENCE), payload)
+                facts["packets"] = packets_received() - before
+        return facts | {
             "transport": transport(endpoint),
-            "size": COUNTED_SIZE,
-            "intact": intact,
-            "packets": packets_received() - before,
-            "tcp_bytes": [int(it) for it in re.findall(r"bytes_received:(\d+)", sockets)],
+            "port_mtu": rdma.list_ports()[0].mtu,
+            "tcp_segments": tcp_segments_received() - segments,
         }
 
 
-def lossy(scene):
-    os.environ["RDMA_QP_TIMEOUT"] = "14"
-    scene.cleanup.callback(os.environ.pop, "RDMA_QP_TIMEOUT")
+def strided(array):
+    spread = np.zeros(2 * array.size, array.dtype)[::2]
+    spread[:] = array
+    return spread
+
+
+def in_pool(array):
+    pooled = rt.empty(array.shape, array.dtype)
+    pooled[:] = array
+    return pooled
+
+
+# What each makes of the source and of `out`, and the size.
+PATHS = {
+    "eager": (np.copy, None, 5000),
+    "largest eager": (np.copy, np.copy, 8192),
+    "from slots into the pool": (np.copy, None, 50_000),
+    "streamed into a small out": (np.copy, np.copy, 50_000),
+    "registered for the transfer": (np.copy, np.copy, 300_001),
+    "between registered buffers": (in_pool, in_pool, (1 << 20) + 1),
+    "from strides": (strided, None, 200_000),
+    "into strides": (np.copy, strided, 200_000),
+}
+
+
+def travel(endpoint, path, receiver_first):
+    make_source, make_out, size = PATHS[path]
+    out = make_out(np.zeros(size, np.uint8)) if make_out else None
+    starts = {
+        "recv": lambda: endpoint.irecv(path, OTHER, out=out),
+        "send": lambda: endpoint.isend(path, make_source(tensor(size, [size, HOST]))),
+    }
+    transfers = {}
+    for name in sorted(starts, reverse=not receiver_first):
+        transfers[name] = starts[name]()
+        # The link keeps order, so the other's request or header has come when this has.
+        exchange(endpoint, "after", 1)
+    got, _ = rt.wait_all([transfers["recv"], transfers["send"]], PATIENCE)
+    return np.array_equal(got, tensor(size, [size, OTHER]))
+
+
+def paths(scene):
     with scene.endpoint() as endpoint:
+        intact = {
+            f"{path}, {first} first": travel(endpoint, path, first == "receiver")
+            for path in PATHS
+            for first in ("sender", "receiver")
+        }
+        return {"transport": transport(endpoint), "intact": intact}
+
+
+def lossy(scene):
+    # By default a lost last packet costs a second, which would only make this slow.
+    with scene.endpoint(verbs_timeout=14) as endpoint:
         exchange(endpoint, "link", 1)
         scene.add_netem("loss 2%")
         scene.meet()
@@ -167,8 +224,16 @@ def narrow(scene):
     return facts | {"dropped": packets_dropped()}
 
 
-def insisting(scene):
+def lowered(scene):
     drop_full_sized_packets(scene)
+    with scene.endpoint(verbs_mtu=512 if HOST else None) as endpoint:
+        return {"intact": exchange(endpoint, "w", 700), "transport": transport(endpoint)}
+
+
+def insisting(scene):
+    """The path is broken one way only."""
+    if HOST == 1:
+        drop_full_sized_packets(scene)
     with scene.endpoint(transport="verbs", peer_timeout=12) as endpoint:
         return {"error": error_of(lambda: endpoint.recv("w", OTHER, timeout=PATIENCE))}
 
@@ -220,5 +285,5 @@ def play(script):
 
 
 if __name__ == "__main__":
-    for script in (plain, lossy, narrow, insisting, cut):
+    for script in (plain, paths, lossy, narrow, lowered, insisting, cut):
         play(script)

@@ -139,6 +139,10 @@ rt_status rt_device_address(rt_device *device, const rt_verbs_options *options,
     if (code || (code = query_gid(device->context, options->port, options->gid_index, &gid)))
         return rt_fail_errno(error, RT_UNAVAILABLE, code, "%s has no port %d with GID index %d",
                              device->name, options->port, options->gid_index);
+    if (options->pkey_index >= port.pkey_tbl_len)
+        return rt_fail(error, RT_UNAVAILABLE,
+                       "RDMA_PKEY is %d, but the partition table of port %d of %s ends at index %d",
+                       options->pkey_index, options->port, device->name, port.pkey_tbl_len - 1);
     uint32_t mtu = mtu_in_bytes(port.active_mtu);
     if (options->mtu > (int)mtu)
         return rt_fail(error, RT_UNAVAILABLE, "RDMA_MTU is %d, but port %d of %s runs at %u",
