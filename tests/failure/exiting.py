@@ -1,0 +1,67 @@
+"""A program that sends two tensors and ends without `close`: exiting.py CLUSTER LINK ENDING."""
+
+import json
+import multiprocessing
+import sys
+import threading
+import time
+
+import numpy as np
+
+import rdma_transport as rt
+
+cluster, link, ending = json.loads(sys.argv[1]), *sys.argv[2:]
+
+
+def send():
+    rt.init(cluster, rank=1, transport=link)
+    rt.recv("link")
+    rt.send("small", 7)
+    rt.send("large", np.arange(100_000))
+    print("sent", flush=True)
+
+
+def fail():
+    send()
+    raise RuntimeError("the loss is NaN")
+
+
+def leave_things_in_flight():
+    send()
+    rt.irecv("never", 0, out=np.zeros(100_000)).add_done_callback(lambda _: time.sleep(0.01))
+    rt.isend("borrowed", np.arange(100_000))
+    threading.Thread(target=wait_for_good, daemon=True).start()
+    sys.exit(3)
+
+
+def wait_for_good():
+    while True:
+        try:
+            rt.recv("never", 0)
+        except rt.TransportError:
+            time.sleep(0.001)
+
+
+def send_from_a_thread():
+    def after_the_main_thread():
+        threading.main_thread().join()
+        rt.send("late", 1)
+
+    send()
+    threading.Thread(target=after_the_main_thread).start()
+
+
+def in_a_child(target):
+    child = multiprocessing.get_context("fork").Process(target=target)
+    child.start()
+    child.join()
+    sys.exit(child.exitcode)
+
+
+{
+    "return": send_from_a_thread,
+    "exit": leave_things_in_flight,
+    "raise": fail,
+    "child returns": lambda: in_a_child(send_from_a_thread),
+    "child raises": lambda: in_a_child(fail),
+}[ending]()

@@ -1,0 +1,99 @@
+"""A program ends without calling `close`."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from faraway import await_loss
+
+import rdma_transport as rt
+from support import SLOWNESS, assert_same, eventually, loopback_cluster
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def program(endpoint, link):
+    """Returns an endpoint here, and the program, once it has sent its tensors."""
+    with contextlib.ExitStack() as running:
+
+        def start(ending):
+            cluster = loopback_cluster()
+            me = endpoint(cluster, rank=0, transport=link)
+            script = Path(__file__).with_name("exiting.py")
+            process = subprocess.Popen(
+                [sys.executable, "-X", "dev", script, json.dumps(cluster), link, ending],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                process_group=0,
+            )
+            running.enter_context(process)
+            running.callback(lambda: process.poll() is None and os.killpg(process.pid, 9))
+            me.send("link", 0)
+            assert process.stdout.readline() == "sent\n", process.stderr.read()
+            return me, process
+
+        yield start
+
+
+def complaints(process):
+    errors = process.communicate(timeout=20 * SLOWNESS)[1]
+    return [line for line in errors.splitlines() if "copied" not in line]
+
+
+def await_goodbye(me, process):
+    """So that delivery must happen during the exit."""
+    eventually(lambda: me.stats()["peers"]["worker:1"]["received"]["GOODBYE"])
+    assert process.poll() is None
+
+
+@pytest.mark.parametrize(("ending", "status"), [("return", 0), ("exit", 3), ("child returns", 0)])
+def test_exit_delivers_what_was_sent_and_is_quiet(program, caplog, ending, status):
+    me, process = program(ending)
+    await_goodbye(me, process)
+    assert me.recv("small") == 7
+    assert_same(me.recv("large"), np.arange(100_000))
+    if ending == "exit":
+        assert_same(me.recv("borrowed"), np.arange(100_000))
+    else:
+        assert me.recv("late") == 1
+    assert (complaints(process), process.returncode) == ([], status)
+    await_loss(me, 1)
+    with pytest.raises(rt.PeerLostError, match="it closed its endpoint"):
+        me.recv("more")
+    assert "lost" not in caplog.text
+
+
+@pytest.mark.parametrize("ending", ["raise", "child raises"])
+def test_an_uncaught_exception_does_not_wait_for_the_receiver(program, ending):
+    me, process = program(ending)
+    said = "\n".join(complaints(process))
+    assert process.returncode == 1
+    assert "RuntimeError: the loss is NaN" in said
+    assert "1 sent tensor was not delivered, beginning with 'large'" in said
+    assert me.recv("small") == 7
+    with pytest.raises(rt.PeerLostError):
+        me.recv("large")
+
+
+def test_ctrl_c_ends_an_exit_that_waits_for_its_receiver(program):
+    me, process = program("return")
+    await_goodbye(me, process)
+    process.send_signal(signal.SIGINT)
+    assert "not delivered, beginning with 'large'" in "\n".join(complaints(process))
+    assert process.returncode >= 0
+
+
+def test_an_exit_stops_waiting_when_the_receiver_leaves(program):
+    me, process = program("return")
+    await_goodbye(me, process)
+    me.close(0)
+    complaints(process)
+    assert process.returncode == 0
