@@ -56,6 +56,12 @@ def init(
         "size": size,
     }
     with _lock:
+        if _endpoint is not None and _endpoint._engine.inert and not _endpoint._closed:
+            # Starting afresh unasked would check in under the parent's name.
+            raise ConfigError(
+                "the default endpoint belongs to the process that forked this one; call "
+                "shutdown() first to make another, or make an Endpoint"
+            )
         if _endpoint is None or _endpoint._closed:
             _endpoint = Endpoint(**{**arguments, **settings})
             _first_arguments = arguments

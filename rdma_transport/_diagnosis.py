@@ -130,11 +130,10 @@ class Diagnosis:
             )
         if ending is Ending.PEER_LOST:
             return self._loss(subject, detail)
-        closer = "the endpoint is its parent's" if self._engine.inert else "the endpoint is closed"
         kind, what = {
             Ending.CANCELLED: (_errors.TransferCancelledError, "was cancelled"),
             Ending.WITHDRAWN: (_errors.TransferCancelledError, "was cancelled by the sender"),
-            Ending.CLOSED: (_errors.TransferCancelledError, f"was cancelled: {closer}"),
+            Ending.CLOSED: (_errors.TransferCancelledError, f"was cancelled: {self.closure()}"),
             Ending.UNREACHABLE: (_errors.TransferTimeoutError, f"timed out: {detail}"),
             Ending.UNAVAILABLE: (_errors.ConfigError, f"failed: {detail}"),
             Ending.NO_MEMORY: (
@@ -143,6 +142,11 @@ class Diagnosis:
             ),
         }[ending]
         return self._error(kind, subject, what)
+
+    def closure(self) -> str:
+        if self._engine.inert:
+            return "an endpoint cannot be used in the child of a fork"
+        return "the endpoint is closed"
 
     def _loss(self, subject: Subject, detail: str) -> TransportError:
         ranks = self._members.others() if subject.peer is None else [subject.peer]
@@ -177,13 +181,23 @@ class Diagnosis:
         sentences = [self._standing(first.peer)]
         if first.op == "recv":
             sentences.append(self._near_miss(first))
-        elif first.peer is not None and self._engine.peer_stats(first.peer)["linked"]:
-            sentences.append("It has not taken the tensor; does it receive that key and step?")
+        elif first.peer is not None:
+            sentences.append(self._why_unsent(first.peer))
         if len(subjects) > 1:
             rest = [self.name(subject) for subject in subjects[1:4]]
             more = f" and {len(subjects) - 4} more" if len(subjects) > 4 else ""
             sentences.append(f"Also pending: {'; '.join(rest)}{more}.")
         return " ".join(filter(None, sentences))
+
+    def _why_unsent(self, rank: int) -> str:
+        stats = self._engine.peer_stats(rank)
+        if not stats["linked"] or stats.get("silence"):
+            return ""
+        return (
+            "It has not taken the tensor; does it receive that key and step? A send waits for that "
+            f"once max_buffered_bytes are held for the peer ({stats['buffered_bytes']} now), and "
+            "an isend always."
+        )
 
     def _standing(self, rank: int | None) -> str:
         if rank is None:
@@ -192,6 +206,11 @@ class Diagnosis:
         stats = self._engine.peer_stats(rank)
         if rank == self._members.rank:
             return f"{name} is this endpoint itself."
+        if silence := stats.get("silence"):
+            return (
+                f"{name} is linked over {stats['transport']} but has been silent for "
+                f"{silence:.3g} s, so it may be frozen or cut off."
+            )
         if stats["linked"]:
             return f"{name} is alive over {stats['transport']}."
         state = "is not linked any more" if stats["transport"] else "has never been reached"
@@ -202,20 +221,25 @@ class Diagnosis:
         others = self._members.others()
         if len(others) <= 1:
             return self._standing(others[0]) if others else "This endpoint is the only member."
-        linked = {rank for rank in others if self._engine.peer_stats(rank)["linked"]}
-        absent = [self._members.names[rank] for rank in others if rank not in linked]
+        stats = {self._members.names[rank]: self._engine.peer_stats(rank) for rank in others}
+        absent = [name for name, peer in stats.items() if not peer["linked"]]
+        silent = [name for name, peer in stats.items() if peer.get("silence")]
         tail = f"; not {list_names(absent)}" if absent else ""
-        return f"{len(linked)} of {len(others)} other members are linked{tail}."
+        tail += f". No heartbeat comes from {list_names(silent)}" if silent else ""
+        return f"{len(others) - len(absent)} of {len(others)} other members are linked{tail}."
 
     def _near_miss(self, wanted: Subject) -> str:
         unclaimed = [other for other in self._engine.subjects() if other.op == "unclaimed"]
         same_key = [other for other in unclaimed if other.key == wanted.key]
-        if same_key:
-            return self._how_it_differs(wanted, min(same_key, key=lambda o: _distance(wanted, o)))
-        senders = {other.key: other.peer for other in unclaimed[:1000] if len(other.key) <= 300}
+        nearest = min(same_key, key=lambda other: _distance(wanted, other), default=None)
+        if nearest and nearest.scope == wanted.scope:
+            return self._how_it_differs(wanted, nearest)
+        # What lies in another scope is most likely some library's, so it is the last guess.
+        neighbours = [other for other in unclaimed if other.scope == wanted.scope]
+        senders = {other.key: other.peer for other in neighbours[:1000] if len(other.key) <= 300}
         for key in difflib.get_close_matches(wanted.key[:300], senders, n=1, cutoff=0.8):
             return f"{self._sender(senders[key])} has sent {_quote(key)}. Is one key misspelt?"
-        return ""
+        return self._how_it_differs(wanted, nearest) if nearest else ""
 
     def _sender(self, rank: int | None) -> str:
         return "Someone" if rank is None else self._members.names[rank]
@@ -231,10 +255,6 @@ class Diagnosis:
         return f"{sent}. Is src the right member?" if other.peer != wanted.peer else ""
 
 
-def _distance(wanted: Subject, other: Subject) -> tuple[int, int]:
-    differences = (
-        (other.scope != wanted.scope)
-        + (other.step != wanted.step)
-        + (wanted.peer not in (None, other.peer))
-    )
-    return differences, abs((other.step or 0) - (wanted.step or 0))
+def _distance(wanted: Subject, other: Subject) -> tuple[bool, int, int]:
+    differences = (other.step != wanted.step) + (wanted.peer not in (None, other.peer))
+    return other.scope != wanted.scope, differences, abs((other.step or 0) - (wanted.step or 0))
