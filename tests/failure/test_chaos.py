@@ -36,6 +36,10 @@ def measure(me):
     return holdings(), memory("RssAnon", "RssShmem")
 
 
+def share(me):
+    rt.empty(1)
+
+
 def close(me):
     me.close(0)
 
@@ -82,6 +86,7 @@ def test_chaos_leaves_no_wrong_byte_no_hang_and_no_leak(member):
     witness = members[1]
     link_all(members)
     # A calm life first, to see what a process keeps for good, such as an open device.
+    witness.ask(share)
     witness.ask(close)
     unused, resident = witness.ask(measure)
     witness.reopen()

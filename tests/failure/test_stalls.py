@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import itertools
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from faraway import LARGE, SMALL, await_loss, converse, give
+from faraway import LARGE, PEER_TIMEOUT, SMALL, await_loss, converse, give
 
 import rdma_transport as rt
 from support import eventually, free_ports, loopback_cluster, pattern
@@ -99,6 +100,22 @@ def test_a_stall_of_a_receive_from_anyone_says_who_is_not_linked(endpoint, membe
     warning = first_stall(me, lambda: me.recv("w", step=12), caplog)
     assert "recv of 'w' (step 12) from any member" in warning
     assert re.search("1 of 3 other members are linked; not worker:2.* worker:3", warning)
+
+
+@pytest.mark.slow
+def test_a_stall_does_not_call_a_frozen_member_alive(endpoint, member, link):
+    cluster = loopback_cluster(3)
+    me = endpoint(cluster, rank=0, transport=link, peer_timeout=3 * PEER_TIMEOUT)
+    sleeper = member(cluster, 1)
+    converse(me, sleeper, 1, SMALL)
+    sleeper.freeze()
+    time.sleep(PEER_TIMEOUT)
+    for src, hint in [
+        (1, "silent for .* s, so it may be frozen"),
+        (None, "No heartbeat.*worker:1"),
+    ]:
+        with pytest.raises(rt.TransferTimeoutError, match=hint):
+            me.recv("w", src, timeout=0)
 
 
 def test_a_stall_says_where_an_absent_member_was_sought(endpoint, link, caplog):
