@@ -14,6 +14,7 @@ from support import SLOWNESS, assert_same, loopback_cluster, pattern
 
 pytestmark = pytest.mark.verbs
 
+LARGE = 2 << 20
 CAP_IPC_LOCK = 14
 CAPABILITY_VERSION = 0x20080522
 
@@ -47,24 +48,30 @@ def staged(a, b):
     return [it.stats()["peers"][peer.name]["bytes_staged"] for it, peer in ((a, b), (b, a))]
 
 
-def send_more_than_the_limit(parent):
-    sent = pattern(2 << 20)
-    with limited(1 << 20) as ((a, b), records):
-        for out in (None, np.zeros_like(sent), rt.empty(sent.shape, sent.dtype)):
+def send_large_tensors(parent, memlock):
+    sent = pattern(LARGE)
+    with limited(memlock) as ((a, b), records):
+        for out in (np.zeros_like(sent), None, None):
             transfer = a.isend("w", sent)
             assert_same(b.recv("w", out=out), sent)
             transfer.wait()
+            del transfer
         copied = staged(a, b)
     return copied, [record.getMessage() for record in records]
 
 
-def test_tensors_over_the_limit_are_copied_and_each_end_says_so_once(remote):
-    copied, warnings = remote(send_more_than_the_limit).hear(60)
-    assert copied == [3 * (2 << 20)] * 2
-    assert len(warnings) == 2
-    for warning in warnings:
-        assert "2097152 bytes could not be registered" in warning
-        assert "'ulimit -l'" in warning
+# The receiver registers first. If it cannot, the sender has no reason to.
+@pytest.mark.parametrize(
+    ("memlock", "copies", "who"),
+    [(LARGE // 2, [3, 3], "worker:1"), (2 * LARGE, [3, 0], "worker:0")],
+    ids=["room for neither end", "room for one end"],
+)
+def test_tensors_that_do_not_fit_are_copied_which_is_logged_once(remote, memlock, copies, who):
+    copied, [warning] = remote(send_large_tensors, memlock).hear(60)
+    assert copied == [count * LARGE for count in copies]
+    assert warning.startswith(who)
+    assert f"{LARGE} bytes could not be registered" in warning
+    assert "'ulimit -l'" in warning
 
 
 def send_many_sizes(parent):
@@ -106,11 +113,12 @@ def test_two_dozen_queue_pairs_fit_in_the_usual_limit(remote):
     assert remote(link_many).hear(60) == list(range(1, 13))
 
 
-def link_without_room(parent):
-    with limited(64 << 10) as ((a, _), _), pytest.raises(rt.ConfigError) as error:
+def link_without_room(parent, memlock):
+    with limited(memlock) as ((a, _), _), pytest.raises(rt.ConfigError) as error:
         a.recv("w", 1)
     return str(error.value)
 
 
-def test_limit_too_small_for_a_link_is_named(remote):
-    assert "is 'ulimit -l' too small?" in remote(link_without_room).hear(60)
+@pytest.mark.parametrize("memlock", [0, 64 << 10])
+def test_limit_too_small_for_a_link_is_named(remote, memlock):
+    assert "is 'ulimit -l' too small?" in remote(link_without_room, memlock).hear(60)

@@ -80,7 +80,10 @@ static rt_status make_slots(rt_pair *pair, rt_error *error)
         pair->slots_key = rt_ibv.reg_mr(pair->device->protection, slots, slots_size(pair),
                                         (uintptr_t)slots, IBV_ACCESS_LOCAL_WRITE);
     } while (!pair->slots_key && errno == ENOMEM && rt_pool_unpin_one());
-    return pair->slots_key ? RT_OK : refused(pair, errno, "to register message buffers", error);
+    if (pair->slots_key)
+        return RT_OK;
+    /* A limit of 0 gives EPERM. */
+    return refused(pair, errno == EPERM ? ENOMEM : errno, "to register message buffers", error);
 }
 
 /* One entry for every slot of both queues, since a failure flushes them all. */
