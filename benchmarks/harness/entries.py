@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,7 +73,11 @@ class Pair:
 
 
 def ours(link: str, idiom: type[Ours] = Ours) -> Pair:
-    return Pair(functools.partial(idiom.connect, "tcp" if link == "veth" else link), link)
+    if link == "veth":
+        # Without a secret, an endpoint that listens beyond loopback gives a warning.
+        secret = {"RDMA_TRANSPORT_SECRET": secrets.token_hex()}
+        return Pair(functools.partial(idiom.connect, "tcp"), link, secret)
+    return Pair(functools.partial(idiom.connect, link), link)
 
 
 def open_mpi(link: str, peers: Path, **settings: str) -> Pair:

@@ -31,19 +31,8 @@ def mpirun(peers: Path, settings: Mapping[str, str], first: Command, second: Com
     command = [str(peers / "bin" / "mpirun"), "--allow-run-as-root", "--use-hwthread-cpus"]
     for name, value in {"pml": "ob1", **settings}.items():
         command += ["--mca", name, value]
-    return [
-        *command,
-        "--prtemca",
-        "prte_if_include",
-        "lo",
-        "-n",
-        "1",
-        *first,
-        ":",
-        "-n",
-        "1",
-        *second,
-    ]
+    command += ["--prtemca", "prte_if_include", settings.get("btl_tcp_if_include", "lo")]
+    return [*command, "-n", "1", *first, ":", "-n", "1", *second]
 
 
 class OpenMPI(Contender):

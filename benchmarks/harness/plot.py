@@ -14,7 +14,7 @@ _LINK_TITLES = {"shm": "Shared memory", "tcp": "TCP, loopback", "veth": "TCP, ve
 _OURS, _PEER = "#1f6feb", "#9aa4af"
 
 
-def _draw_panel(axes: Any, bars: Mapping[str, Sequence[Result]], labelled: bool) -> None:
+def _draw_panel(axes: Any, bars: Mapping[str, Sequence[Result]], labels: list[str]) -> None:
     speeds = [[1 / result.cost for result in results] for results in bars.values()]
     fastest = max(map(max, speeds))
     for position, ((contender, results), repeats) in enumerate(
@@ -28,7 +28,7 @@ def _draw_panel(axes: Any, bars: Mapping[str, Sequence[Result]], labelled: bool)
         axes.text(max(repeats) + 0.04 * fastest, position, figure, va="center", fontsize=9)
     axes.set_xlim(0, 1.6 * fastest)
     axes.set_xticks([])
-    axes.set_yticks(range(len(bars)), [LABELS[name] if labelled else "" for name in bars])
+    axes.set_yticks(range(len(bars)), labels or [""] * len(bars))
     axes.tick_params(length=0)
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -44,9 +44,11 @@ def draw(
     grid = figure.subplots(len(links), len(rows), squeeze=False)
     for panels, (link, entries) in zip(grid, links.items(), strict=True):
         panels[0].set_ylabel(_LINK_TITLES[link], fontweight="bold")
+        # One that has no such link is shown with the link that it used.
+        labels = [LABELS[it] if f"({link})" in name else name for it, name in entries.items()]
         for axes, row in zip(panels, rows, strict=True):
             bars = {contender: runs[name][row] for contender, name in entries.items()}
-            _draw_panel(axes, bars, labelled=axes is panels[0])
+            _draw_panel(axes, bars, labels if axes is panels[0] else [])
             axes.set_title(row, fontsize=10, loc="left")
     figure.supxlabel(f"Longer is faster; lines span the repeats. {note}", fontsize=8)
     figure.savefig(path, dpi=130)
