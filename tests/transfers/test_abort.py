@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from traffic import LARGE, SMALL, assert_idle, flush, offer, received, without_verbs
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, eventually, loopback_cluster, pattern
+from support.traffic import LARGE, SMALL, assert_idle, flush, offer, received, without_verbs
 
 
 def assert_aborted(transfer, step, reason):

@@ -4,10 +4,10 @@ import asyncio
 
 import numpy as np
 import pytest
-from traffic import LARGE, SMALL, flush, offer, pending
 
 import rdma_transport as rt
 from support import assert_same, eventually, pattern
+from support.traffic import LARGE, SMALL, flush, offer, pending
 
 
 async def result_of(transfer):

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from traffic import LARGE, flush, pending, without_verbs
 
 import rdma_transport as rt
 from support import assert_same, pattern
+from support.traffic import LARGE, flush, pending, without_verbs
 
 
 @pytest.fixture

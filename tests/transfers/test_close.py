@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from traffic import LARGE, SMALL, flush, offer, pending, received
 
 import rdma_transport as rt
 from support import assert_same, eventually, loopback_cluster, pattern
+from support.traffic import LARGE, SMALL, flush, offer, pending, received
 
 
 def test_close_cancels_pending_and_later_transfers(pair):
@@ -88,7 +88,11 @@ def test_what_has_arrived_can_be_received_after_its_sender_has_left(pair):
     pair.a.close()
     eventually(lambda: not pair.b.alive)
     assert [pair.b.recv("w"), pair.b.recv("w", 0), pair.b.irecv("w").wait()] == [0, 1, 2]
-    for call in (lambda: pair.b.recv("w"), lambda: pair.b.recv("w", 0), lambda: pair.b.send("w", 1)):
+    for call in (
+        lambda: pair.b.recv("w"),
+        lambda: pair.b.recv("w", 0),
+        lambda: pair.b.send("w", 1),
+    ):
         with pytest.raises(rt.PeerLostError, match="worker:0"):
             call()
 

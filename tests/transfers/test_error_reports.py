@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from traffic import flush
 
 import rdma_transport as rt
 from support import eventually, loopback_cluster
+from support.traffic import flush
 
 
 def time_out(pair):

@@ -5,10 +5,10 @@ import types
 import ml_dtypes
 import numpy as np
 import pytest
-from traffic import LARGE, both_sizes, flush, offer, received
 
 import rdma_transport as rt
 from support import assert_same, pattern
+from support.traffic import LARGE, both_sizes, flush, offer, received
 
 
 def model(size, seed=0):

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from traffic import LARGE, SMALL, assert_idle, both_sizes, flush, offer
 
 import rdma_transport as rt
 from support import assert_same, loopback_cluster, pattern
+from support.traffic import LARGE, SMALL, assert_idle, both_sizes, flush, offer
 
 MIXED = [LARGE, SMALL, SMALL, LARGE, LARGE + 1, 0, LARGE - 1, SMALL]
 

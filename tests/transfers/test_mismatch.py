@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from traffic import LARGE, SMALL, both_sizes, flush, offer
 
 import rdma_transport as rt
 from support import assert_same, pattern
+from support.traffic import LARGE, SMALL, both_sizes, flush, offer
 
 
 @both_sizes

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from traffic import LARGE
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, loopback_cluster, pattern
+from support.traffic import LARGE
 
 
 @pytest.fixture(autouse=True)

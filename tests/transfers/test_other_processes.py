@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from traffic import LARGE, received
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, eventually, free_ports, loopback_cluster, pattern
+from support.traffic import LARGE, received
 
 SQUEEZE = (
     "/job:worker/replica:0/task:0/gpu:0;32e08a6a58e99259;/job:ps/replica:0/task:0/cpu:0;"
@@ -133,7 +133,11 @@ def test_a_send_cancelled_after_its_match_fails_that_receive_alone(linked):
 def test_a_killed_peer_fails_what_waits_for_it(linked):
     me, other = linked
     ask(other, send_pattern, "arrived", 10)
-    transfers = [me.irecv("w", 0, out=np.zeros(LARGE)), me.irecv("x"), me.isend("y", pattern(LARGE))]
+    transfers = [
+        me.irecv("w", 0, out=np.zeros(LARGE)),
+        me.irecv("x"),
+        me.isend("y", pattern(LARGE)),
+    ]
     ask(other, await_request)
     eventually(lambda: received(me, "TENSOR_WRITE") == 2)
     other.kill()

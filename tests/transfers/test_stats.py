@@ -2,9 +2,8 @@
 
 import json
 
-from traffic import LARGE, SMALL, flush
-
 from support import eventually, pattern
+from support.traffic import LARGE, SMALL, flush
 
 MESSAGES = {"TENSOR_REQUEST", "BUFFER_REQUEST", "BUFFER_RESPONSE", "TENSOR_WRITE", "BUFFER_IDLE"}
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from traffic import LARGE, assert_idle, both_sizes, flush, offer, pending
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, eventually, pattern
+from support.traffic import LARGE, assert_idle, both_sizes, flush, offer, pending
 
 PATIENCE = 10 * SLOWNESS
 

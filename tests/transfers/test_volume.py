@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from traffic import LARGE, SMALL, assert_idle, flush, received
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, pattern
+from support.traffic import LARGE, SMALL, assert_idle, flush, received
 
 KIB = 1 << 10
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from traffic import LARGE, SMALL, assert_idle, both_sizes, flush, offer, pending
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, eventually, loopback_cluster, pattern
+from support.traffic import LARGE, SMALL, assert_idle, both_sizes, flush, offer, pending
 
 
 @both_sizes

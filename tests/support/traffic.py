@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import eventually
+from support.patience import eventually
 
 SMALL = 100
 LARGE = 200_000
