@@ -79,13 +79,17 @@ class _Jax(Framework):
         more = (_OPTIONAL - {"complex32"}) | {"float4_e2m1fn", "int4", "uint4"}
         self._narrow = _NARROW | {name for name in more if hasattr(module.numpy, name)}
         self._all = self._narrow | _WIDE
+        home = module if hasattr(module, "enable_x64") else module.experimental
+        self._enable_x64 = home.enable_x64
 
     def dtypes(self) -> frozenset[str]:
         wide = self.module.dtypes.canonicalize_dtype(np.float64) == np.float64
         return self._all if wide else self._narrow
 
     def convert(self, array: NDArray[Any]) -> Any:
-        return self.module.device_put(_in_native_order(array), self.module.devices("cpu")[0])
+        # The option is per thread, and may have been turned off since the receive began.
+        with self._enable_x64(True):
+            return self.module.device_put(_in_native_order(array), self.module.devices("cpu")[0])
 
 
 _KINDS = {kind.name: kind for kind in (Framework, _Torch, _TensorFlow, _Jax)}

@@ -52,6 +52,16 @@ def overlaps_itself(array: NDArray[Any]) -> bool:
 
 def expose(tensor: Any, writing: bool) -> Any:
     """An array or a DLPack capsule. With `writing`, it is of the tensor's own memory."""
+    try:
+        return _expose(tensor, writing)
+    except (TypeError, MemoryError):
+        raise
+    except Exception as error:
+        # Each library has errors of its own for a tensor that is symbolic, deleted or closed.
+        raise TypeError(f"this {type(tensor).__name__} cannot be transferred: {error}") from error
+
+
+def _expose(tensor: Any, writing: bool) -> Any:
     if is_instance(tensor, "torch", "Tensor"):
         return _expose_torch(tensor, writing)
     if is_instance(tensor, "numpy.ma", "MaskedArray"):
@@ -61,7 +71,7 @@ def expose(tensor: Any, writing: bool) -> Any:
     if _is_immutable(tensor):
         if writing:
             raise TypeError(f"out is read-only, as every {type(tensor).__name__} is")
-        return np.asarray(tensor)
+        return _expose_immutable(tensor)
     if tensor is DEAD or isinstance(tensor, Mapping):
         raise TypeError("DEAD and mappings cannot be part of a mapping, and DEAD cannot be out")
     return _expose_by_protocol(tensor)
@@ -73,6 +83,15 @@ def _is_immutable(tensor: object) -> bool:
         or is_instance(tensor, "tensorflow", "Tensor", "Variable")
         or is_instance(tensor, "jax", "Array")
     )
+
+
+def _expose_immutable(tensor: Any) -> Any:
+    if isinstance(tensor, int) and not -(2**63) <= tensor < 2**64:
+        raise TypeError("an integer that does not fit in 64 bits cannot be transferred")
+    # TensorFlow's __array__ fails for a 0-d bfloat16 or float8.
+    if hasattr(tensor, "numpy") and tensor.shape == ():
+        tensor = tensor.numpy()
+    return np.asarray(tensor)
 
 
 def _expose_torch(tensor: Any, writing: bool) -> Any:
@@ -90,11 +109,8 @@ def _expose_torch(tensor: Any, writing: bool) -> Any:
     storage = tensor.untyped_storage()
     if tensor.numel() and storage.nbytes() < _reach(tensor):
         raise TypeError("the tensor has no memory behind it: its storage was resized")
-    try:
-        # The detached tensor keeps this storage even if the original is given another.
-        return torch.utils.dlpack.to_dlpack(tensor.detach())
-    except (RuntimeError, BufferError) as error:
-        raise TypeError(f"this {type(tensor).__name__} cannot be transferred: {error}") from None
+    # The detached tensor keeps this storage even if the original is given another.
+    return torch.utils.dlpack.to_dlpack(tensor.detach())
 
 
 def _reach(tensor: Any) -> int:
@@ -122,9 +138,9 @@ def _expose_by_protocol(tensor: Any) -> Any:
 
 def _export_dlpack(tensor: Any) -> Any:
     try:
-        try:
-            return tensor.__dlpack__(max_version=(1, 1))
-        except TypeError:
-            return tensor.__dlpack__()
-    except BufferError as error:
-        raise TypeError(f"this {type(tensor).__name__} cannot be transferred: {error}") from None
+        capsule = tensor.__dlpack__(max_version=(1, 1))
+    except TypeError:
+        capsule = tensor.__dlpack__()
+    if type(capsule).__name__ != "PyCapsule":
+        raise TypeError(f"the __dlpack__ of this {type(tensor).__name__} did not return a capsule")
+    return capsule
