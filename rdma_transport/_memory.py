@@ -12,22 +12,36 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rdma_transport import _core, _tensors
-from rdma_transport._errors import ConfigError
+from rdma_transport._errors import ConfigError, show
+
+_MOST_DIMENSIONS = 64
+
+
+def _extents(shape: Any) -> list[int]:
+    try:
+        extents = list(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise TypeError(f"a shape is an integer or several, not {show(shape)}") from None
+    if min(extents, default=0) < 0:
+        raise ConfigError(f"the shape {show(shape)} has a negative extent")
+    if len(extents) > _MOST_DIMENSIONS:
+        raise ConfigError(f"a shape has {len(extents)} dimensions; the limit is {_MOST_DIMENSIONS}")
+    return extents
+
+
+def _check_dtype(dtype: np.dtype[Any]) -> None:
+    """Records and dates pass, since views of them can be transferred."""
+    if dtype.hasobject or dtype.kind in "SUT":
+        raise TypeError(_tensors.explain_dtype(dtype))
 
 
 def empty(
     shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = "float32"
 ) -> NDArray[Any]:
     """An uninitialised array that is registered once, and that peers on this host can map."""
-    try:
-        extents = [operator.index(shape)]  # type: ignore[arg-type]
-    except TypeError:
-        extents = [operator.index(extent) for extent in shape]  # type: ignore[union-attr]
+    extents = _extents(shape)
     kind = np.dtype(dtype)
-    if kind.hasobject or kind.kind in "SUT":
-        raise TypeError(_tensors.explain_dtype(kind))
-    if min(extents, default=0) < 0:
-        raise ConfigError(f"the shape {tuple(extents)} has a negative extent")
+    _check_dtype(kind)
     size = min(math.prod(extents) * kind.itemsize, 1 << 62)
     return np.ndarray(extents, kind, buffer=_core.share(size))
 
@@ -58,6 +72,7 @@ def _hold_pages(tensor: Any, anchors: list[object]) -> Callable[[], bool] | None
 
 def _adopt(tensor: Any) -> _core.Adoption:
     array = _core.as_array(tensor, False)
+    _check_dtype(array.dtype)
     anchors: list[object] = [array]
     in_place = _hold_pages(tensor, anchors)
     start, end = np.lib.array_utils.byte_bounds(array)
