@@ -1,5 +1,6 @@
 """Every setting, declared once: its default, its help text, and how it is read."""
 
+import contextlib
 import dataclasses
 import difflib
 import math
@@ -56,7 +57,8 @@ def _size(value: object) -> int:
 
 def _integer(low: int, high: int) -> Callable[[object], int]:
     def read(value: object) -> int:
-        number = _number(value)
+        in_hex = isinstance(value, str) and re.fullmatch(r"\s*0x[0-9a-f]+\s*", value, re.IGNORECASE)
+        number = _number(int(str(value), 16) if in_hex else value)
         if not (low <= number <= high and number.is_integer()):
             raise ValueError(f"an integer from {low} to {high}")
         return int(number)
@@ -66,8 +68,9 @@ def _integer(low: int, high: int) -> Callable[[object], int]:
 
 def _choice(*choices: _Value) -> Callable[[object], _Value]:
     def read(value: object) -> _Value:
+        word = value.strip().lower() if isinstance(value, str) else None
         for choice in choices:
-            if str(value).strip().lower() == str(choice):
+            if choice in (word, _number(value)):
                 return choice
         raise ValueError(f"one of {', '.join(map(str, choices))}")
 
@@ -83,7 +86,7 @@ def _text(value: object) -> str:
 def _address(value: object) -> Address:
     try:
         return parse_address(value, "")
-    except ConfigError:
+    except ValueError:
         raise ValueError("host:port, with an IPv6 address in brackets") from None
 
 
@@ -95,10 +98,11 @@ def _folder(value: object) -> str:
 
 def _secret(value: object) -> bytes:
     # A secret read from a file often ends in a newline on some hosts only.
-    secret = os.fsencode(value.strip()) if isinstance(value, str) else value
-    if not isinstance(secret, bytes) or not secret:
-        raise ValueError("non-empty text or bytes")
-    return secret
+    with contextlib.suppress(UnicodeError):
+        secret = os.fsencode(value.strip()) if isinstance(value, str) else value
+        if isinstance(secret, bytes) and secret:
+            return secret
+    raise ValueError("non-empty text or bytes")
 
 
 def _setting(default: Any, read: Callable[[object], object], help: str, *also: str) -> Any:
