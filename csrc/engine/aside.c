@@ -59,6 +59,7 @@ static rt_region *copy_while_unclaimed(rt_engine *engine, rt_transfer *send)
     uint64_t size = send->op.size;
     uint64_t offset = 0;
     rt_region *copy = NULL;
+    rt_expect_delay();
     do {
         size_t length = rt_min(size - offset, COPY_SLICE);
         rt_unlock(engine);

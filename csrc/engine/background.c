@@ -13,9 +13,17 @@ static const double pool_idle_time = 10;
 
 static void nap(rt_engine *engine, bool watching, int milliseconds)
 {
-    struct pollfd sources[] = {{engine->background_bell, POLLIN, 0}, {engine->epoll, POLLIN, 0}};
-    if (poll(sources, watching ? 2 : 1, milliseconds) > 0 && sources[0].revents)
+    struct pollfd sources[] = {
+        {engine->background_bell, POLLIN, 0},
+        {engine->cork.timer, POLLIN, 0},
+        {engine->epoll, POLLIN, 0},
+    };
+    if (poll(sources, watching ? 3 : 2, milliseconds) <= 0)
+        return;
+    if (sources[0].revents)
         rt_silence(engine->background_bell);
+    if (sources[1].revents)
+        rt_cork_expired(engine);
 }
 
 static void park(rt_engine *engine, rt_background_state state, double seconds)

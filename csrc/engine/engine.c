@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 static rt_buffer *allocate(rt_protocol *protocol, uint64_t size)
@@ -46,9 +47,9 @@ static int count_processors(void)
 static void init_fields(rt_engine *engine)
 {
     pthread_mutex_init(&engine->lock, NULL);
-    rt_list *lists[] = {&engine->of_process, &engine->awake,   &engine->dirty,
-                        &engine->jobs,       &engine->pending, &engine->waiters,
-                        &engine->notices,    &engine->ended,   &engine->listeners};
+    rt_list *lists[] = {&engine->of_process, &engine->awake,     &engine->dirty,   &engine->jobs,
+                        &engine->pending,    &engine->waiters,   &engine->notices, &engine->ended,
+                        &engine->listeners,  &engine->cork.sends};
     for (size_t index = 0; index < sizeof lists / sizeof *lists; index++)
         rt_list_init(lists[index]);
     for (int index = 0; index < engine->options.size; index++) {
@@ -70,14 +71,16 @@ static bool open_descriptors(rt_engine *engine)
     engine->poller_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     engine->background_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     engine->notice_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    return engine->background_bell >= 0 && engine->notice_bell >= 0 && engine->poller_bell >= 0 &&
+    engine->cork.timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    return engine->cork.timer >= 0 && engine->background_bell >= 0 && engine->notice_bell >= 0 &&
+           engine->poller_bell >= 0 &&
            epoll_ctl(engine->epoll, EPOLL_CTL_ADD, engine->poller_bell, &bell) == 0;
 }
 
 void rt_close_descriptors(rt_engine *engine)
 {
     int *descriptors[] = {&engine->epoll, &engine->poller_bell, &engine->background_bell,
-                          &engine->notice_bell};
+                          &engine->notice_bell, &engine->cork.timer};
     for (size_t index = 0; index < sizeof descriptors / sizeof *descriptors; index++) {
         if (*descriptors[index] >= 0)
             close(*descriptors[index]);

@@ -96,6 +96,17 @@ typedef enum rt_background_state {
     RT_BACKGROUND_BLIND,    /* asleep, because a caller sleeps on the links */
 } rt_background_state;
 
+typedef struct rt_cork {
+    double last_call;
+    uint64_t burst; /* calls in a row that came quickly */
+    atomic_bool closed;
+    unsigned calls; /* these three since the last flush */
+    uint64_t bytes;
+    rt_list sends; /* held, so that none ends before the link has its message */
+    int timer;
+    double due;
+} rt_cork;
+
 typedef struct rt_trace {
     bool on;
     rt_record *first;
@@ -119,7 +130,9 @@ struct rt_engine {
     int link_count;
     int local_links;
     int processors;
+    size_t lent; /* published tensors that their receiver would read on several cores */
     rt_list dirty;
+    rt_cork cork;
     rt_list jobs;
     rt_list pending;
     uint64_t completions;
@@ -133,6 +146,7 @@ struct rt_engine {
 
     /* Callers: one polls, and the rest sleep. */
     bool polling;
+    const rt_transfer *awaited; /* by the one that polls, if it wants nothing else */
     bool poller_asleep;
     bool poller_woken;
     int poller_bell;
@@ -168,8 +182,17 @@ static inline rt_member *rt_member_of(rt_engine *engine, const rt_peer *peer)
     return &engine->protocol.members[peer->index];
 }
 
+/* Beyond its own, in this process's share of the host. */
+static inline int rt_spare_cores(const rt_engine *engine)
+{
+    int share = engine->processors / (engine->local_links + 1);
+    return share > 1 ? share - 1 : 0;
+}
+
 /* lock.c */
 void rt_lock(rt_engine *engine);
+/* Comes before whatever may block or take long. With or without the lock. */
+void rt_expect_delay(void);
 /* Sends what was queued, and wakes whichever thread must carry on. */
 void rt_unlock(rt_engine *engine);
 /* Lets in the threads that wait for the lock. */
@@ -197,6 +220,17 @@ void rt_peer_touch(rt_engine *engine, rt_peer *peer);
 bool rt_outbox_pump(rt_engine *engine, rt_peer *peer);
 void rt_outbox_clear(rt_peer *peer);
 void rt_flush(rt_engine *engine);
+
+/* cork.c */
+/* Counts a call that does not wait. True if its message may be kept back for the next ones. */
+bool rt_cork_wanted(rt_engine *engine, const rt_peer *peer, double now);
+/* Takes over a hold on an eager send, until the next flush. */
+void rt_cork_hold(rt_engine *engine, rt_transfer *send);
+/* In place of rt_unlock. */
+void rt_cork_unlock(rt_engine *engine);
+void rt_cork_flushed(rt_engine *engine);
+/* Without the lock. */
+void rt_cork_expired(rt_engine *engine);
 
 /* inbox.c. True if anything came. The peer may have been dropped. */
 bool rt_inbox_poll(rt_engine *engine, rt_peer *peer, double now);

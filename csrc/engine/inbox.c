@@ -94,6 +94,7 @@ static const char *on_chunk(rt_engine *engine, rt_peer *peer, const rt_event *ev
     rt_landing *landing = moving_by(engine, peer, event->frame.tag, RT_PATH_STREAM);
     if (!landing || event->frame.length + event->following > landing->size - landing->landed)
         return "payload that was not announced";
+    rt_expect_delay();
     place_chunk(peer, landing, event);
     landing->landed += event->frame.length;
     if (landing->landed == landing->size)
@@ -152,6 +153,9 @@ static bool handle(rt_engine *engine, rt_peer *peer, rt_event_kind kind, const r
 bool rt_inbox_poll(rt_engine *engine, rt_peer *peer, double now)
 {
     rt_link *link = peer->link;
+    const rt_transfer *awaited = engine->awaited;
+    if (awaited && awaited->status != RT_PENDING)
+        awaited = NULL;
     uint64_t bytes = 0;
     int events = 0;
     for (; events < TURN_EVENTS && bytes < TURN_BYTES; events++) {
@@ -168,6 +172,9 @@ bool rt_inbox_poll(rt_engine *engine, rt_peer *peer, double now)
             peer->last_heard = now;
         bytes += event.frame.length;
         if (!handle(engine, peer, kind, &event))
+            return true;
+        /* The caller is wanted back, and what follows may yet find its receive waiting. */
+        if (awaited && awaited->status != RT_PENDING)
             return true;
     }
     return events != 0;

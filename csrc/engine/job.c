@@ -74,6 +74,7 @@ bool rt_job_run(rt_engine *engine)
     rt_job *job = next_job(engine);
     if (!job)
         return false;
+    rt_expect_delay();
     rt_link *link = job->link;
     job->running = true;
     if (link)

@@ -4,6 +4,25 @@
 
 #include "engine/engine.h"
 
+static _Thread_local struct {
+    void (*let_go)(void *);
+    void *context;
+} caller;
+
+void rt_before_delay(void (*let_go)(void *), void *context)
+{
+    caller.let_go = let_go;
+    caller.context = context;
+}
+
+void rt_expect_delay(void)
+{
+    void (*let_go)(void *) = caller.let_go;
+    caller.let_go = NULL;
+    if (let_go)
+        let_go(caller.context);
+}
+
 void rt_ring(int bell)
 {
     eventfd_write(bell, 1);
@@ -19,6 +38,7 @@ void rt_lock(rt_engine *engine)
 {
     if (pthread_mutex_trylock(&engine->lock) == 0)
         return;
+    rt_expect_delay();
     engine->contenders++;
     pthread_mutex_lock(&engine->lock);
     engine->contenders--;
@@ -45,6 +65,7 @@ void rt_yield_lock(rt_engine *engine)
     int contenders = atomic_load_explicit(&engine->contenders, memory_order_relaxed);
     if (!contenders)
         return;
+    rt_expect_delay();
     rt_unlock(engine);
     for (int tries = 0; tries < 200 && engine->contenders >= contenders; tries++)
         sched_yield();

@@ -100,6 +100,7 @@ static bool push_next(rt_engine *engine, rt_peer *peer, uint64_t *pushed)
     rt_transfer *transfer = RT_FIRST(&peer->moves, rt_transfer, moving);
     if (!transfer || !(rt_list_empty(&peer->outbox) || link->inside_chunk))
         return false;
+    rt_expect_delay();
     rt_move *move = &transfer->move;
     uint64_t before = move->offset;
     bool went = move->source->size == 0 || link->table->push(link, move);
@@ -138,6 +139,7 @@ void rt_flush(rt_engine *engine)
         rt_list_remove(&peer->dirty);
         rt_report_undelivered(engine, peer);
     }
+    rt_cork_flushed(engine);
 }
 
 void rt_outbox_clear(rt_peer *peer)

@@ -82,6 +82,7 @@ void rt_peer_drop(rt_engine *engine, rt_peer *peer, rt_status status, const char
     bool left = rt_member_of(engine, peer)->state == RT_MEMBER_LEAVING;
     if (left && strcmp(reason, RT_HUNG_UP) == 0)
         reason = "it closed its endpoint";
+    rt_expect_delay();
     if (link->table->fence)
         link->table->fence(link);
     rt_peer_unwatch(engine, peer);

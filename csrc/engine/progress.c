@@ -133,6 +133,7 @@ void rt_sleep(rt_engine *engine, double now, double deadline)
 {
     struct epoll_event events[EPOLL_BATCH];
     int timeout = rt_milliseconds(rt_sooner(deadline, engine->next_tick) - now);
+    rt_expect_delay();
     engine->poller_asleep = true;
     /* Its deadline may be stale by the time we wake, so it must be roused then. */
     if (engine->background_state == RT_BACKGROUND_WATCHING)

@@ -2,6 +2,12 @@
 #include <errno.h>
 
 #include "engine/engine.h"
+#include "memory/crew.h"
+
+/* Long enough for each thread that shares it to have huge pages to itself. */
+enum {
+    READ_SLICE = 8 << 20
+};
 
 static bool publish(rt_link *link, rt_op *send)
 {
@@ -19,12 +25,17 @@ void rt_host_route(rt_protocol *protocol, rt_op *send)
                                                          : send->place.path == link->best_path);
     if (!possible)
         send->place.path = RT_PATH_STREAM;
+    if (rt_path_is_pulled(send->place.path))
+        rt_engine_of(protocol)->lent += send->layout.size >= RT_WORTH_SHARING;
 }
 
 rt_status rt_host_retract(rt_protocol *protocol, rt_op *send, bool force)
 {
     rt_link *link = rt_engine_of(protocol)->peers[send->peer].link;
-    return link->table->pull->retract(link, send->number, &send->place, force);
+    rt_status outcome = link->table->pull->retract(link, send->number, &send->place, force);
+    if (outcome != RT_PENDING)
+        rt_engine_of(protocol)->lent -= send->layout.size >= RT_WORTH_SHARING;
+    return outcome;
 }
 
 static bool advance(rt_link *link, const rt_landing *landing, rt_claim to)
@@ -39,16 +50,21 @@ static int read_slice(rt_engine *engine, rt_job *job, rt_landing *landing)
         job->offset = landing->size;
         return 0;
     }
-    rt_place place = landing->place;
-    size_t length = rt_min(landing->size - job->offset, RT_SLICE);
+    rt_read read = {
+        .place = landing->place,
+        .target = {target.flat, landing->size},
+        .offset = job->offset,
+        .length = rt_min(landing->size - job->offset, READ_SLICE),
+        .spare_cores = rt_spare_cores(engine),
+        .may_take_senders_core = engine->local_links < engine->processors && engine->processors > 1,
+    };
     landing->started = true;
     rt_job_hold(job, landing);
     rt_unlock(engine);
-    int code = job->link->table->pull->read(job->link, &place, job->offset,
-                                            target.flat + job->offset, length);
+    int code = job->link->table->pull->read(job->link, &read);
     rt_lock(engine);
     rt_job_unhold(job);
-    job->offset += length;
+    job->offset += read.length;
     return code;
 }
 

@@ -34,6 +34,15 @@ static rt_status describe(rt_transfer *transfer, const rt_tensor *tensor, char *
     return RT_OK;
 }
 
+/* A compiler clears a structure of this size with a string instruction, which is slow to start. */
+static void init_op(rt_op *op, bool sending, int peer)
+{
+    static const rt_op blank;
+    memcpy(op, &blank, sizeof *op);
+    op->sending = sending;
+    op->peer = peer;
+}
+
 static rt_transfer *make(rt_engine *engine, bool sending, int peer, const rt_key *key,
                          const rt_tensor *tensor, rt_status *status, rt_error *error)
 {
@@ -101,6 +110,46 @@ static void run_own_job(rt_engine *engine, const rt_transfer *transfer)
         rt_job_run(engine);
 }
 
+/* If so, the state machine ends the send at once, either way. */
+static bool goes_whole(const rt_engine *engine, const rt_op *send)
+{
+    return engine->protocol.members[send->peer].state == RT_MEMBER_LINKED &&
+           rt_protocol_fits_eager(&engine->protocol, send);
+}
+
+bool rt_send_at_once(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *tensor)
+{
+    char description[16 + 8 * RT_MAX_DIMENSIONS];
+    size_t length;
+    rt_error error;
+    if (tensor->form != RT_ARRAY || tensor->count != 1 || tensor->parts->strides ||
+        peer == RT_ANY_PEER || peer == engine->options.rank ||
+        check(engine, peer, key, &error) != RT_OK ||
+        rt_description_measure(tensor, &length, &error) != RT_OK)
+        return false;
+    /* The hold keeps it from being published, so of the rest only these fields are read. */
+    rt_transfer transfer;
+    transfer.holds = 1;
+    rt_list_init(&transfer.moving);
+    rt_op *op = &transfer.op;
+    init_op(op, true, peer);
+    op->key = *key;
+    op->key.step = key->has_step ? key->step : 0;
+    op->description = (rt_bytes){description, length};
+    rt_description_write(tensor, description, &error);
+    rt_layout_init(&op->layout, tensor, op->description);
+    if (op->layout.size > RT_MAX_EAGER)
+        return false;
+
+    rt_lock(engine);
+    bool tried = !engine->trace.on && goes_whole(engine, op);
+    if (tried)
+        rt_protocol_send(&engine->protocol, op);
+    rt_unlock(engine);
+    free(op->detail);
+    return tried && op->status == RT_OK;
+}
+
 rt_transfer *rt_send(rt_engine *engine, int index, const rt_key *key, const rt_tensor *tensor,
                      rt_status *status, rt_error *error)
 {
@@ -123,6 +172,13 @@ rt_transfer *rt_send(rt_engine *engine, int index, const rt_key *key, const rt_t
     if (peer->link && !rt_protocol_fits_eager(&engine->protocol, &transfer->op))
         poll_now(engine, peer, transfer->started);
     begin(engine, transfer);
+    if (rt_cork_wanted(engine, peer, transfer->started) && goes_whole(engine, &transfer->op)) {
+        transfer->holds++;
+        rt_protocol_send(&engine->protocol, &transfer->op);
+        rt_cork_hold(engine, transfer);
+        rt_cork_unlock(engine);
+        return transfer;
+    }
     rt_protocol_send(&engine->protocol, &transfer->op);
     if (transfer->op.state == RT_OP_QUEUED)
         rt_peer_want(engine, peer);
@@ -158,7 +214,12 @@ rt_transfer *rt_receive(rt_engine *engine, int peer, const rt_key *key, const rt
     if (transfer->op.state == RT_OP_WAITING)
         want_sources(engine, peer);
     run_own_job(engine, transfer);
-    rt_unlock(engine);
+    /* An offer can wait for its neighbours. A tensor that is being asked for cannot. */
+    if (peer != RT_ANY_PEER && transfer->op.state == RT_OP_WAITING &&
+        rt_cork_wanted(engine, &engine->peers[peer], transfer->started))
+        rt_cork_unlock(engine);
+    else
+        rt_unlock(engine);
     return transfer;
 }
 

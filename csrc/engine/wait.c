@@ -4,7 +4,12 @@
 
 #include "engine/engine.h"
 
+enum {
+    GLANCES = 32
+};
+
 static const double spin_time = 100e-6;
+static const double short_call = 10e-6;
 
 typedef struct sleeper {
     rt_list queue;
@@ -30,6 +35,7 @@ void rt_doze(rt_engine *engine, rt_list *sleepers, const rt_transfer *only, doub
 {
     sleeper self = {.only = only};
     struct timespec until = moment_of(deadline);
+    rt_expect_delay();
     sem_init(&self.roused, 0, 0);
     rt_list_append(sleepers, &self.queue);
     rt_unlock(engine);
@@ -92,13 +98,29 @@ static bool take_turn(rt_engine *engine, double now)
     return rt_progress(engine, now);
 }
 
+/* Spinning on a core that the peer needs only delays its answer. */
+static bool may_spin(const rt_engine *engine)
+{
+    return engine->local_links < engine->processors && engine->processors > 1 &&
+           (!engine->lent || rt_spare_cores(engine));
+}
+
+/* Notices a message sooner than whole turns would. */
+static void glance(rt_engine *engine)
+{
+    rt_peer *only = engine->awake_count == 1 ? RT_OWNER(engine->awake.next, rt_peer, awake) : NULL;
+    if (!only || only->blocked || !only->link->table->has_event)
+        return;
+    for (int count = 0; count < GLANCES && !only->link->table->has_event(only->link); count++)
+        rt_relax();
+}
+
 static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, double now,
                        double deadline)
 {
-    /* Spinning on a core that the peer needs only delays its answer. */
-    double spin =
-        engine->local_links < engine->processors && engine->processors > 1 ? spin_time : 0;
-    double spin_until = now + spin;
+    engine->cork.burst = 0;
+    double began = now;
+    double last_active = now;
     for (;;) {
         bool active = take_turn(engine, now);
         if (done(context))
@@ -108,13 +130,18 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
             return true;
         if ((now = rt_now()) >= deadline)
             return false;
-        if (!active && now >= spin_until && rt_arm(engine)) {
+        if (now - began > short_call)
+            rt_expect_delay();
+        last_active = active ? now : last_active;
+        bool spinning = now - last_active < spin_time && may_spin(engine);
+        if (!active && !spinning && rt_arm(engine)) {
             rt_sleep(engine, now, deadline);
             now = rt_now();
-        } else {
-            spin_until = active ? now + spin : spin_until;
-            rt_yield_lock(engine);
+            continue;
         }
+        rt_yield_lock(engine);
+        if (!active && spinning)
+            glance(engine);
     }
 }
 
@@ -133,7 +160,9 @@ bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const
     }
     if (!over && !engine->polling) {
         engine->polling = true;
+        engine->awaited = only;
         over = poll_until(engine, done, context, now, deadline);
+        engine->awaited = NULL;
         engine->polling = false;
     }
     /* If this thread was asked to take over and need not, the next one must. */
@@ -176,6 +205,7 @@ static bool watch_done(void *context)
 static bool wait_across_engines(watch *watch, double timeout)
 {
     double deadline = rt_now() + timeout;
+    rt_expect_delay();
     foreign.count++;
     pthread_mutex_lock(&foreign.lock);
     bool over;

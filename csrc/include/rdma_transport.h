@@ -245,6 +245,12 @@ bool rt_engine_next_notice(rt_engine *engine, rt_notice *notice);
 
 typedef struct rt_transfer rt_transfer;
 
+/*
+ * For a caller that holds a lock of its own, and would rather keep it through a short call.
+ * This thread's next call that may block or take long first runs `let_go`, once. NULL unsets it.
+ */
+void rt_before_delay(void (*let_go)(void *), void *context);
+
 typedef struct rt_key {
     rt_bytes scope;
     rt_bytes text;
@@ -255,6 +261,8 @@ typedef struct rt_key {
 /* These copy the key and the tensor's description, and borrow its memory until the end. */
 rt_transfer *rt_send(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *tensor,
                      rt_status *status, rt_error *error);
+/* A whole send of a small array, if it can go in one message now. False if nothing was done. */
+bool rt_send_at_once(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *tensor);
 /* Without `out`, the result comes from the pool, and `dtypes` has a bit for each code allowed. */
 rt_transfer *rt_receive(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *out,
                         uint64_t dtypes, rt_status *status, rt_error *error);

@@ -69,6 +69,16 @@ typedef enum rt_claim {
     RT_CLAIM_DELIVERED,
 } rt_claim;
 
+/* One slice of a published payload. */
+typedef struct rt_read {
+    rt_place place;
+    rt_buffer target; /* of the whole payload */
+    uint64_t offset;
+    size_t length;
+    int spare_cores;
+    bool may_take_senders_core; /* while it sleeps */
+} rt_read;
+
 /* For links whose receiver reads the sender's memory. */
 typedef struct rt_pull_table {
     /* Fills in the place, or returns false if this source must be streamed. */
@@ -78,7 +88,7 @@ typedef struct rt_pull_table {
     /* The receiver moves a claim one state on. False if the sender has retracted it. */
     bool (*advance)(rt_link *, uint64_t number, const rt_place *, rt_claim to);
     /* Outside the lock, one at a time for a link. Returns 0 or an errno. */
-    int (*read)(rt_link *, const rt_place *, uint64_t offset, char *to, size_t length);
+    int (*read)(rt_link *, const rt_read *);
 } rt_pull_table;
 
 typedef struct rt_link_table {
@@ -94,6 +104,8 @@ typedef struct rt_link_table {
 
     /* The rest are NULL in a link that has no use for them. */
 
+    /* A hint, far cheaper than a poll. */
+    bool (*has_event)(rt_link *);
     /* Where the `following` bytes may be put. */
     void (*sink)(rt_link *, char *to);
     /* After an empty poll: makes a descriptor readable at the next event, or returns false. */
@@ -113,6 +125,7 @@ struct rt_link {
     uint32_t eager_limit;
     rt_path best_path; /* by which this end can receive into flat memory */
     rt_domain *domain; /* with RT_PATH_WRITE */
+    bool batches;      /* a flush is dear, and no dearer for several frames than for one */
     bool room_by_poll; /* room is signalled by the socket becoming writable */
     bool inside_chunk; /* nothing else can be sent before `push` ends this chunk */
     uint64_t staged;   /* payload bytes that it copied and the engine has not counted yet */

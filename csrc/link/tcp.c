@@ -17,6 +17,8 @@ enum {
     DIRECT = 16 << 10,
     /* Read this far past a chunk, so that little of the next one needs copying. */
     PEEK = 512,
+    /* Otherwise, enough for any eager tensor or a batch of them. */
+    READ_AHEAD = 68 << 10,
 };
 
 typedef struct queue {
@@ -29,6 +31,7 @@ typedef struct tcp_link {
     rt_link link;
     bool deaf;         /* a write failed; reading will tell why once all that came is in */
     bool streaming;    /* the last frame in was a chunk */
+    bool drained;      /* the last read was short, so the next would find nothing */
     uint32_t owed_out; /* bytes of the chunk being written */
     uint32_t owed_in;
     uint32_t tag_in;
@@ -251,13 +254,18 @@ static rt_event_kind tcp_poll(rt_link *link, rt_event *event)
         rt_event_kind kind = parse(tcp, event, &missing);
         if (kind != RT_EVENT_NONE)
             return kind;
-        size_t wanted = rt_min(missing + (tcp->streaming ? PEEK : DIRECT), BUFFER / 2);
+        if (tcp->drained) {
+            tcp->drained = false;
+            return RT_EVENT_NONE;
+        }
+        size_t wanted = rt_min(missing + (tcp->streaming ? PEEK : READ_AHEAD), BUFFER / 2);
         make_room(&tcp->in, wanted);
         ssize_t count =
             recv(link->descriptors[0], tcp->in.bytes + tcp->in.end, wanted, MSG_DONTWAIT);
         if (count <= 0)
             return read_failed(tcp, count);
         tcp->in.end += (size_t)count;
+        tcp->drained = (size_t)count < wanted;
     }
 }
 
@@ -300,6 +308,7 @@ rt_link *rt_tcp_open(int socket, rt_error *error)
         .max_frame = MAX_FRAME,
         .eager_limit = RT_MAX_EAGER,
         .best_path = RT_PATH_STREAM,
+        .batches = true,
         .room_by_poll = true,
     };
     return &tcp->link;

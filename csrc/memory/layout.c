@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "memory/crew.h"
 #include "util/bytes.h"
 
 /* Merges the axes that are adjacent in memory, so that copies are as long as can be. */
@@ -35,11 +36,17 @@ static rt_piece piece_of(const rt_reader *reader, const rt_part *part, rt_axis *
 
 bool rt_layout_init(rt_layout *layout, const rt_tensor *tensor, rt_bytes description)
 {
-    rt_reader reader;
-    rt_reader_open(&reader, description);
     *layout = (rt_layout){0};
     if (tensor->count == 0)
         return true;
+    if (tensor->count == 1 && !tensor->parts->strides) {
+        *layout = rt_layout_flat(tensor->parts->data, rt_dtype_size(tensor->parts->dtype));
+        for (unsigned index = 0; index < tensor->parts->dimensions; index++)
+            layout->size *= (uint64_t)tensor->parts->shape[index];
+        return true;
+    }
+    rt_reader reader;
+    rt_reader_open(&reader, description);
     if (tensor->count == 1) {
         rt_axis axes[RT_MAX_DIMENSIONS];
         rt_reader_next(&reader);
@@ -182,7 +189,7 @@ void rt_layout_write(const rt_layout *layout, uint64_t offset, const char *from,
     if (!rt_layout_is_flat(layout))
         copy_pieces(layout, offset, (char *)from, length, false);
     else if (length)
-        memcpy(layout->flat + offset, from, length);
+        rt_copy(layout->flat + offset, from, length, layout->size);
 }
 
 uint64_t rt_layout_run(const rt_layout *layout, uint64_t offset, char **data)

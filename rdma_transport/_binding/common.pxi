@@ -28,3 +28,27 @@ cdef object refusal(rt_status status, rt_error *error):
     if status == RT_CLOSED:
         return TransferCancelledError(text_at(error.text))
     return ConfigError(text_at(error.text))
+
+
+# Between `keep_gil` and `retake_gil` there may be calls to the core and nothing else. The core
+# lets go of the GIL only if it is delayed: once given away, it can take milliseconds to get back.
+
+cdef extern from "Python.h" nogil:
+    void *PyEval_SaveThread()
+    void PyEval_RestoreThread(void *)
+
+
+cdef void let_go_of_gil(void *saved) noexcept nogil:
+    (<void **>saved)[0] = PyEval_SaveThread()
+
+
+cdef inline void keep_gil(void **saved) noexcept:
+    saved[0] = NULL
+    rt_before_delay(let_go_of_gil, saved)
+
+
+cdef inline void retake_gil(void **saved) noexcept nogil:
+    if saved[0]:
+        PyEval_RestoreThread(saved[0])
+    else:
+        rt_before_delay(NULL, NULL)

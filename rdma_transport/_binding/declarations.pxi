@@ -172,8 +172,10 @@ cdef extern from "rdma_transport.h" nogil:
         RT_UNTIL_ANY
         RT_UNTIL_ALL
 
+    void rt_before_delay(void (*let_go)(void *) noexcept nogil, void *context)
     rt_transfer *rt_send(
         rt_engine *, int peer, const rt_key *, const rt_tensor *, rt_status *, rt_error *)
+    bint rt_send_at_once(rt_engine *, int peer, const rt_key *, const rt_tensor *)
     rt_transfer *rt_receive(
         rt_engine *, int peer, const rt_key *, const rt_tensor *, uint64_t dtypes, rt_status *,
         rt_error *)

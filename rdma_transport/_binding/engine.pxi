@@ -94,8 +94,10 @@ cdef class Engine:
             rt_engine_free(self.handle)
 
     cdef int rank_of(self, object peer) except -1:
-        if type(peer) is int and 0 <= peer < self.size:
-            return peer
+        cdef int overflow
+        cdef long number = PyLong_AsLongAndOverflow(peer, &overflow) if type(peer) is int else -1
+        if 0 <= number < self.size:
+            return number
         rank = self.ranks.get(peer) if type(peer) is str else None
         return self.members.rank_of(peer) if rank is None else rank
 

@@ -26,6 +26,8 @@ cdef class Scope:
         for the receiver only past `max_buffered_bytes`.
         """
         cdef double seconds = self.live_engine().timeout_of(timeout)
+        if type(tensor) is np_ndarray and self.send_at_once(key, tensor, dst, step):
+            return
         cdef Transfer transfer = self.start_send(key, tensor, dst, step)
         finish_or_withdraw(transfer, seconds, True)
         # If it is still pending, it has a copy of its own.
@@ -73,40 +75,57 @@ cdef class Scope:
             raise TypeError("the endpoint was never initialised")
         return self.engine
 
+    cdef int address(self, bint sending, text, peer, step, rt_key *name) except -2:
+        """Fills in `name`, which borrows from `text`, and returns the peer's rank."""
+        name.scope = self.encoded_label
+        name.text = utf8_of(text, "a key")
+        if not 0 < name.text.length <= RT_MAX_KEY:
+            raise ConfigError(
+                f"a key must have 1 to {RT_MAX_KEY} bytes, and {text[:40]!r} has "
+                f"{name.text.length}")
+        name.has_step = step is not None
+        if name.has_step and not (type(step) is int and 0 <= step <= 0x7FFFFFFF):
+            step = _arguments.check_step(step)
+        name.step = step if name.has_step else 0
+
+        if peer is not None:
+            return self.engine.rank_of(peer)
+        if not sending:
+            return RT_ANY_PEER
+        if self.engine.size <= 2:
+            return self.engine.size - 1 - self.engine.rank
+        raise ConfigError(
+            f"send of {text!r:.200} needs a dst: there are {self.engine.size - 1} other members",
+            key=text, step=step)
+
     cdef Transfer prepare(self, bint sending, key, peer, step, rt_key *name, int *rank):
-        cdef Engine engine = self.live_engine()
         cdef Transfer transfer = Transfer.__new__(Transfer)
-        transfer.engine = engine
+        transfer.engine = self.live_engine()
         transfer.scope = self
         transfer.sending = sending
         transfer.outcome = pending_result
         transfer.key = transfer.text = key
         if type(key) is not str:
             transfer.text, peer, step = _arguments.unpack_key(
-                key, sending, peer, step, engine.members)
-        name.scope = self.encoded_label
-        name.text = utf8_of(transfer.text, "a key")
-        if not 0 < name.text.length <= RT_MAX_KEY:
-            raise ConfigError(
-                f"a key must have 1 to {RT_MAX_KEY} bytes, and {transfer.text[:40]!r} has "
-                f"{name.text.length}")
-        name.has_step = step is not None
-        if name.has_step and not (type(step) is int and 0 <= step <= 0x7FFFFFFF):
-            step = _arguments.check_step(step)
-        name.step = step if name.has_step else 0
-        transfer.step = step
-
-        if peer is not None:
-            rank[0] = engine.rank_of(peer)
-        elif not sending:
-            rank[0] = RT_ANY_PEER
-        elif engine.size <= 2:
-            rank[0] = engine.size - 1 - engine.rank
-        else:
-            raise ConfigError(
-                f"send of {transfer.text!r:.200} needs a dst: there are {engine.size - 1} other "
-                "members", key=transfer.text, step=step)
+                key, sending, peer, step, self.engine.members)
+        rank[0] = self.address(sending, transfer.text, peer, step, name)
+        if name.has_step:
+            transfer.step = step if type(step) is int else name.step
         return transfer
+
+    cdef int send_at_once(self, key, tensor, dst, step) except -1:
+        cdef rt_key name
+        cdef rt_part only
+        cdef rt_tensor source = rt_tensor(RT_ARRAY, 1, &only)
+        cdef void *gil
+        if type(key) is not str:
+            return False
+        cdef int peer = self.address(True, key, dst, step, &name)
+        fill_part(&only, tensor, False)
+        keep_gil(&gil)
+        cdef bint sent = rt_send_at_once(self.engine.handle, peer, &name, &source)
+        retake_gil(&gil)
+        return sent
 
     cdef Transfer start_send(self, key, tensor, dst, step):
         cdef rt_key name
@@ -117,8 +136,10 @@ cdef class Scope:
         cdef rt_error error
         cdef Transfer transfer = self.prepare(True, key, dst, step, &name, &peer)
         transfer.borrowed = fill_tensor(&source, &only, tensor, False)
-        with nogil:
-            transfer.handle = rt_send(self.engine.handle, peer, &name, &source, &status, &error)
+        cdef void *gil
+        keep_gil(&gil)
+        transfer.handle = rt_send(self.engine.handle, peer, &name, &source, &status, &error)
+        retake_gil(&gil)
         if not transfer.handle:
             raise refusal(status, &error)
         return transfer
@@ -133,16 +154,18 @@ cdef class Scope:
         cdef rt_status status
         cdef rt_error error
         cdef Transfer transfer = self.prepare(False, key, src, step, &name, &peer)
-        if device is not None or framework != "numpy":
+        if device is not None or (framework is not "numpy" and framework != "numpy"):
             transfer.framework = _frameworks.find(framework, device)
             allowed = mask_of(transfer.framework.dtypes())
         if out is not None:
             target = &storage
             transfer.out = out
             transfer.borrowed = fill_tensor(target, &only, out, True)
-        with nogil:
-            transfer.handle = rt_receive(
-                self.engine.handle, peer, &name, target, allowed, &status, &error)
+        cdef void *gil
+        keep_gil(&gil)
+        transfer.handle = rt_receive(
+            self.engine.handle, peer, &name, target, allowed, &status, &error)
+        retake_gil(&gil)
         if not transfer.handle:
             raise refusal(status, &error)
         return transfer

@@ -7,6 +7,7 @@ cdef object converting = threading.RLock()
 
 @cython.final
 @cython.no_gc_clear
+@cython.freelist(16)
 cdef class Transfer:
     """A send or receive in progress. It keeps its tensor alive, and can be awaited."""
 

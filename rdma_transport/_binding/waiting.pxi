@@ -7,10 +7,15 @@ cdef double ANSWER_SLICE = 0.005
 cdef inline bint wait_a_slice(
     rt_transfer **handles, size_t count, rt_until until, bint settle, double timeout
 ) noexcept:
-    with nogil:
-        if settle:
-            return rt_settle(handles[0], min(timeout, SIGNAL_SLICE))
-        return rt_wait(handles, count, until, min(timeout, SIGNAL_SLICE))
+    cdef void *gil
+    cdef bint over
+    keep_gil(&gil)
+    if settle:
+        over = rt_settle(handles[0], min(timeout, SIGNAL_SLICE))
+    else:
+        over = rt_wait(handles, count, until, min(timeout, SIGNAL_SLICE))
+    retake_gil(&gil)
+    return over
 
 
 cdef list pending_subjects(object transfers, Engine engine):

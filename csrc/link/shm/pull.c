@@ -8,6 +8,7 @@
 #include <sys/uio.h>
 
 #include "link/shm/shm.h"
+#include "memory/crew.h"
 
 static const uint64_t window_size = (uint64_t)256 << 20;
 
@@ -115,29 +116,65 @@ static bool heap_covers(rt_shm *shm, uint64_t offset, size_t length)
     return offset + length <= shm->peer_heap_size;
 }
 
-static int read_heap(rt_shm *shm, uint64_t offset, char *to, size_t length)
+typedef struct reading {
+    rt_chore chore;
+    rt_shm *shm;
+    uint64_t address; /* in the peer's process, or in ours for a window */
+    char *to;
+    uint64_t total;
+} reading;
+
+static int copy_from_process(const rt_chore *chore, size_t offset, size_t length)
 {
-    if (!heap_covers(shm, offset, length))
+    const reading *self = (const reading *)chore;
+    return read_process(self->shm, self->address + offset, self->to + offset, length);
+}
+
+static int copy_from_window(const rt_chore *chore, size_t offset, size_t length)
+{
+    const reading *self = (const reading *)chore;
+    rt_copy(self->to + offset, (const char *)(uintptr_t)self->address + offset, length,
+            self->total);
+    return 0;
+}
+
+static int read_heap(reading *self, uint64_t offset, size_t length)
+{
+    if (!heap_covers(self->shm, offset, length))
         return EFAULT;
+    self->chore.copy = copy_from_window;
     while (length) {
-        const char *window = window_at(shm, offset / window_size);
+        const char *window = window_at(self->shm, offset / window_size);
         if (!window)
             return errno;
         size_t step = rt_min(length, window_size - offset % window_size);
-        memcpy(to, window + offset % window_size, step);
+        self->address = (uintptr_t)window + offset % window_size;
+        self->chore.length = step;
+        rt_crew_run(&self->chore);
+        self->to += step;
         offset += step;
-        to += step;
         length -= step;
     }
     return 0;
 }
 
-static int read_published(rt_link *link, const rt_place *place, uint64_t offset, char *to,
-                          size_t length)
+static int read_published(rt_link *link, const rt_read *read)
 {
-    if (place->path == RT_PATH_MAP)
-        return read_heap(rt_shm_of(link), place->address + offset, to, length);
-    return read_process(rt_shm_of(link), place->address + offset, to, length);
+    reading self = {
+        .chore = {copy_from_process, read->length, (int)rt_min(read->spare_cores, RT_MOST_HELPERS),
+                  NULL},
+        .shm = rt_shm_of(link),
+        .address = read->place.address + read->offset,
+        .to = read->target.data + read->offset,
+        .total = read->target.capacity,
+    };
+    if (!read->spare_cores && read->may_take_senders_core) {
+        self.chore.helpers = 1;
+        self.chore.core_is_free = &self.shm->out->reader_asleep;
+    }
+    if (read->place.path == RT_PATH_MAP)
+        return read_heap(&self, self.address, read->length);
+    return rt_crew_run(&self.chore);
 }
 
 void rt_shm_unmap_windows(rt_shm *shm)

@@ -137,6 +137,12 @@ rt_event_kind rt_shm_poll(rt_link *link, rt_event *event)
     return RT_EVENT_FRAME;
 }
 
+bool rt_shm_has_event(rt_link *link)
+{
+    rt_shm *shm = rt_shm_of(link);
+    return atomic_load_explicit(head_at(shm->in, shm->read), memory_order_relaxed) != 0;
+}
+
 bool rt_shm_arm(rt_link *link, bool wants_room)
 {
     rt_shm *shm = rt_shm_of(link);

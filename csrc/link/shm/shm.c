@@ -52,6 +52,7 @@ static const rt_link_table shm_table = {
     .push = rt_shm_push,
     .flush = rt_shm_flush,
     .poll = rt_shm_poll,
+    .has_event = rt_shm_has_event,
     .arm = rt_shm_arm,
     .wake = shm_wake,
     .free = shm_free,

@@ -68,6 +68,7 @@ bool rt_shm_send(rt_link *link, rt_frame_kind kind, const rt_bytes *pieces, int 
 bool rt_shm_push(rt_link *link, rt_move *move);
 bool rt_shm_flush(rt_link *link);
 rt_event_kind rt_shm_poll(rt_link *link, rt_event *event);
+bool rt_shm_has_event(rt_link *link);
 bool rt_shm_arm(rt_link *link, bool wants_room);
 
 /* pull.c */

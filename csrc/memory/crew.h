@@ -1,0 +1,31 @@
+/* Threads that share long copies, which one core cannot do at the speed of memory. */
+#ifndef RT_MEMORY_CREW_H
+#define RT_MEMORY_CREW_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    /* A shorter copy is over before a helper has woken. */
+    RT_WORTH_SHARING = 512 << 10,
+    RT_MOST_HELPERS = 3,
+};
+
+typedef struct rt_chore {
+    /* Returns 0 or an errno. Called from several threads at once. */
+    int (*copy)(const struct rt_chore *, size_t offset, size_t length);
+    size_t length;
+    int helpers;
+    /* If not NULL, helpers are called only once this is set. */
+    const _Atomic uint32_t *core_is_free;
+} rt_chore;
+
+/* Returns 0 or an errno, once no thread is copying any more. */
+int rt_crew_run(const rt_chore *chore);
+
+/* Part of a copy of `total` bytes, which decides whether it should pass through the caches. */
+void rt_copy(char *to, const char *from, size_t length, uint64_t total);
+
+#endif
