@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -64,6 +65,7 @@ class Endpoint(_core.Scope):
         self._closing = threading.RLock()
         self._closed = False
         _open[id(self)] = self
+        _watch_for_child_exit(os.getpid())
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.name} of {self.size}{', closed' if self._closed else ''}>"
@@ -194,9 +196,9 @@ class Endpoint(_core.Scope):
             self._callbacks.join(_GRACE)
 
 
-def _close_all() -> None:
+def _close_all(failing: bool = False) -> None:
     # The interpreter keeps an uncaught exception here. At a prompt, so is any earlier one.
-    failing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    failing |= hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     endpoints = list(_open.values())
     # One of them may hold a tensor that another is waiting to deliver.
     for endpoint in endpoints:
@@ -204,6 +206,22 @@ def _close_all() -> None:
         endpoint._engine.leave()
     for endpoint in endpoints:
         endpoint.close(0 if failing else None)
+
+
+def _close_all_in_child() -> None:
+    failing = not isinstance(sys.exception(), SystemExit | None)
+    if not failing:
+        # As at a program's exit, other threads finish first. Calling this twice is harmless.
+        threading._shutdown()  # type: ignore[attr-defined]
+    _close_all(failing)
+
+
+@functools.cache
+def _watch_for_child_exit(process: int) -> None:
+    """A process that multiprocessing forked runs no atexit handlers, only its own finalizers."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _close_all_in_child, exitpriority=-1000)
 
 
 def _disown_all() -> None:

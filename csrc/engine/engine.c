@@ -223,6 +223,8 @@ void rt_engine_close(rt_engine *engine)
     rt_lock(engine);
     rt_close_descriptors(engine);
     rt_unlock(engine);
+    /* Only a background thread trims the pool by age, and this may have been the last. */
+    rt_pool_trim(0);
 }
 
 void rt_engine_free(rt_engine *engine)

@@ -173,6 +173,7 @@ cdef class Engine:
         return {
             "transport": text_at(stats.transport) or None,
             "linked": stats.linked,
+            "silence": stats.silence,
             "bytes_sent": stats.bytes_sent,
             "bytes_received": stats.bytes_received,
             "bytes_staged": stats.bytes_staged,

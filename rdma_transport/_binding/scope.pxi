@@ -66,7 +66,7 @@ cdef class Scope:
             raise OutOfMemoryError(f"no memory to abort step {number}", step=number)
         if status != RT_OK:
             raise TransferCancelledError(
-                f"step {number} cannot be aborted: the endpoint is closed", step=number)
+                f"step {number} cannot be aborted: {engine.diagnosis.closure()}", step=number)
         if engine.on_abort is not None:
             engine.on_abort()
 
