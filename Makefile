@@ -9,6 +9,7 @@ PYTEST := $(BIN)/python -m pytest $(if $(CI),--no-skips)
 OPTIONAL := $(if $(CI),,-)
 SOFTROCE := $(BIN)/python -m rdma_transport.softroce
 VERBS_SUITE := $(BIN)/python -m pytest -m verbs --no-skips -p no:cacheprovider
+AS_ON_A_REAL_CARD := $(BIN)/python tests/verbs/as_on_a_real_card.py
 
 BUILD_PACKAGES := build-essential python3-dev python3-venv libibverbs-dev ibverbs-providers
 QEMU := qemu-system-$(if $(filter aarch64,$(shell uname -m)),arm,x86)
@@ -36,7 +37,7 @@ test-verbs: tools test-packages
 	@$(BIN)/python -m compileall -q rdma_transport tests
 	@$(PYTEST) -m verbs --collect-only -qq >/dev/null
 	@if $(SOFTROCE) --check; then \
-	    set -x; $(SOFTROCE) -- $(VERBS_SUITE); \
+	    set -x; $(SOFTROCE) -- sh -c '$(VERBS_SUITE) && $(AS_ON_A_REAL_CARD) $(VERBS_SUITE)'; \
 	else \
 	    echo "LEFT OUT: every test of the verbs link. This machine has no RDMA device and" \
 	        "cannot boot the soft-RoCE guest, for the reason above."; \

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import os
 import subprocess
 import sys
 
@@ -64,11 +66,14 @@ def link(request):
 @pytest.fixture
 def endpoint():
     """Makes endpoints that are closed after the test."""
+    # verbs/as_on_a_real_card.py names a device with another MTU. Other processes use RDMA_DEVICE.
+    other = os.environ.get("OTHER_RDMA_DEVICE")
+    devices = itertools.cycle([{"verbs_device": other} if other else {}, {}])
     with contextlib.ExitStack() as endpoints:
 
         def make(*arguments, **settings):
             patient = {"timeout": 20 * SLOWNESS, "peer_timeout": 30 * SLOWNESS}
-            made = rt.Endpoint(*arguments, **{**patient, **settings})
+            made = rt.Endpoint(*arguments, **{**patient, **next(devices), **settings})
             endpoints.callback(made.close, 0)
             return made
 
