@@ -39,7 +39,14 @@ def parse_address(text: object, role: str) -> Address:
         )
     if not 0 < int(parts["port"]) < 65536:
         raise ConfigError(f"{role} must have a port from 1 to 65535, not {text!r}")
-    return Address((parts["ip"] or parts["name"]).lower(), int(parts["port"]))
+    # The resolver would take 10.1 for 10.0.0.1, and 010.0.0.1 for 8.0.0.1.
+    if parts["name"] and re.fullmatch(r"[\d.]+", parts["name"]) and not as_ip(parts["name"]):
+        raise ConfigError(
+            f"{role} must have an IPv4 address of four numbers up to 255, without leading zeros, "
+            f"not {text!r:.200}"
+        )
+    host, mark, zone = (parts["ip"] or parts["name"]).partition("%")
+    return Address(host.lower() + mark + zone, int(parts["port"]))
 
 
 def as_ip(host: str) -> IP | None:

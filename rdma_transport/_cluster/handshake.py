@@ -9,6 +9,9 @@ from rdma_transport import _core
 from rdma_transport._cluster.line import MAX_NOTE, Garbled, Line, Note
 
 _LONGEST_TIMEOUT = 1e9
+_ADVICE = "set RDMA_TRANSPORT_SECRET to the same value on every member"
+_ONE_SIDED = f"only one side has a secret; {_ADVICE}"
+_DIFFERENT = f"the two sides have different secrets; {_ADVICE}"
 
 
 class Refusal(Exception):
@@ -23,13 +26,26 @@ class Refusal(Exception):
         self.cause = cause
 
 
+def _require(note: Note, *kinds: str) -> Note:
+    if note.get("type") not in kinds:
+        raise Garbled(f"it did not send {kinds[0]!r} when that was due")
+    return note
+
+
+def _version_problem(caller: int, answerer: int) -> str:
+    if caller == answerer:
+        return ""
+    return (
+        f"the caller speaks protocol version {caller} and the answerer version {answerer}; "
+        "install one release of rdma_transport on both"
+    )
+
+
 async def expect(line: Line, *kinds: str, limit: int = MAX_NOTE) -> Note:
     note = await line.receive(limit)
     if note.get("type") == "refuse":
         raise Refusal(note.text("cause"), note.text("reason"))
-    if note.get("type") not in kinds:
-        raise Garbled(f"it did not send {kinds[0]!r} when that was due")
-    return note
+    return _require(note, *kinds)
 
 
 async def refuse(line: Line, cause: str, reason: str) -> Refusal:
@@ -60,6 +76,10 @@ class Greeter:
     async def call(self, line: Line, **fields: object) -> Note:
         mine = await self._say_hello(line, fields)
         theirs = await expect(line, "hello")
+        if problem := _version_problem(_core.PROTOCOL_VERSION, theirs.count("version")):
+            raise Refusal("config", problem)
+        if theirs.field("secret", bool) != (self.secret is not None):
+            raise Refusal("secret", _ONE_SIDED)
         if self.secret is not None:
             await line.send("proof", proof=self._proof(b"caller", mine, theirs.raw).hex())
             proof = (await expect(line, "proof")).hex("proof", 32)
@@ -68,26 +88,20 @@ class Greeter:
         return theirs
 
     async def hear(self, line: Line) -> Note:
-        theirs = await expect(line, "hello")
-        version = theirs.count("version")
-        if version != _core.PROTOCOL_VERSION:
-            raise await refuse(
-                line,
-                "config",
-                f"the caller speaks protocol version {version} and the answerer version "
-                f"{_core.PROTOCOL_VERSION}; install one release of rdma_transport on both",
-            )
+        theirs = _require(await line.receive(), "hello")
+        if problem := _version_problem(theirs.count("version"), _core.PROTOCOL_VERSION):
+            raise await refuse(line, "config", problem)
         return theirs
 
     async def answer(self, line: Line, theirs: Note, **fields: object) -> None:
         if theirs.field("secret", bool) != (self.secret is not None):
-            raise await refuse(line, "secret", "only one side has a secret set")
+            raise await refuse(line, "secret", _ONE_SIDED)
         mine = await self._say_hello(line, fields)
         if self.secret is None:
             return
-        proof = (await expect(line, "proof")).hex("proof", 32)
+        proof = _require(await line.receive(), "proof").hex("proof", 32)
         if not hmac.compare_digest(proof, self._proof(b"caller", theirs.raw, mine)):
-            raise await refuse(line, "secret", "the two sides have different secrets")
+            raise await refuse(line, "secret", _DIFFERENT)
         await line.send("proof", proof=self._proof(b"answerer", theirs.raw, mine).hex())
 
 
@@ -118,5 +132,5 @@ class Introduction:
             hello.hex("incarnation", 16).hex(),
             tuple(kind for kind in hello.field("transports", list) if type(kind) is str),
             # A peer must not be able to make us spin on heartbeats.
-            max(peer_timeout, 0.01),
+            min(max(peer_timeout, 0.01), _LONGEST_TIMEOUT),
         )

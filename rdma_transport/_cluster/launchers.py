@@ -39,10 +39,16 @@ def _get(environment: Environment, *names: str) -> str:
     return next((text for name in names if (text := environment.get(name, "").strip())), "")
 
 
-def _place(environment: Environment, rank_name: str, size_name: str) -> tuple[int, int]:
-    for present, missing in ((rank_name, size_name), (size_name, rank_name)):
-        if not _get(environment, missing):
+def _require_together(environment: Environment, first: str, second: str) -> None:
+    for present, missing in ((first, second), (second, first)):
+        if _get(environment, present) and not _get(environment, missing):
             raise ConfigError(f"{present} is set, but {missing} is not")
+
+
+def _place(environment: Environment, rank_name: str, size_name: str) -> tuple[int, int]:
+    _require_together(environment, rank_name, size_name)
+    if not _get(environment, rank_name):
+        raise ConfigError(f"a launcher started this process, but left out {rank_name}")
     rank = read_index(environment[rank_name], rank_name)
     size = read_index(environment[size_name], size_name)
     if rank >= size:
@@ -60,6 +66,7 @@ def _torchrun(environment: Environment) -> Launch | None:
     if not _get(environment, "RANK") and (_mpi(environment) or _get(environment, "SLURM_JOB_ID")):
         return None
     rank, size = _place(environment, "RANK", "WORLD_SIZE")
+    _require_together(environment, "MASTER_ADDR", "MASTER_PORT")
     host, port = _get(environment, "MASTER_ADDR"), _get(environment, "MASTER_PORT")
     if ":" in host and not host.startswith("["):
         host = f"[{host}]"
@@ -67,9 +74,9 @@ def _torchrun(environment: Environment) -> Launch | None:
         "torchrun",
         rank,
         size,
-        job=f"{_get(environment, 'TORCHELASTIC_RUN_ID')}."
-        + _get(environment, "TORCHELASTIC_RESTART_COUNT"),
-        master=parse_address(f"{host}:{port}", "MASTER_ADDR:MASTER_PORT") if host or port else None,
+        # Not the count of restarts too: each host's agent counts only its own.
+        job=_get(environment, "TORCHELASTIC_RUN_ID"),
+        master=parse_address(f"{host}:{port}", "MASTER_ADDR:MASTER_PORT") if host else None,
         master_is_served=_get(environment, "TORCHELASTIC_USE_AGENT_STORE").lower() in ("true", "1"),
     )
 

@@ -67,9 +67,11 @@ class Negotiation:
     def _tell_of_fallback(self, kind: str) -> None:
         missed = "shm" if self._line.same_host else "verbs"
         why = self._problems.get(missed)
+        if kind == "tcp" and missed in self._me.transports and missed not in self._peer.transports:
+            why = f"on {self._peer.name}, the transport setting insists on tcp"
         if why:
             # One line for each cause, not for each of a thousand peers.
-            topic = (missed, why.replace(self._peer.name, ""))
+            topic = (missed, why.removeprefix(f"on {self._peer.name}, "))
             warn_once(
                 topic,
                 "%s uses %s to %s, which is slower than %s: %s",

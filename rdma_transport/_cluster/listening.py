@@ -44,11 +44,14 @@ def _bind_everywhere(port: int) -> socket.socket:
     return _bind((socket.AF_INET, ("0.0.0.0", port)))
 
 
-def listen(address: Address, *, this_host_only: bool, who: str) -> socket.socket:
+def listen(
+    address: Address, *, this_host_only: bool, who: str, everywhere: bool = False
+) -> socket.socket:
     """On the address itself where that is sure to be the one that others use."""
     try:
         listener = None
-        if this_host_only or (as_ip(address.host) and not is_loopback(address.host)):
+        outward = as_ip(address.host) and not is_loopback(address.host)
+        if this_host_only or (outward and not everywhere):
             # Members that prefer different families must still collide on a busy port.
             listener = _bind_first(sorted(resolve_now(address)))
         if listener is None and this_host_only:

@@ -15,6 +15,8 @@ from rdma_transport._settings import Settings
 
 # Beyond this, the oldest caller that has not shaken hands makes way.
 MOST_STRANGERS = 256
+# Callers choose what they are refused for, and must not be able to fill the log.
+MOST_COMPLAINTS = 8
 CALL_FAILURES = (OSError, Refusal, TransportError)
 
 _Result = TypeVar("_Result")
@@ -67,6 +69,8 @@ class Reception:
         self._name = name
         self._serve = serve
         self._calls: dict[Line, asyncio.Task[None]] = {}
+        self._complaints: set[str] = set()
+        self.last_refusal = ""
 
     async def __aenter__(self) -> Self:
         self._accepting = asyncio.ensure_future(self._accept())
@@ -122,7 +126,12 @@ class Reception:
             await self._serve(line)
         except CALL_FAILURES as error:
             if isinstance(error, Refusal) and error.cause in ("secret", "config"):
-                message = "%s refused a call from %s: %s"
-                warn_once(str(error), message, self._name, line.there.host, error)
+                self._complain(line, str(error))
             else:
                 logger.debug("%s dropped a call: %r", self._name, error)
+
+    def _complain(self, line: Line, reason: str) -> None:
+        self.last_refusal = f"a call from {line.there.host} was refused: {reason}"
+        if reason not in self._complaints and len(self._complaints) < MOST_COMPLAINTS:
+            self._complaints.add(reason)
+            logger.warning("%s refused a call from %s: %s", self._name, line.there.host, reason)

@@ -70,6 +70,7 @@ class _Desk:
         async with Reception(listener, members.name, self._serve) as reception:
             while not self._complete.is_set():
                 self._vigil.absent = self._register.absent()
+                self._vigil.obstacle = reception.last_refusal
                 self._vigil.check()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._complete.wait(), _SLICE)
@@ -82,6 +83,9 @@ class _Desk:
             require_same_user(line.socket)
         async with asyncio.timeout(greeting_time(self._meeting.settings)):
             hello = await self._greeter.hear(line)
+            # The last member to check in may call for a link before this desk has closed.
+            if "job" not in hello:
+                raise await refuse(line, "busy", "members are still checking in there")
             rank, entry = await self._register.identify(line, hello, self._greeter)
         line.trusted = True
         if rank in self._register.entries:
@@ -177,16 +181,18 @@ class _Visitor:
         self._vigil.obstacle = ""
         limit = MAX_NOTE + _BYTES_PER_ENTRY * len(members.names)
         while (note := await expect(line, "roster", "waiting", limit=limit))["type"] == "waiting":
-            absent = set(map(repr, note.field("absent", list)))
-            self._vigil.absent = [rank for rank in members.others() if str(rank) in absent]
+            absent = {rank for rank in note.field("absent", list) if type(rank) is int}
+            self._vigil.absent = [rank for rank in members.others() if rank in absent]
         return note
 
 
 def _host(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
     if meeting.root:
         who = f"{meeting.members.name}, the root (which RDMA_TRANSPORT_ROOT can move),"
+        # Links may be meant for another network than the one on which members check in.
+        everywhere = meeting.settings.interface is not None
         listener = sockets.enter_context(
-            listen(meeting.root, this_host_only=meeting.local, who=who)
+            listen(meeting.root, this_host_only=meeting.local, who=who, everywhere=everywhere)
         )
         register = run_to_end(_Desk(meeting, meeting.entry(listener)).run(listener))
     else:
@@ -206,7 +212,8 @@ def _visit(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
     mine = meeting.entry(listener)
     note = run_to_end(_Visitor(meeting, mine).run())
     try:
-        layout = Register.read(meeting.members, note).layout(meeting.root)
+        fallback = None if meeting.settings.interface else meeting.root
+        layout = Register.read(meeting.members, note).layout(fallback)
     except Garbled as error:
         raise ConfigError(f"the root's answer is malformed: {error}") from None
     return Joined(layout, listener, mine, returning=note.get("returning") is True)

@@ -20,7 +20,7 @@ from rdma_transport._addresses import (
 from rdma_transport._cluster.handshake import Greeter, refuse
 from rdma_transport._cluster.layout import Layout, digest
 from rdma_transport._cluster.line import Garbled, Line, Note
-from rdma_transport._errors import TransferTimeoutError, logger
+from rdma_transport._errors import ConfigError, TransferTimeoutError, logger
 from rdma_transport._members import Members, list_names
 from rdma_transport._settings import Settings
 
@@ -52,6 +52,9 @@ def own_hosts(settings: Settings, towards: Address | None) -> list[str]:
     usable = [
         it.address for it in known if not (it.address.version == 6 and it.address.is_link_local)
     ]
+    if not usable:
+        where = f"interface {settings.interface!r}" if settings.interface else "this host"
+        raise ConfigError(f"{where} has no address, other than link-local IPv6, to give to peers")
     outward = [address for address in usable if not address.is_loopback] or usable
     routed = as_ip(_source_towards(towards) or "") if towards else None
     outward.sort(key=lambda address: (address != routed, address.is_link_local, address.version))
@@ -76,6 +79,8 @@ class Entry:
             type(it) is str and as_ip(it) for it in hosts
         ):
             raise Garbled("its 'hosts' are malformed")
+        # Written anew, since whatever follows a % would be passed on to the resolver.
+        hosts = [str(as_ip(it)) for it in hosts]
         return cls(note.text("stack")[:64], hosts, note.count("port", 65536))
 
 

@@ -9,7 +9,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any, Protocol, TypeVar
 
@@ -26,6 +26,8 @@ from rdma_transport._settings import Settings
 
 _Result = TypeVar("_Result")
 _SLICE = 0.02
+# Without `check`, a `get` that has taken this long is held to be waiting for an absent key.
+_SLOWEST_GET = 0.5
 
 # Endpoints made through one store, one after another, must not read each other's keys.
 _rounds: collections.Counter[tuple[object, int]] = collections.Counter()
@@ -63,13 +65,14 @@ class _Board:
 
     def __init__(self, store: Store, prefix: str, vigil: Vigil) -> None:
         self._store: Any = store
-        self._prefix = prefix
+        self.prefix = prefix
         self._vigil = vigil
         self._reads: dict[str, Future[Any]] = {}
+        self._delay = _SLICE / 4
 
     def post(self, key: str, fields: dict[str, object]) -> None:
         value = json.dumps(fields).encode()
-        _await(_in_thread(lambda: self._store.set(self._prefix + key, value)), self._vigil)
+        _await(_in_thread(lambda: self._store.set(self.prefix + key, value)), self._vigil)
 
     def _get_if_there(self, key: str) -> Any:
         return self._store.get(key) if self._store.check([key]) else None
@@ -80,30 +83,62 @@ class _Board:
         except (LookupError, TimeoutError):
             return None
 
-    def look(self, key: str) -> Note | None:
+    def look(self, key: str, patience: float = _SLICE) -> Note | None:
         """None while it is not there, whether `get` then blocks, raises or returns None."""
-        whole = self._prefix + key
+        whole = self.prefix + key
         if hasattr(self._store, "check"):
             value = _await(_in_thread(lambda: self._get_if_there(whole)), self._vigil)
         else:
-            if key not in self._reads:
-                self._reads[key] = _in_thread(lambda: self._get_patiently(whole))
-                wait([self._reads[key]], _SLICE)
-            value = self._reads.pop(key).result() if self._reads[key].done() else None
+            if whole not in self._reads:
+                self._reads[whole] = _in_thread(lambda: self._get_patiently(whole))
+                wait([self._reads[whole]], patience)
+            value = self._reads.pop(whole).result() if self._reads[whole].done() else None
+        if not isinstance(value, str | bytes | bytearray | None):
+            raise Garbled(f"its get returned {value!r:.40}, which is neither bytes nor text")
         return decode(value.encode() if isinstance(value, str) else value) if value else None
 
-    def gather(self, topic: str, ranks: Iterable[int]) -> dict[int, Note]:
-        found: dict[int, Note] = {}
+    def await_more(self, absent: list[int]) -> None:
+        self._vigil.absent = absent
+        self._vigil.check()
+        time.sleep(self._delay)
+        self._delay = min(1.5 * self._delay, 0.25)
+
+    def arrivals(self, topic: str, ranks: Iterable[int]) -> Iterator[tuple[int, Note]]:
         absent = list(ranks)
-        delay = _SLICE / 4
+        self._delay = _SLICE / 4
         while True:
-            found |= {rank: note for rank in absent if (note := self.look(f"{topic}/{rank}"))}
-            self._vigil.absent = absent = [rank for rank in absent if rank not in found]
+            found = {rank: note for rank in absent if (note := self.look(f"{topic}/{rank}"))}
+            yield from found.items()
+            absent = [rank for rank in absent if rank not in found]
             if not absent:
-                return found
-            self._vigil.check()
-            time.sleep(delay)
-            delay = min(1.5 * delay, 0.25)
+                return
+            self.await_more(absent)
+
+    def gather(self, topic: str, ranks: Iterable[int]) -> dict[int, Note]:
+        return dict(self.arrivals(topic, ranks))
+
+
+def _agree_on_attempt(board: _Board, members: Members) -> str:
+    """A name that no earlier run has used, for a store that outlives restarts of the whole job."""
+    latest = f"attempt/{len(members.names)}"
+    if members.rank == 0:
+        attempt = secrets.token_hex(16)
+        board.post(latest, {"token": attempt})
+        board.gather(f"{attempt}/seen", members.others())
+        board.post(f"{attempt}/go", {"go": True})
+        return attempt
+    answered = ""
+    absent: list[int] = []
+    while True:
+        attempt = note.text("token") if (note := board.look(latest)) else ""
+        # If this rank has answered it before, that was an earlier process in an earlier run.
+        if attempt not in ("", answered) and not board.look(f"{attempt}/seen/{members.rank}"):
+            board.post(f"{attempt}/seen/{members.rank}", {"seen": True})
+            answered, absent = attempt, members.others()[1:]
+        if answered and board.look(f"{answered}/go"):
+            return answered
+        absent = [rank for rank in absent if not board.look(f"{answered}/seen/{rank}")]
+        board.await_more(absent or [0])
 
 
 def _exchange(
@@ -111,12 +146,13 @@ def _exchange(
 ) -> Joined:
     # Whether to listen beyond loopback is known only once everyone has said where they are.
     stack, names = roster.network_stack(), digest(members.names)
-    before = board.look(f"here/{members.rank}")
+    before = board.look(f"here/{members.rank}", _SLOWEST_GET)
     token = before.text("token") if before else secrets.token_hex(16)
     here = Note(stack=stack, names=names, token=token)
     board.post(f"here/{members.rank}", here)
-    places = {members.rank: here, **board.gather("here", members.others())}
-    for rank, place in places.items():
+    places = {members.rank: here}
+    for rank, place in board.arrivals("here", members.others()):
+        places[rank] = place
         if place.text("names") != names:
             raise ConfigError(
                 f"rank {rank} was given other jobs or another size than {members.name}"
@@ -149,7 +185,9 @@ def check_in(
     identity: object = None,
     job: str = "",
     towards: Address | None = None,
+    all_restart: bool = False,
 ) -> Joined:
+    """With `all_restart`, members only ever start together, as they do under torchrun."""
     if not (callable(getattr(store, "set", None)) and callable(getattr(store, "get", None))):
         raise ConfigError(f"a store needs the methods set and get, which {store!r:.80} lacks")
     identity = identity or id(store)
@@ -157,6 +195,8 @@ def check_in(
     prefix = f"rdma_transport/{job}/{_rounds[identity, members.rank]}/"
     board = _Board(store, prefix, Vigil(members, settings, "through the store"))
     try:
+        if all_restart:
+            board.prefix += f"{_agree_on_attempt(board, members)}/"
         joined = _exchange(board, members, settings, towards)
     except (Garbled, RuntimeError) as error:
         raise ConfigError(f"{members.name} cannot check in through the store: {error}") from error
@@ -209,4 +249,12 @@ def check_in_with_torch(
         except RuntimeError as error:
             raise ConfigError(f"torch's store at {master} cannot be joined: {error}") from error
     store: Any = _stores[master]
-    return check_in(store, members, settings, identity=master, job=launch.job, towards=master)
+    return check_in(
+        store,
+        members,
+        settings,
+        identity=master,
+        job=launch.job,
+        towards=master,
+        all_restart=launch.master_is_served,
+    )

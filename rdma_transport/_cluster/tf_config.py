@@ -1,6 +1,7 @@
 """Reads TensorFlow's TF_CONFIG, as Kubeflow and people write it."""
 
 import json
+import re
 from typing import Any
 
 from rdma_transport._cluster import layout as layouts
@@ -30,8 +31,10 @@ def _decode(text: str) -> Any:
         advice = "; JSON needs double quotes, as json.dumps writes them" if '"' not in text else ""
         near = text[max(0, error.pos - 20) : error.pos + 20]
         raise ConfigError(f"TF_CONFIG is not JSON: {error}, near {near!r}{advice}") from None
-    except RecursionError:
-        raise ConfigError("TF_CONFIG is nested too deeply") from None
+    except ConfigError:
+        raise
+    except (RecursionError, ValueError):
+        raise ConfigError("TF_CONFIG is nested too deeply, or has too long a number") from None
     return _decode(config) if isinstance(config, str) and "{" in config else config
 
 
@@ -47,9 +50,10 @@ def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _job_of(task: dict[str, Any], jobs: list[str]) -> str:
     written = task.get("type")
-    job = layouts.check_job(
-        written.strip() if isinstance(written, str) else written, "the task's type in TF_CONFIG"
-    )
+    written = written.strip() if isinstance(written, str) else written
+    if not written:
+        raise ConfigError(f"the task in TF_CONFIG needs a type, one of {list_names(jobs)}")
+    job = layouts.check_job(written, "the task's type in TF_CONFIG")
     if job in jobs:
         return job
     for spelling in (job.lower(), _SYNONYMS.get(job.lower())):
@@ -69,6 +73,24 @@ def _name_of(task: dict[str, Any], cluster: dict[str, Any]) -> str:
     return f"{job}:0"
 
 
+def _check_no_cluster_is_meant(config: dict[str, Any], task: dict[str, Any]) -> None:
+    """Otherwise the first member would run alone, and the rest wait for it."""
+    if config.get("sparseCluster"):
+        raise ConfigError(
+            "TF_CONFIG has a sparseCluster, which lists only some members; turn the TFJob's "
+            "enableDynamicWorker off"
+        )
+    for field, value in config.items():
+        inner = value.values() if isinstance(value, dict) else [value]
+        lists_tasks = any(
+            isinstance(it, list) and it and re.fullmatch(r"\S+:\d+", str(it[0])) for it in inner
+        )
+        if lists_tasks:
+            raise ConfigError(f"TF_CONFIG has addresses under {field!r:.80}, but no 'cluster'")
+    if task.get("index") not in (None, 0, "0"):
+        raise ConfigError(f"TF_CONFIG names task {task['index']!r:.20}, but has no cluster")
+
+
 def read(text: str) -> Layout | None:
     """None if it describes no cluster."""
     config = _decode(text) if text.strip() else {}
@@ -77,8 +99,7 @@ def read(text: str) -> Layout | None:
     cluster = {job: tasks for job, tasks in sorted(_section(config, "cluster").items()) if tasks}
     task = _section(config, "task")
     if not cluster:
-        if task.get("index") not in (None, 0, "0"):
-            raise ConfigError(f"TF_CONFIG names task {task['index']!r:.20}, but has no cluster")
+        _check_no_cluster_is_meant(config, task)
         return None
 
     names = layouts.from_spec(cluster, 0, "TF_CONFIG").members.names

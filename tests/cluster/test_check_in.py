@@ -1,0 +1,304 @@
+"""Members that find one another through a root or a store."""
+
+import socket
+import threading
+import time
+
+import pytest
+from callers import assert_all_talk, call, check_in_hello, in_background, member_hello, port_of
+
+import rdma_transport as rt
+from support import SLOWNESS, eventually, free_ports
+
+PATIENT = 30 * SLOWNESS
+
+
+class Plain:
+    """`get` raises for an absent key. Two with one dict are as two processes' clients."""
+
+    def __init__(self, values=None):
+        self.values = {} if values is None else values
+
+    def set(self, key, value):
+        self.values[key] = value
+
+    def get(self, key):
+        return self.values[key]
+
+
+class Textual(Plain):
+    def get(self, key):
+        return self.values[key].decode() if key in self.values else None
+
+
+class Blocking(Plain):
+    def __init__(self):
+        super().__init__()
+        self._changed = threading.Condition()
+
+    def set(self, key, value):
+        with self._changed:
+            self.values[key] = value
+            self._changed.notify_all()
+
+    def get(self, key):
+        with self._changed:
+            self._changed.wait_for(lambda: key in self.values, PATIENT)
+            return self.values[key]
+
+
+class Distant(Plain):
+    def get(self, key):
+        time.sleep(0.05)
+        return self.values[key]
+
+
+@pytest.fixture
+def root():
+    return f"127.0.0.1:{free_ports(1)[0]}"
+
+
+@pytest.fixture(params=["root", "store"])
+def place(request, root):
+    return {"root": root} if request.param == "root" else {"store": Plain()}
+
+
+@pytest.fixture
+def start(endpoint):
+    def start(rank, size, **arguments):
+        arguments.setdefault("connect_timeout", PATIENT)
+        return in_background(endpoint, rank=rank, size=size, **arguments)
+
+    return start
+
+
+@pytest.fixture
+def join(start):
+    def join(size, **arguments):
+        starting = [start(rank, size, **arguments) for rank in reversed(range(size))]
+        return [it.result() for it in reversed(starting)]
+
+    return join
+
+
+def test_members_are_workers_in_rank_order(join, place, link):
+    members = join(3, transport=link, **place)
+    assert [it.name for it in members] == members[1].members == ["worker:0", "worker:1", "worker:2"]
+    assert_all_talk(members)
+
+
+def test_jobs_name_the_ranks(start, place):
+    jobs = {"worker": 2, "ps": 1}
+    starting = [start(0, None, jobs=jobs, **place), start(1, 3, jobs=jobs, **place)]
+    starting.append(start(None, None, name="ps:0", jobs=jobs, **place))
+    members = [it.result() for it in starting]
+    assert [(it.name, it.rank) for it in members] == [("worker:0", 0), ("worker:1", 1), ("ps:0", 2)]
+    assert_all_talk(members)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"jobs": ["ps", "worker"]}, "jobs must be such as"),
+        ({"jobs": {"ps": -1}}, "the size of job ps must be an integer"),
+        ({"jobs": {}}, "1 to 1048576 members, not 0"),
+        ({"jobs": {"ps": 1, "worker": 2}, "rank": 0, "size": 2}, "names 3 members, but 2"),
+        ({"jobs": {"worker": 2}}, "nothing says which this is"),
+        ({"rank": 2, "size": 2}, "rank from 0 to 1, not 2"),
+        ({"rank": 0, "size": 2, "name": "worker:1"}, "contradicts"),
+        ({"rank": 0, "size": 2}, "set RDMA_TRANSPORT_ROOT"),
+        ({"store": Plain()}, "give rank and size"),
+        ({"store": {}, "rank": 0, "size": 2}, "needs the methods set and get"),
+    ],
+)
+def test_bad_arguments_name_their_cause(endpoint, arguments, cause):
+    with pytest.raises(rt.ConfigError, match=cause):
+        endpoint(**arguments)
+
+
+def test_the_absent_are_named_by_everyone(start, place, caplog):
+    arguments = {"jobs": {"ps": 2, "worker": 2}, "stall_warning": 0.02, **place}
+    present = [start(rank, 4, **arguments) for rank in (0, 2)]
+
+    def has_warned(name):
+        return any(
+            it.startswith(f"{name} has waited") and ": ps:1, worker:1 have not checked in" in it
+            for it in caplog.messages
+        )
+
+    eventually(lambda: has_warned("ps:0") and has_warned("worker:0"), 20)
+    late = [start(rank, 4, **arguments) for rank in (1, 3)]
+    assert_all_talk([it.result() for it in present + late])
+
+
+@pytest.mark.parametrize(("rank", "absent"), [(0, "worker:1"), (1, "worker:0")])
+def test_a_time_out_names_who_is_absent(start, place, rank, absent):
+    with pytest.raises(rt.TransferTimeoutError, match=f"{absent} has not checked in") as raised:
+        start(rank, 2, connect_timeout=0.1, **place).result()
+    assert raised.value.peer == absent
+
+
+# ---- At a root ----
+
+
+@pytest.mark.parametrize("other", [{"size": 3}, {"size": 2, "jobs": {"ps": 1, "worker": 1}}])
+def test_the_root_refuses_other_jobs_and_goes_on(start, root, other):
+    first = start(0, 2, root=root)
+    with pytest.raises(rt.ConfigError, match="other jobs or another size: worker:0, worker:1"):
+        start(1, root=root, **other).result()
+    assert_all_talk([start(1, 2, root=root).result(), first.result()])
+
+
+def test_a_rank_is_taken_once_and_is_free_again_if_its_process_goes(start, root, caplog):
+    first = start(0, 3, root=root, stall_warning=0.02)
+    with call(root) as early:
+        early.say(check_in_hello(1, 3, port_of(root)))
+        assert [early.hear()["type"] for _ in range(2)] == ["hello", "waiting"]
+        with pytest.raises(rt.ConfigError, match="another process has checked in as worker:1"):
+            start(1, 3, root=root).result()
+        early.finish()
+    assert_all_talk([it.result() for it in [first, *(start(r, 3, root=root) for r in (1, 2))]])
+
+
+def test_a_call_for_a_link_during_check_in_is_asked_to_call_again(start, root):
+    first = start(0, 2, root=root)
+    with call(root) as talk:
+        talk.say(member_hello(1))
+        cause = talk.hear()["cause"]
+    assert_all_talk([start(1, 2, root=root).result(), first.result()])
+    assert cause == "busy"
+
+
+def test_the_roster_is_as_documented(start, root):
+    first = start(0, 2, root=root)
+    (port,) = free_ports(1)
+    with call(root) as talk:
+        talk.say(check_in_hello(1, 2, port, hosts=["127.0.0.1%not an address"]))
+        *_, roster = talk.hear_the_rest()
+    assert first.result().size == 2
+    assert (roster["type"], len(bytes.fromhex(roster["token"]))) == ("roster", 16)
+    assert [(it["hosts"], it["port"]) for it in roster["entries"]] == [
+        (["127.0.0.1"], port_of(root)),
+        (["127.0.0.1"], port),
+    ]
+
+
+def test_a_busy_root_says_what_moves_it(start, root):
+    with (
+        socket.create_server(("127.0.0.1", port_of(root))),
+        pytest.raises(rt.ConfigError, match=r"RDMA_TRANSPORT_ROOT.*the port is in use"),
+    ):
+        start(0, 2, root=root).result()
+
+
+def test_probes_and_silent_callers_do_not_hold_check_in_up(start, root):
+    first = start(0, 2, root=root, peer_timeout=600)
+    call(root).__exit__()
+    with call(root) as silent, call(root) as probe:
+        probe.socket.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert probe.hear_the_rest() == []
+        assert_all_talk([start(1, 2, root=root).result(), first.result(PATIENT)])
+        assert silent.hear_the_rest() == []
+
+
+@pytest.mark.parametrize(
+    ("at_root", "at_member", "cause"),
+    [("right", "wrong", "different secrets"), ("right", None, "one side"), (None, "x", "one side")],
+)
+def test_the_root_demands_the_secret_and_goes_on(start, root, caplog, at_root, at_member, cause):
+    first = start(0, 2, root=root, secret=at_root, stall_warning=0.02)
+    with pytest.raises(rt.PeerLostError, match=f"cannot check in with worker:0: .*{cause}"):
+        start(1, 2, root=root, secret=at_member).result()
+    eventually(lambda: any("not checked in" in it and cause in it for it in caplog.messages), 20)
+    assert_all_talk([start(1, 2, root=root, secret=at_root).result(), first.result()])
+
+
+def test_no_address_is_told_before_the_proof(start, root):
+    def try_without_the_secret():
+        with call(root) as talk:
+            talk.say(check_in_hello(1, 2, port_of(root), secret=True))
+            talk.say({"type": "proof", "proof": "00" * 32})
+            hello, refusal = talk.hear_the_rest()
+        assert set(hello) == {"type", "version", "nonce", "secret"}
+        assert (refusal["type"], refusal["cause"]) == ("refuse", "secret")
+
+    first = start(0, 2, root=root, secret="right")
+    try_without_the_secret()
+    members = [start(1, 2, root=root, secret="right").result(), first.result()]
+    # Rank 0 goes on answering check-ins, for members that restart.
+    try_without_the_secret()
+    assert_all_talk(members)
+
+
+def _member(parent, root, rank):
+    with rt.Endpoint(rank=rank, size=3, root=root, secret="s", timeout=PATIENT) as me:
+        while key := parent.hear():
+            for other in (0, 1):
+                me.send(key, me.recv(key, other) + 1, other)
+
+
+def test_a_member_restarts_through_the_root(start, root, remote):
+    starting = [start(rank, 3, root=root, secret="s") for rank in (0, 1)]
+    for key in ("first life", "second life"):
+        third = remote(_member, root, 2)
+        third.say(key)
+        members = [it.result() for it in starting]
+        for member in members:
+            eventually(lambda member=member: "worker:2" in member.alive, 30)
+            member.send(key, member.rank, 2)
+            assert member.recv(key, 2) == member.rank + 1
+        third.kill()
+        eventually(lambda members=members: not any("worker:2" in it.alive for it in members))
+
+
+# ---- Through a store ----
+
+
+@pytest.mark.parametrize("kind", [Textual, Blocking])
+def test_any_object_with_set_and_get_is_a_store(join, kind):
+    assert_all_talk(join(2, store=kind()))
+
+
+def test_one_store_serves_one_cluster_after_another(join):
+    store = Plain()
+    first, second = join(2, store=store), join(2, store=store)
+    first[0].send("x", 1)
+    second[0].send("x", 2)
+    assert (second[1].recv("x"), first[1].recv("x")) == (2, 1)
+
+
+def test_another_size_is_refused_without_waiting_for_the_rest(start):
+    store = Plain()
+    for starting in [start(0, 2, store=store), start(1, 3, store=store)]:
+        with pytest.raises(rt.ConfigError, match="other jobs or another size"):
+            starting.result()
+
+
+@pytest.mark.parametrize("value", [b"\xff", b"[]", b'{"a": 1}', 7])
+def test_a_store_that_garbles_is_a_config_error(start, value):
+    store = Plain()
+    store.get = lambda key: value
+    with pytest.raises(rt.ConfigError, match="cannot check in through the store"):
+        start(0, 2, store=store, connect_timeout=1).result()
+
+
+@pytest.mark.parametrize("kind", [Plain, pytest.param(Distant, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_any_member_restarts_through_a_store(join, start, rank, kind):
+    store = Plain()
+    members = join(2, store=store)
+    assert_all_talk(members)
+    survivor = members[1 - rank]
+    members[rank].close()
+    eventually(lambda: not survivor.alive)
+    members[rank] = start(rank, 2, store=kind(store.values)).result()
+    eventually(lambda: survivor.alive)
+    assert_all_talk(members)
+
+
+def test_with_a_store_the_secret_is_proved_by_each_link(start):
+    store = Plain()
+    starting = [start(rank, 2, store=store, secret=f"secret {rank}") for rank in (0, 1)]
+    a, b = (it.result() for it in starting)
+    with pytest.raises(rt.PeerLostError, match="different secrets"):
+        a.recv("x", b.name)

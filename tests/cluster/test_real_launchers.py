@@ -1,0 +1,157 @@
+"""One script, unchanged, under each launcher. They listen everywhere, so each gets a namespace."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from one_node_slurm import start_slurm
+
+from support.namespaces import Site, output_of
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = Path(__file__).with_name("ring.py")
+RING = [sys.executable, SCRIPT]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+PATIENCE = {"RDMA_TRANSPORT_CONNECT_TIMEOUT": "60", "RDMA_TRANSPORT_TIMEOUT": "60"}
+OPEN_MPI = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"]
+# Two of MPICH's proxies, each of which believes that it has a host to itself.
+MPICH_ON_TWO_HOSTS = ["mpirun.mpich", "-launcher", "fork", "-hosts", "node1,node2", "-n", 2]
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
+
+
+def workers(size):
+    return [f"worker:{rank}" for rank in range(size)]
+
+
+def assert_ring(processes, names, link="shm", times=1):
+    ends = [output_of(process) for process in processes]
+    printed = "".join(text for _, text in ends)
+    size = len(names)
+    expected = [
+        f"ring: {name} of {size} got {(rank - 1) % size} over {link}"
+        for rank, name in enumerate(names)
+    ]
+    assert sorted(re.findall("ring: .*", printed)) == sorted(expected * times), printed
+    assert [status for status, _ in ends] == [0] * len(ends), printed
+    return printed
+
+
+def make_node(site):
+    node = site.host("node1")
+    node.resolve("node1", "127.0.0.1")
+    return node
+
+
+@pytest.fixture
+def node(site):
+    return make_node(site)
+
+
+def test_alone(node):
+    status, printed = output_of(node.start(*RING))
+    assert status == 0
+    assert printed.startswith("ring: worker:0 of 1 got 0 over")
+
+
+def test_tf_config(node):
+    cluster = {"worker": ["localhost:5002"], "ps": ["localhost:5001"], "chief": ["localhost:5000"]}
+    tasks = [{"cluster": cluster, "task": {"type": job, "index": 0}} for job in cluster]
+    processes = [node.start(*RING, environment={"TF_CONFIG": json.dumps(it)}) for it in tasks]
+    assert_ring(processes, ["chief:0", "ps:0", "worker:0"])
+
+
+@pytest.mark.parametrize("mpirun", [OPEN_MPI, ["mpirun.mpich"]], ids=["Open MPI", "MPICH"])
+def test_two_jobs_of_mpirun_on_one_host(node, mpirun, tmp_path):
+    need(mpirun[0])
+    # In one process namespace, as on a real host: MPICH's jobs are told apart by a process id.
+    both = '"$@" & first=$!; "$@" && wait $first'
+    environment = {**PATIENCE, "TMPDIR": str(tmp_path)}
+    jobs = node.start("sh", "-c", both, "sh", *mpirun, "-n", 3, *RING, environment=environment)
+    assert "secret" not in assert_ring([jobs], workers(3), times=2)
+
+
+def test_mpirun_across_hosts_asks_for_a_root(node):
+    need("mpirun.mpich")
+    node.resolve("node2", "127.0.0.2")
+    status, printed = output_of(node.start(*MPICH_ON_TWO_HOSTS, *RING, environment=PATIENCE))
+    assert status != 0
+    assert re.search("ConfigError: .* set RDMA_TRANSPORT_ROOT", printed), printed
+
+    environment = {**PATIENCE, "RDMA_TRANSPORT_ROOT": "node1:29400"}
+    assert_ring([node.start(*MPICH_ON_TWO_HOSTS, *RING, environment=environment)], workers(2))
+
+
+@pytest.mark.framework
+def test_torchrun(node):
+    process = node.start(
+        *TORCHRUN, "--standalone", "--nproc-per-node=2", SCRIPT, environment=PATIENCE
+    )
+    assert "secret" not in assert_ring([process], workers(2))
+
+
+@pytest.mark.framework
+def test_torchrun_restarts_a_job_on_two_hosts(site, tmp_path):
+    """Its store outlives the first run, and the two agents count restarts differently."""
+    switch, hosts = site.switch(), [site.host("node1"), site.host("node2")]
+    for number, host in enumerate(hosts, 1):
+        switch.plug(host, "eth0", f"192.0.2.{number}/24")
+        host.resolve("node1", "192.0.2.1")
+        host.resolve("node2", "192.0.2.2")
+    # Once both have run the ring, one fails, and the other waits to be stopped.
+    failing_once = """
+        "$@" || exit
+        test -e "$0/$RANK" && exit
+        touch "$0/$RANK"
+        until test -e "$0/0"; do sleep 0.1; done
+        test $RANK = 1 || sleep 80
+        exit 1
+    """
+    command = [
+        *TORCHRUN,
+        *("--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400"),
+        *("--no-python", "sh", "-c", failing_once, tmp_path, *RING),
+    ]
+    processes = [host.start(*command, environment=PATIENCE) for host in hosts]
+    assert_ring(processes, workers(2), link="tcp", times=2)
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    need("slurmctld", "slurmd", "srun", "munged")
+    folder = tmp_path_factory.mktemp("slurm")
+    with Site(folder) as site:
+        node = make_node(site)
+        environment = {**PATIENCE, **start_slurm(node, folder)}
+        yield lambda *command: node.start(*command, environment=environment)
+
+
+@pytest.mark.parametrize("mpi", ["none", "pmi2"])
+def test_srun(slurm, mpi):
+    assert "secret" not in assert_ring([slurm("srun", f"--mpi={mpi}", "-n3", *RING)], workers(3))
+
+
+def test_a_batch_script_is_alone_and_its_steps_are_clusters(slurm, tmp_path):
+    script, log = tmp_path / "job.sh", tmp_path / "job.log"
+    script.write_text('#!/bin/sh\nset -e\n"$@"\nsrun "$@"\n')
+    status, printed = output_of(slurm("sbatch", "--wait", "-n2", "-o", log, script, *RING))
+    assert status == 0, printed + log.read_text()
+    assert sorted(re.findall(r"ring: (\S+ of \d)", log.read_text())) == [
+        "worker:0 of 1",
+        "worker:0 of 2",
+        "worker:1 of 2",
+    ]
+
+
+@pytest.mark.framework
+def test_under_srun_torchrun_it_is_torchrun_that_counts(slurm):
+    process = slurm("srun", "-n1", *TORCHRUN, "--standalone", "--nproc-per-node=2", SCRIPT)
+    assert_ring([process], workers(2))
