@@ -5,7 +5,7 @@ import contextlib
 import math
 import secrets
 import threading
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 from rdma_transport import _core
@@ -30,6 +30,12 @@ LONGEST_DELAY = 0.25
 LONGEST_REDIAL_DELAY = 1.0
 # How long an attempt waits for an address that neither accepts nor refuses.
 CONNECT_TIME = 5.0
+
+
+async def _next_line(lines: AsyncIterator[Line]) -> Line | None:
+    # In Python 3.11, wait_for swallows a cancellation that comes just as its future ends.
+    async with asyncio.timeout(CONNECT_TIME):
+        return await anext(lines, None)
 
 
 class Network:
@@ -196,7 +202,7 @@ class Network:
     async def _call_each_address(self, rank: int, failures: list[str]) -> None:
         addresses = self._layout.addresses[rank]
         async with contextlib.aclosing(lines_to(addresses, failures)) as lines:
-            while line := await asyncio.wait_for(anext(lines, None), CONNECT_TIME):
+            while line := await _next_line(lines):
                 try:
                     with line:
                         return await self._call(rank, line)
