@@ -1,93 +1,68 @@
-"""Gathers the findings of every member at rank 0, and prints them."""
+"""The command line, and the report as people read it."""
 
 import argparse
-import dataclasses
 import json
-import socket
+import math
+import signal
 import sys
-from typing import Any
+from pathlib import Path
 
 import rdma_transport as rt
-from rdma_transport.doctor import _host, _pairs
+from rdma_transport.doctor import _cluster, _host
+from rdma_transport.doctor._cluster import Report
 
-Report = dict[str, Any]
-
-
-def _member(name: str | None, findings: list[_host.Finding]) -> Report:
-    return {
-        "name": name,
-        "host": socket.gethostname(),
-        "findings": [dataclasses.asdict(finding) for finding in findings],
-    }
+_INDENT = " " * 21
 
 
-def _gather(endpoint: rt.Endpoint, mine: Report) -> Report | None:
-    """None on the members that have handed theirs to rank 0."""
-    scope = endpoint.scope("doctor")
-    try:
-        if endpoint.rank:
-            scope.send("report", json.dumps(mine).encode(), 0)
-            scope.recv("thanks", 0)
-            return None
-    except rt.TransportError:
-        return mine
-    for name in endpoint.members[1:]:
-        try:
-            theirs = json.loads(scope.recv("report", name).tobytes())
-            scope.send("thanks", True, name)
-        except rt.TransportError as error:
-            finding = _host.Finding("report", "problem", str(error), "see that member's output")
-            theirs = {"members": [_member(name, [finding]) | {"host": "?"}], "pairs": []}
-        mine["members"] += theirs["members"]
-        mine["pairs"] += theirs["pairs"]
-    return mine
-
-
-def _examine() -> Report | None:
-    findings = _host.examine()
-    if findings[-1].facts["size"] == 1:
-        return {"members": [_member(None, findings)], "pairs": []}
-    try:
-        endpoint = rt.Endpoint()
-    except rt.TransportError as error:
-        findings.append(_host.Finding("check-in", "problem", str(error), "do as it says"))
-        return {"members": [_member(None, findings)], "pairs": []}
-    with endpoint:
-        mine = {"members": [_member(endpoint.name, findings)], "pairs": _pairs.measure(endpoint)}
-        return _gather(endpoint, mine)
+def _print_entry(status: str, subject: str, text: str, fix: str) -> None:
+    print(f"  {status:<8} {subject:<9} " + text.replace("\n", "\n" + _INDENT))
+    if fix:
+        print(f"{'fix: ':>{len(_INDENT)}}{fix}")
 
 
 def _print_member(member: Report, shown: list[Report]) -> None:
-    print(f"{member['name']} on {member['host']}" if member["name"] else member["host"])
+    print(" on ".join(filter(None, [member["name"], member["host"]])))
     for finding in member["findings"]:
         # Members are mostly alike, so after the first only differences and problems are news.
-        if finding in shown and finding["status"] != "problem":
-            continue
-        summary = finding["summary"].replace("\n", "\n" + " " * 21)
-        print(f"  {finding['status']:<8} {finding['check']:<9} {summary}")
-        if finding["fix"]:
-            print(f"{'fix:':>20} {finding['fix']}")
+        if finding not in shown or finding["status"] == "problem":
+            _print_entry(finding["status"], finding["check"], finding["summary"], finding["fix"])
 
 
 def _print(report: Report) -> None:
     for place, member in enumerate(report["members"]):
         _print_member(member, report["members"][0]["findings"] if place else [])
     if report["pairs"]:
-        print("\nPairs (several are measured at once)")
-    for pair in report["pairs"]:
+        print("\nPairs, one way (several are measured at once)")
+    titles = [" - ".join(pair["members"]) for pair in report["pairs"]]
+    width = max(map(len, titles), default=0)
+    fixes = set()
+    for title, pair in zip(titles, report["pairs"], strict=True):
         figures = pair.get("error") or (
-            f"{pair['link']:<6} {pair['latency_seconds'] * 1e6:9.1f} µs"
+            f"{pair['link']:<5} {pair['latency_seconds'] * 1e6:9.1f} us"
             f" {pair['bytes_per_second'] / 1e9:8.3f} GB/s"
         )
-        print(f"  {' - '.join(pair['members']):<28} {figures}")
+        fix = "" if pair["fix"] in fixes else pair["fix"]
+        fixes.add(fix)
+        _print_entry(pair["status"], f"{title:<{width}} ", figures, fix)
+    print("\nNo problems." if report["healthy"] else "\nThere are problems; see 'fix:' above.")
 
 
 def _is_healthy(report: Report) -> bool:
-    statuses = [it["status"] for member in report["members"] for it in member["findings"]]
-    return "problem" not in statuses and not any("error" in pair for pair in report["pairs"])
+    findings = [finding for member in report["members"] for finding in member["findings"]]
+    return all(entry["status"] != "problem" for entry in findings + report["pairs"])
 
 
-def main(argv: list[str] | None = None) -> int:
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text.strip().removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text!r}")
+    return seconds
+
+
+def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m rdma_transport.doctor",
         description="Checks this host and says how to fix each problem. Under a launcher it also "
@@ -96,20 +71,38 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="write JSON, by default to stdout"
     )
-    destination = parser.parse_args(argv).json
-    report = _examine()
-    if report is None:
-        return 0
-    report |= {"version": rt.__version__, "healthy": _is_healthy(report)}
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=60.0,
+        metavar="SECONDS",
+        help="how long to wait for the other members (default: 60)",
+    )
+    return parser.parse_args(argv)
+
+
+def _publish(report: Report, destination: str | None) -> int:
+    report = {"version": rt.__version__, "healthy": _is_healthy(report), **report}
     if destination == "-":
         print(json.dumps(report, indent=2))
     else:
         _print(report)
     if destination not in (None, "-"):
         try:
-            with open(destination, "w") as file:
-                json.dump(report, file, indent=2)
+            Path(destination).write_text(json.dumps(report, indent=2) + "\n")
         except OSError as error:
             print(f"cannot write {destination}: {error.strerror}", file=sys.stderr)
             return 2
     return 0 if report["healthy"] else 1
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = _parse(argv)
+    try:
+        findings, members = _host.examine()
+        if members == 1:
+            return _publish(_cluster.report_of(None, findings, []), options.json)
+        report = _cluster.examine(findings, options.timeout)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0 if report is None else _publish(report, options.json)

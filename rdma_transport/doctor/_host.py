@@ -5,17 +5,16 @@ import os
 import resource
 import subprocess
 import sys
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
 
 from rdma_transport._addresses import find_interfaces, interfaces
-from rdma_transport._cluster import launchers, rdma, tf_config
+from rdma_transport._cluster import launchers, tf_config
 from rdma_transport._errors import ConfigError
 from rdma_transport._settings import Settings, read_settings
+from rdma_transport.doctor import _verbs
+from rdma_transport.doctor._finding import Finding, warnings_as
 
-_CAP_IPC_LOCK = 14
-_ROOMY_MEMLOCK = 1 << 30
+_OWN_DESCRIPTORS = 32
+_DESCRIPTORS_PER_PEER = 2
 
 # The two are siblings, as a launcher's processes are. A parent may read more than a sibling.
 _HOLDER = """
@@ -36,31 +35,22 @@ print(ctypes.get_errno() if failed else 0)
 """
 
 
-@dataclass(frozen=True)
-class Finding:
-    """A `problem` stops a job or makes it crawl. A `note` is worth knowing."""
-
-    check: str
-    status: Literal["ok", "note", "problem"]
-    summary: str
-    fix: str = ""
-    facts: dict[str, Any] = field(default_factory=dict)
-
-
-def check_settings() -> tuple[Settings, Finding]:
+def check_settings() -> tuple[Settings, list[Finding]]:
     try:
-        settings = read_settings({})
+        with warnings_as("settings", "problem", "correct its spelling, or unset it") as misspelt:
+            settings = read_settings({})
         if settings.interface:
             find_interfaces(settings.interface)
     except ConfigError as error:
-        return Settings(), Finding("settings", "problem", str(error), "correct or unset it")
+        problem = Finding("settings", "problem", str(error), "correct that variable, or unset it")
+        return Settings(), [problem, *misspelt]
     changed = {
         name: "(set)" if name == "secret" else str(value)
         for name, value in vars(settings).items()
         if value != getattr(Settings, name)
     }
     summary = ", ".join(f"{name}={value}" for name, value in changed.items()) or "all defaults"
-    return settings, Finding("settings", "ok", summary, facts=changed)
+    return settings, [Finding("settings", "ok", summary, facts=changed), *misspelt]
 
 
 def check_network() -> Finding:
@@ -71,58 +61,6 @@ def check_network() -> Finding:
     if not addresses:
         return Finding("network", "problem", "no interface is up", "run 'ip link set lo up'")
     return Finding("network", "ok", summary, facts=addresses)
-
-
-def _describe(port: rdma.Port) -> dict[str, Any]:
-    return {**vars(port), "gid": str(port.address)}
-
-
-def check_verbs(settings: Settings) -> list[Finding]:
-    try:
-        usable = rdma.usable_ports(settings)
-    except ConfigError as error:
-        if rdma.has_device() or settings.transport == "verbs":
-            fix = "do as it says, or set RDMA_TRANSPORT_TRANSPORT=tcp to do without"
-            return [Finding("verbs", "problem", str(error), fix)]
-        return [Finding("verbs", "note", "no RDMA device, so other hosts are reached over tcp")]
-    ports = rdma.list_ports()
-    best = rdma.by_preference(usable, "")[0]
-    lines = [f"{port}, MTU {port.mtu}" if port.mtu else str(port) for port in ports]
-    summary = "\n".join([f"prefers {best}", *lines])
-    findings = [Finding("verbs", "ok", summary, facts={"ports": list(map(_describe, ports))})]
-    if best.roce_version == 1 or (best.roce_version and best.address.is_link_local):
-        fix = f"give the network interface of {best.device} an IP address, and enable RoCE v2"
-        findings.append(Finding("gid", "note", "no GID can be routed beyond this cable", fix))
-    if best.roce_version and best.mtu < 4096:
-        fix = "set an MTU of 4200 or more on the interfaces and switches"
-        findings.append(Finding("mtu", "note", f"RDMA packets hold only {best.mtu} bytes", fix))
-    return findings
-
-
-def _may_lock_any_amount() -> bool:
-    for line in Path("/proc/self/status").read_text().splitlines():
-        if line.startswith("CapEff:"):
-            # Capabilities inside a user namespace do not lift the limit.
-            whole = Path("/proc/self/uid_map").read_text().split()[2] == str(2**32 - 1)
-            return whole and bool(int(line.split()[1], 16) >> _CAP_IPC_LOCK & 1)
-    return False
-
-
-def check_memlock() -> Finding:
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    if limit == resource.RLIM_INFINITY or _may_lock_any_amount():
-        return Finding("memlock", "ok", "no limit on locked memory", facts={"bytes": None})
-    summary = f"{limit >> 10} KiB may be locked"
-    if limit >= _ROOMY_MEMLOCK or not rdma.has_device():
-        return Finding("memlock", "ok", summary, facts={"bytes": limit})
-    return Finding(
-        "memlock",
-        "problem",
-        f"{summary}, so larger tensors are copied on their way over verbs",
-        "set 'ulimit -l unlimited': memlock in /etc/security/limits.conf, LimitMEMLOCK=infinity "
-        "for systemd and slurmd, or --ulimit memlock=-1 for Docker",
-        {"bytes": limit},
-    )
 
 
 def _read_sibling() -> int:
@@ -137,7 +75,7 @@ def _read_sibling() -> int:
 def check_reads() -> Finding:
     try:
         code = _read_sibling()
-    except (subprocess.SubprocessError, OSError) as error:
+    except (subprocess.SubprocessError, OSError, ValueError) as error:
         return Finding("reads", "note", f"could not be tried: {error}", facts={"allowed": None})
     if not code:
         summary = "processes on this host may read each other's memory"
@@ -160,8 +98,11 @@ def check_cuda() -> Finding:
     count, version = ctypes.c_int(), ctypes.c_int()
     code = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
     if code:
-        summary = f"the CUDA driver does not start (error {code})"
-        return Finding("cuda", "note", summary, "see what nvidia-smi says", {"devices": 0})
+        name = ctypes.c_char_p()
+        cuda.cuGetErrorName(code, ctypes.byref(name))
+        summary = f"the CUDA driver does not start: {os.fsdecode(name.value or b'error')} ({code})"
+        fix = "see what nvidia-smi says, and check CUDA_VISIBLE_DEVICES; give Docker --gpus"
+        return Finding("cuda", "note", summary, fix, {"devices": 0})
     cuda.cuDriverGetVersion(ctypes.byref(version))
     driver = f"{version.value // 1000}.{version.value % 1000 // 10}"
     return Finding(
@@ -178,7 +119,8 @@ def check_launcher() -> Finding:
         layout = tf_config.read(os.environ.get("TF_CONFIG", ""))
         launch = None if layout else launchers.detect()
     except ConfigError as error:
-        return Finding("launcher", "problem", str(error), "correct or unset it", {"size": 1})
+        fix = "correct that variable, or unset it if an earlier job left it behind"
+        return Finding("launcher", "problem", str(error), fix, {"name": None, "rank": 0, "size": 1})
     if layout:
         name, rank, size = "TF_CONFIG", layout.members.rank, len(layout.members.names)
     elif launch:
@@ -190,14 +132,20 @@ def check_launcher() -> Finding:
     return Finding("launcher", "ok", f"{name}, rank {rank} of {size}", facts=facts)
 
 
-def examine() -> list[Finding]:
-    settings, finding = check_settings()
-    return [
-        finding,
-        check_network(),
-        *check_verbs(settings),
-        check_memlock(),
-        check_reads(),
-        check_cuda(),
-        check_launcher(),
-    ]
+def check_descriptors(members: int) -> Finding:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    needed = _OWN_DESCRIPTORS + _DESCRIPTORS_PER_PEER * (members - 1)
+    summary, facts = f"{limit} may be open", {"limit": limit, "needed": needed}
+    if limit >= needed:
+        return Finding("files", "ok", summary, facts=facts)
+    summary += f", but a member that is linked to all the others needs up to {needed}"
+    return Finding("files", "problem", summary, f"set 'ulimit -n {2 * needed}' or more", facts)
+
+
+def examine() -> tuple[list[Finding], int]:
+    """The findings, and how many members the launcher has started."""
+    settings, findings = check_settings()
+    launcher = check_launcher()
+    members = launcher.facts["size"]
+    findings += [check_network(), *_verbs.examine(settings), check_reads(), check_cuda()]
+    return [*findings, check_descriptors(members), launcher], members

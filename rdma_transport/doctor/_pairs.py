@@ -1,5 +1,6 @@
 """Measures every pair of members briefly."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Iterator
@@ -12,7 +13,10 @@ import rdma_transport as rt
 
 _SECONDS = 0.2
 _MOST_ROUNDS = 2000
+_SMALL = 8
 _LARGE = 4 << 20
+
+Pair = dict[str, Any]
 
 
 def partners(rank: int, size: int) -> Iterator[int]:
@@ -22,51 +26,85 @@ def partners(rank: int, size: int) -> Iterator[int]:
             yield partner
 
 
-def _echo(scope: rt.Scope, partner: int, size: int) -> None:
-    tensor = np.empty(size, np.uint8)
-    while scope.recv("ping", partner, out=tensor) is not rt.DEAD:
-        scope.isend("pong", tensor, partner).wait()
+def call_the_roll(endpoint: rt.Endpoint, seconds: float) -> dict[int, str]:
+    """Why each absent member is. Waiting for them one by one would make the rest seem absent."""
+    scope = endpoint.scope("doctor")
+    deadline = time.monotonic() + seconds
+    others = partners(endpoint.rank, endpoint.size)
+    calls = {rank: [scope.irecv("here", rank), scope.isend("here", True, rank)] for rank in others}
+    absent = {}
+    for rank, (answer, call) in calls.items():
+        try:
+            rt.wait_all([answer], max(0, deadline - time.monotonic()))
+        except rt.TransportError as error:
+            call.cancel()
+            # What is left of the deadline by now would only mislead.
+            _, timed_out, why = str(error).partition(" s. ")
+            absent[rank] = f"no answer in {seconds:g} s. {why}" if timed_out else str(error)
+    return absent
 
 
-def _time_one_way(scope: rt.Scope, partner: int, tensor: NDArray[np.uint8]) -> float:
-    """The median half of a round trip."""
-    returned = np.empty_like(tensor)
-    times: list[float] = []
-    # The first round pays for the link and for fresh pages.
-    while len(times) < 2 or (sum(times[1:]) < _SECONDS and len(times) < _MOST_ROUNDS):
-        tensor += 1
+class _Meeting:
+    """Each pair has a step of its own, so that either side can call it off."""
+
+    def __init__(self, endpoint: rt.Endpoint, partner: int) -> None:
+        self._scope = endpoint.scope("doctor")
+        self._partner = partner
+        self._step = min(endpoint.rank, partner) * endpoint.size + max(endpoint.rank, partner)
+
+    def call_off(self, reason: str) -> None:
+        self._scope.abort(self._step, reason)
+
+    def echo(self, size: int) -> None:
+        tensor = np.empty(size, np.uint8)
+        while self._scope.recv("ping", self._partner, step=self._step, out=tensor) is not rt.DEAD:
+            rt.wait_all([self._scope.isend("pong", tensor, self._partner, step=self._step)])
+
+    def _round_trip(self, tensor: NDArray[np.uint8], returned: NDArray[np.uint8]) -> float:
         started = time.perf_counter()
-        echo = scope.irecv("pong", partner, out=returned)
-        rt.wait_all([scope.isend("ping", tensor, partner), echo])
-        times.append(time.perf_counter() - started)
-        if not np.array_equal(returned, tensor):
-            raise rt.TransportError("a tensor came back changed; suspect this pair's hardware")
-    scope.send("ping", rt.DEAD, partner)
-    return statistics.median(times[1:]) / 2
+        pong = self._scope.irecv("pong", self._partner, step=self._step, out=returned)
+        rt.wait_all([self._scope.isend("ping", tensor, self._partner, step=self._step), pong])
+        return time.perf_counter() - started
+
+    def time_one_way(self, size: int) -> float:
+        """The median half of a round trip."""
+        tensor = np.random.default_rng(self._step).integers(0, 256, size, np.uint8)
+        returned = np.empty_like(tensor)
+        times: list[float] = []
+        # The first round pays for fresh pages, and waits for the partner's last meeting.
+        while len(times) < 2 or (sum(times[1:]) < _SECONDS and len(times) < _MOST_ROUNDS):
+            tensor += 1
+            times.append(self._round_trip(tensor, returned))
+            if not np.array_equal(returned, tensor):
+                raise rt.TransportError("a tensor came back changed; suspect this pair's hardware")
+        self._scope.send("ping", rt.DEAD, self._partner, step=self._step)
+        return statistics.median(times[1:]) / 2
 
 
-def _lead(endpoint: rt.Endpoint, scope: rt.Scope, partner: int) -> dict[str, Any]:
-    large = np.random.default_rng(partner).integers(0, 256, _LARGE, np.uint8)
-    latency = _time_one_way(scope, partner, large[:8])
-    bandwidth = _LARGE / _time_one_way(scope, partner, large)
+def _meet(endpoint: rt.Endpoint, partner: int) -> Pair:
+    """Empty on the side that only echoes, unless it fails."""
+    meeting = _Meeting(endpoint, partner)
+    try:
+        if partner < endpoint.rank:
+            meeting.echo(_SMALL)
+            meeting.echo(_LARGE)
+            return {}
+        latency = meeting.time_one_way(_SMALL)
+        bandwidth = _LARGE / meeting.time_one_way(_LARGE)
+    except rt.TransportError as error:
+        with contextlib.suppress(rt.TransportError):
+            meeting.call_off(str(error))
+        return {"error": str(error)}
     link = endpoint.stats()["peers"][endpoint.members[partner]]["transport"]
     return {"link": link, "latency_seconds": latency, "bytes_per_second": bandwidth}
 
 
-def measure(endpoint: rt.Endpoint) -> list[dict[str, Any]]:
+def measure(endpoint: rt.Endpoint, absent: dict[int, str]) -> list[Pair]:
     """The pairs that this member leads, and any in which it met an error."""
+    names = endpoint.members
     pairs = []
     for partner in partners(endpoint.rank, endpoint.size):
-        scope = endpoint.scope("doctor")
-        pair: dict[str, Any] = {
-            "members": [endpoint.members[rank] for rank in sorted((endpoint.rank, partner))]
-        }
-        try:
-            if endpoint.rank < partner:
-                pairs.append(pair | _lead(endpoint, scope, partner))
-            else:
-                _echo(scope, partner, 8)
-                _echo(scope, partner, _LARGE)
-        except rt.TransportError as error:
-            pairs.append(pair | {"error": str(error)})
+        if outcome := {"error": absent[partner]} if partner in absent else _meet(endpoint, partner):
+            ranks = sorted((endpoint.rank, partner))
+            pairs.append({"members": [names[rank] for rank in ranks], **outcome})
     return pairs

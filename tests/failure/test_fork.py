@@ -116,7 +116,7 @@ def use_the_default_in_a_child(_):
     def use():
         with pytest.raises(rt.TransferCancelledError, match="fork"):
             rt.recv("w")
-        with pytest.raises(rt.ConfigError, match="fork.*shutdown"):
+        with pytest.raises(rt.ConfigError, match=r"fork.*shutdown"):
             rt.init()
         rt.shutdown()
         rt.send("w", 2)

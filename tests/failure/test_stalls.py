@@ -142,7 +142,7 @@ def test_a_stall_in_close_names_the_tensor_that_is_owed(endpoint, member, link, 
 
 def test_a_stall_in_check_in_names_who_is_absent(caplog):
     root = f"127.0.0.1:{free_ports(1)[0]}"
-    with pytest.raises(rt.TransferTimeoutError, match="worker:1.* worker:2 have not checked in"):
+    with pytest.raises(rt.TransferTimeoutError, match=r"worker:1.* worker:2 have not checked in"):
         rt.Endpoint(rank=0, size=3, root=root, stall_warning=1e-6, connect_timeout=0.3)
     assert re.search("worker:1.* worker:2 have not checked in", stalls(caplog)[0])
 

@@ -1,0 +1,155 @@
+"""Checks of RDMA devices, their ports and addresses, and the limit on locked memory."""
+
+import contextlib
+import resource
+import socket
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import rdma_transport as rt
+from rdma_transport._cluster import rdma
+from rdma_transport._settings import Settings
+from rdma_transport.doctor._finding import Finding, warnings_as
+
+_CAP_IPC_LOCK = 14
+_ROOMY_MEMLOCK = 1 << 30
+_FULL_MTU = 4096
+_TRIAL_BYTES = 256 << 10
+_TRIAL_SECONDS = 30
+
+_DO_WITHOUT = "set RDMA_TRANSPORT_TRANSPORT=tcp to do without RDMA"
+# By a phrase of the complaint. The first that fits wins.
+_FIXES = {
+    "no RDMA device": "load the card's driver, and in a container pass /dev/infiniband in",
+    "RDMA port with": "correct or unset RDMA_DEVICE, RDMA_DEVICE_PORT and RDMA_GID_INDEX",
+    "not active": "check the cable and 'rdma link'; RoCE needs its network interface up, and "
+    "InfiniBand a subnet manager such as opensm",
+    "no address": "give the port's network interface an IP address",
+    "cannot be opened": "let this user open /dev/infiniband/uverbs*; give Docker --device "
+    "/dev/infiniband",
+    "built without": "install libibverbs-dev, and then rdma_transport again",
+    "libibverbs": "install libibverbs and ibverbs-providers, and in a container pass "
+    "/dev/infiniband in",
+    "partition key": "correct or unset RDMA_PKEY",
+    "ulimit -l": "raise 'ulimit -l'",
+    "RDMA_MTU is": "lower or unset RDMA_MTU",
+}
+
+
+def _fix_for(complaint: str) -> str:
+    fix = next((fix for phrase, fix in _FIXES.items() if phrase in complaint), None)
+    return f"{fix}; or {_DO_WITHOUT}" if fix else _DO_WITHOUT
+
+
+def _interface_of(port: rdma.Port) -> str | None:
+    try:
+        return socket.if_indextoname(port.interface)
+    except OSError:
+        return None
+
+
+def _facts_of(port: rdma.Port) -> dict[str, Any]:
+    return {**vars(port), "gid": str(port.address), "interface": _interface_of(port)}
+
+
+def _line_of(port: rdma.Port, preferred: bool) -> str:
+    if port.problem:
+        return str(port)
+    where = f" on {name}" if (name := _interface_of(port)) else ""
+    return f"{port}{where}, MTU {port.mtu}{', preferred' if preferred else ''}"
+
+
+def check_ports(ports: list[rdma.Port], best: rdma.Port) -> list[Finding]:
+    summary = "\n".join(_line_of(port, port == best) for port in ports)
+    facts = {"ports": list(map(_facts_of, ports)), "preferred": _facts_of(best)}
+    findings = [Finding("verbs", "ok", summary, facts=facts)]
+    interface = _interface_of(best) or f"the network interface of {best.device}"
+    if best.roce_version == 1 or (best.roce_version and best.address.is_link_local):
+        fix = f"give {interface} an IP address, enable RoCE v2, and unset RDMA_GID_INDEX"
+        summary = f"GID {best.gid_index} cannot be routed, so it reaches only its own subnet"
+        findings.append(Finding("gid", "note", summary, fix))
+    if best.roce_version and best.mtu < _FULL_MTU:
+        fix = f"set an MTU of 4200 or more on {interface}, on the other hosts and on the switches"
+        findings.append(Finding("mtu", "note", f"RDMA packets hold only {best.mtu} bytes", fix))
+    return findings
+
+
+def _loopback_cluster() -> dict[str, list[str]]:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        return {"trial": [f"127.0.0.1:{it.getsockname()[1]}" for it in (one, two)]}
+
+
+def _send_through_the_device() -> bool:
+    """Whether the tensor came whole."""
+    tensor = np.random.default_rng(0).integers(0, 256, _TRIAL_BYTES, np.uint8)
+    cluster = _loopback_cluster()
+    with contextlib.ExitStack() as endpoints:
+        ends = []
+        for rank in range(2):
+            ends.append(rt.Endpoint(cluster, rank=rank, transport="verbs", timeout=_TRIAL_SECONDS))
+            endpoints.callback(ends[-1].close, 0)
+        return np.array_equal(
+            rt.wait_all([ends[0].isend("w", tensor), ends[1].irecv("w")])[1], tensor
+        )
+
+
+def check_transfer() -> Finding:
+    """A port can be active and yet refuse queue pairs, registrations or packets."""
+    try:
+        with warnings_as("trial", "note"):
+            whole = _send_through_the_device()
+    except (rt.TransportError, OSError) as error:
+        return Finding("trial", "problem", str(error), _fix_for(str(error)))
+    if not whole:
+        return Finding("trial", "problem", "a tensor came changed", "test the card and the memory")
+    return Finding("trial", "ok", "a tensor went through the device and came whole")
+
+
+def _may_lock_any_amount() -> bool:
+    for line in Path("/proc/self/status").read_text().splitlines():
+        if line.startswith("CapEff:"):
+            # Capabilities inside a user namespace do not lift the limit.
+            users = Path("/proc/self/uid_map")
+            whole = not users.exists() or users.read_text().split()[2:3] == [str(2**32 - 1)]
+            return whole and bool(int(line.split()[1], 16) >> _CAP_IPC_LOCK & 1)
+    return False
+
+
+def check_memlock(matters: bool) -> Finding:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY or _may_lock_any_amount():
+        return Finding("memlock", "ok", "no limit on locked memory", facts={"bytes": None})
+    summary = f"{limit >> 10} KiB may be locked"
+    if limit >= _ROOMY_MEMLOCK or not matters:
+        return Finding("memlock", "ok", summary, facts={"bytes": limit})
+    return Finding(
+        "memlock",
+        "problem",
+        f"{summary}, so over verbs larger tensors are copied on their way, and fewer peers fit",
+        "set 'ulimit -l unlimited': memlock in /etc/security/limits.conf, LimitMEMLOCK=infinity "
+        "for systemd and slurmd, or --ulimit memlock=-1 for Docker",
+        {"bytes": limit},
+    )
+
+
+def examine(settings: Settings) -> list[Finding]:
+    wanted = settings.transport in ("auto", "verbs")
+    try:
+        best = rdma.by_preference(rdma.usable_ports(settings), "")[0]
+    except rt.ConfigError as error:
+        if rdma.has_device() or settings.transport == "verbs":
+            finding = Finding(
+                "verbs", "problem" if wanted else "note", str(error), _fix_for(str(error))
+            )
+        else:
+            summary = "no RDMA device, so other hosts are reached over tcp"
+            fix = f"if this host has a card, {_FIXES['no RDMA device']}"
+            finding = Finding("verbs", "note", summary, fix)
+        return [finding, check_memlock(wanted and rdma.has_device())]
+    trial = [check_transfer()] if wanted else []
+    return [*check_ports(rdma.list_ports(), best), *trial, check_memlock(wanted)]

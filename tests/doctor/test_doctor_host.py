@@ -1,0 +1,121 @@
+"""What the doctor says of one host."""
+
+import json
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from consulting import consult, finding_of, findings_of, problems_of, run
+
+from rdma_transport import doctor
+from rdma_transport.doctor import _host
+
+CONTAINER = [sys.executable, str(Path(__file__).parents[1] / "failure/as_in_a_container.py")]
+CHECKS = {"settings", "network", "verbs", "memlock", "reads", "cuda", "files", "launcher"}
+
+DRIVER = """
+#include <stdlib.h>
+int cuInit(unsigned flags) { return atoi(getenv("FAKE_CUDA_ERROR")); }
+int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+int cuDriverGetVersion(int *version) { *version = 12040; return 0; }
+int cuGetErrorName(int code, const char **name) { *name = "CUDA_ERROR_NO_DEVICE"; return 0; }
+"""
+
+
+def test_the_text_and_the_json_file_tell_the_same(capsys, tmp_path):
+    status = doctor.main(["--json", str(tmp_path / "report.json")])
+    text = capsys.readouterr().out
+    report = json.loads((tmp_path / "report.json").read_text())
+    findings = report["members"][0]["findings"]
+    assert {finding["check"] for finding in findings} >= CHECKS
+    for finding in findings:
+        assert all(line in text for line in [*finding["summary"].splitlines(), finding["fix"]])
+    assert "127.0.0.1" in finding_of(report, "network")["facts"]["lo"]
+    assert (status == 0) == report["healthy"] == text.endswith("No problems.\n")
+
+
+def test_a_file_that_cannot_be_written_loses_no_finding(capsys, tmp_path):
+    assert doctor.main(["--json", str(tmp_path / "absent/report.json")]) == 2
+    text, errors = capsys.readouterr()
+    assert "launcher" in text
+    assert "absent/report.json: No such file" in errors
+
+
+@pytest.mark.parametrize("seconds", ["0", "-1", "soon", "nan", "inf", ""])
+def test_a_bad_timeout_is_refused(capsys, seconds):
+    with pytest.raises(SystemExit, match="2"):
+        doctor.main([f"--timeout={seconds}"])
+    assert "a number of seconds above 0" in capsys.readouterr().err
+
+
+def test_settings_are_shown_but_not_the_secret(capsys, monkeypatch):
+    monkeypatch.setenv("RDMA_TRANSPORT_SECRET", "hunter2")
+    monkeypatch.setenv("RDMA_QP_SL", "3")
+    report = consult(capsys)
+    assert finding_of(report, "settings")["facts"] == {
+        "secret": "(set)",
+        "verbs_service_level": "3",
+    }
+    assert "hunter2" not in json.dumps(report)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "check", "cause"),
+    [
+        ("RDMA_TRANSPORT_PEER_TIMEOUT", "soon", "settings", "RDMA_TRANSPORT_PEER_TIMEOUT must be"),
+        ("RDMA_TRANSPORT_INTERFASE", "lo", "settings", "did you mean INTERFACE?"),
+        ("RDMA_TRANSPORT_INTERFACE", "absent0", "settings", "lo (127.0.0.1)"),
+        ("TF_CONFIG", "{'cluster': {}}", "launcher", "double quotes"),
+        ("WORLD_SIZE", "2", "launcher", "RANK is not"),
+    ],
+)
+def test_a_bad_variable_is_a_problem(capsys, monkeypatch, variable, value, check, cause):
+    monkeypatch.setenv(variable, value)
+    report = consult(capsys)
+    (problem,) = [it for it in problems_of(report) if it["check"] == check]
+    assert cause in problem["summary"]
+    assert findings_of(report, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "variables"),
+    [
+        ("torchrun", {"RANK": "2", "WORLD_SIZE": "4"}),
+        ("Open MPI", {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "4"}),
+        ("MPICH", {"PMI_RANK": "2", "PMI_SIZE": "4"}),
+        ("srun", {"SLURM_STEP_ID": "0", "SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4"}),
+    ],
+)
+def test_the_launcher_is_named(monkeypatch, name, variables):
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
+    assert _host.check_launcher().summary == f"{name}, rank 2 of 4"
+
+
+def test_too_few_descriptors_for_the_cluster_are_a_problem(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 4096))
+    assert _host.check_descriptors(64).status == "ok"
+    finding = _host.check_descriptors(1000)
+    assert (finding.status, finding.fix) == ("problem", "set 'ulimit -n 4060' or more")
+
+
+@pytest.mark.slow
+def test_refused_reads_are_noted_with_both_ways_out():
+    finding = finding_of(run(*CONTAINER), "reads")
+    assert (finding["status"], finding["facts"]) == ("note", {"allowed": False})
+    assert "Operation not permitted" in finding["summary"]
+    assert "rdma_transport.empty" in finding["fix"]
+    assert "ptrace_scope" in finding["fix"]
+
+
+@pytest.mark.slow
+def test_a_stand_in_for_the_cuda_driver_is_described(tmp_path):
+    build = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(build, input=DRIVER, text=True, check=True)
+    working = finding_of(run(LD_LIBRARY_PATH=str(tmp_path), FAKE_CUDA_ERROR="0"), "cuda")
+    assert working["facts"] == {"devices": 2, "driver": "12.4"}
+    broken = finding_of(run(LD_LIBRARY_PATH=str(tmp_path), FAKE_CUDA_ERROR="100"), "cuda")
+    assert "CUDA_ERROR_NO_DEVICE (100)" in broken["summary"]
+    assert "nvidia-smi" in broken["fix"]
