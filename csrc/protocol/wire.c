@@ -11,6 +11,8 @@ enum {
     ALL_FLAGS = 15,
 };
 
+static const char wrong_length[] = "a message whose parts do not add up to its length";
+
 const char *rt_message_name(unsigned type)
 {
     static const char *const names[RT_MESSAGE_TYPES] = {
@@ -105,20 +107,50 @@ static const char *check_fields(const rt_message *message)
     return NULL;
 }
 
-const char *rt_wire_decode(rt_bytes bytes, rt_message *message)
+static size_t names_length(const rt_message *message)
+{
+    return rt_key_length(&message->key) + message->description.length;
+}
+
+static uint64_t whole_length(const rt_message *message)
+{
+    return RT_HEAD_SIZE + names_length(message) +
+           (rt_message_is_eager(message) ? message->size : 0);
+}
+
+const char *rt_wire_check_start(rt_bytes bytes)
+{
+    if (bytes.length < RT_HEAD_SIZE)
+        return NULL;
+    rt_message message;
+    const char *problem = decode_head(bytes.data, &message);
+    return problem || bytes.length <= whole_length(&message) ? problem : wrong_length;
+}
+
+static const char *decode(rt_bytes bytes, char *spare, rt_message *message)
 {
     if (bytes.length < RT_HEAD_SIZE)
         return "a message shorter than its head";
-    const char *problem = decode_head(bytes.data, message);
+    const char *head = spare ? memcpy(spare, bytes.data, RT_HEAD_SIZE) : bytes.data;
+    const char *problem = decode_head(head, message);
     if (problem)
         return problem;
-    uint64_t payload = rt_message_is_eager(message) ? message->size : 0;
-    if (RT_HEAD_SIZE + rt_key_length(&message->key) + message->description.length + payload !=
-        bytes.length)
-        return "a message whose parts do not add up to its length";
-    message->key.scope.data = bytes.data + RT_HEAD_SIZE;
+    if (whole_length(message) != bytes.length)
+        return wrong_length;
+    const char *names = bytes.data + RT_HEAD_SIZE;
+    message->payload = names + names_length(message);
+    message->key.scope.data = spare ? memcpy(spare, names, names_length(message)) : names;
     message->key.text.data = message->key.scope.data + message->key.scope.length;
     message->description.data = message->key.text.data + message->key.text.length;
-    message->payload = message->description.data + message->description.length;
     return check_fields(message);
+}
+
+const char *rt_wire_decode(rt_bytes bytes, rt_message *message)
+{
+    return decode(bytes, NULL, message);
+}
+
+const char *rt_wire_decode_shared(rt_bytes bytes, char *spare, size_t room, rt_message *message)
+{
+    return bytes.length > room ? "a frame beyond the limit" : decode(bytes, spare, message);
 }

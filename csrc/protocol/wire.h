@@ -73,5 +73,12 @@ static inline bool rt_message_is_header(const rt_message *message)
 void rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE]);
 /* Returns NULL, or what is wrong. The message points into `bytes`. */
 const char *rt_wire_decode(rt_bytes bytes, rt_message *message);
+/*
+ * For bytes that the peer could change after they were checked. All but the payload is copied to
+ * `spare` first, and the message points there.
+ */
+const char *rt_wire_decode_shared(rt_bytes bytes, char *spare, size_t room, rt_message *message);
+/* Returns NULL if a message could begin with these bytes, so that it is worth keeping them. */
+const char *rt_wire_check_start(rt_bytes bytes);
 
 #endif
