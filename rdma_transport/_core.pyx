@@ -4,7 +4,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo
-from cpython.exc cimport PyErr_CheckSignals
+from cpython.exc cimport PyErr_CheckSignals, PyErr_Clear
 from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
@@ -16,6 +16,7 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 import os
+import sys
 import threading
 from collections.abc import Mapping
 from time import monotonic
@@ -41,6 +42,7 @@ include "_binding/common.pxi"
 include "_binding/dtypes.pxi"
 include "_binding/memory.pxi"
 include "_binding/dlpack.pxi"
+include "_binding/torch.pxi"
 include "_binding/tensors.pxi"
 include "_binding/links.pxi"
 include "_binding/engine.pxi"

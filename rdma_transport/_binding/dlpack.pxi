@@ -32,7 +32,18 @@ cdef dict dlpack_bytes = dict(enumerate(
     ["bool"] + [name for name in dtype_names if name.startswith("float8_")], start=6))
 
 
+cdef dict dlpack_dtypes = {}
+
+
 cdef object dlpack_dtype(DLTensor *tensor):
+    kind = tensor.code | tensor.bits << 8 | <uint32_t>tensor.lanes << 16
+    dtype = dlpack_dtypes.get(kind)
+    if dtype is None:
+        dtype = dlpack_dtypes[kind] = find_dlpack_dtype(tensor)
+    return dtype
+
+
+cdef object find_dlpack_dtype(DLTensor *tensor):
     name = dlpack_bytes.get(tensor.code) if tensor.bits == 8 else None
     # DLPack packs types of under a byte, and does not say which extended float it means.
     if name is None and 8 <= tensor.bits <= (128 if tensor.code == 5 else 64):
@@ -59,6 +70,10 @@ cdef cnp.ndarray array_from_capsule(object capsule):
         tensor = <DLTensor *>PyCapsule_GetPointer(capsule, "dltensor")
     else:
         raise TypeError("__dlpack__ did not return an unused DLPack capsule")
+    return array_from_view(tensor, capsule, writable)
+
+
+cdef cnp.ndarray array_from_view(DLTensor *tensor, object owner, bint writable):
     if tensor.device_type not in (DL_CPU, DL_CUDA_HOST, DL_ROCM_HOST):
         raise TypeError(_tensors.HOST_ONLY)
     if not 0 <= tensor.ndim <= RT_MAX_DIMENSIONS:
@@ -75,5 +90,5 @@ cdef cnp.ndarray array_from_capsule(object capsule):
     if tensor.strides:
         for index in range(tensor.ndim):
             strides[index] = tensor.strides[index] * (tensor.bits // 8)
-    return array_over(capsule, <char *>tensor.data + tensor.byte_offset, dtype, tensor.ndim,
+    return array_over(owner, <char *>tensor.data + tensor.byte_offset, dtype, tensor.ndim,
                       tensor.shape, strides if tensor.strides else NULL, writable)

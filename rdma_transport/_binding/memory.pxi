@@ -15,7 +15,8 @@ cdef cnp.ndarray array_over(
     cdef cnp.ndarray array = PyArray_NewFromDescr(
         np_ndarray, dtype, dimensions, <const cnp.npy_intp *>shape, <const cnp.npy_intp *>strides,
         data, cnp.NPY_ARRAY_WRITEABLE if writable else 0, NULL)
-    cnp.set_array_base(array, owner)
+    if owner is not None:
+        cnp.set_array_base(array, owner)
     return array
 
 

@@ -5,11 +5,10 @@ cdef type capsule_type = type(np.empty(0).__dlpack__())
 
 cpdef cnp.ndarray as_array(object tensor, bint writing):
     """A view of the tensor's memory, or for a source that has none, a copy."""
-    if type(tensor) is not np_ndarray:
+    cdef cnp.ndarray array = tensor if type(tensor) is np_ndarray else view_of_torch(tensor)
+    if array is None:
         tensor = _tensors.expose(tensor, writing)
-        if type(tensor) is capsule_type:
-            tensor = array_from_capsule(tensor)
-    cdef cnp.ndarray array = tensor
+        array = array_from_capsule(tensor) if type(tensor) is capsule_type else tensor
     if writing and not cnp.PyArray_ISWRITEABLE(array):
         raise TypeError("out is read-only")
     if writing and not cnp.PyArray_IS_C_CONTIGUOUS(array) and _tensors.overlaps_itself(array):
@@ -67,7 +66,7 @@ cdef tuple fill_mapping(rt_tensor *into, object mapping, bint writing):
 
 cdef object fill_tensor(rt_tensor *into, rt_part *only, object tensor, bint writing):
     """Returns what must live as long as the core uses the memory."""
-    if type(tensor) is not np_ndarray:
+    if type(tensor) is not np_ndarray and type(tensor) is not torch_tensor:
         if tensor is DEAD and not writing:
             into[0] = rt_tensor(RT_DEAD, 0, NULL)
             return None
