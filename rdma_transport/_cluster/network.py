@@ -169,12 +169,14 @@ class Network:
     async def _attempt(self, rank: int) -> bool:
         """False if calling again would not help."""
         failures: list[str] = []
+        deadline = self._deadlines[rank]
         try:
-            deadline = self._deadlines[rank]
             async with asyncio.timeout_at(None if math.isinf(deadline) else deadline):
                 await self._call_each_address(rank, failures)
         except TimeoutError:
-            failures.append(f"{self._layout.addresses[rank][0]}: no answer")
+            # An attempt that the deadline cut short knows less than the one before it.
+            if self._loop.time() < deadline or rank not in self._obstacles:
+                failures.append(f"{self._layout.addresses[rank][0]}: no answer")
         except Refusal as refusal:
             if refusal.cause == "busy":
                 self._obstacles[rank] = str(refusal)
@@ -280,6 +282,11 @@ class Network:
             if self._joined.entry and "hosts" in hello:
                 self._learn_address(rank, Entry.read(hello))
             await self._link(rank, line, Introduction.read(hello), calling=False)
+        except Refusal as refusal:
+            # The caller gives up too, and may be gone before a call of ours could learn why.
+            if refusal.cause == "config":
+                self._on_refusal(rank, refusal)
+            raise
         finally:
             self._answering.discard(rank)
 

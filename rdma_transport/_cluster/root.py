@@ -72,8 +72,7 @@ class _Desk:
                 self._vigil.absent = self._register.absent()
                 self._vigil.obstacle = reception.last_refusal
                 self._vigil.check()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._complete.wait(), _SLICE)
+                await self._pause(_SLICE)
             # Whoever calls from now on wants a link, and must wait for the endpoint.
             await reception.finish(greeting_time(self._meeting.settings))
         return self._register
@@ -111,8 +110,12 @@ class _Desk:
             if told != (absent := list(self._vigil.absent)):
                 await line.send("waiting", absent=absent)
                 told = absent
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._complete.wait(), 4 * _SLICE)
+            await self._pause(4 * _SLICE)
+
+    async def _pause(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._complete.wait()
 
 
 class _Visitor:

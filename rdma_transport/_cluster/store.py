@@ -95,7 +95,9 @@ class _Board:
             value = self._reads.pop(whole).result() if self._reads[whole].done() else None
         if not isinstance(value, str | bytes | bytearray | None):
             raise Garbled(f"its get returned {value!r:.40}, which is neither bytes nor text")
-        return decode(value.encode() if isinstance(value, str) else value) if value else None
+        if not value:
+            return None
+        return decode(value.encode() if isinstance(value, str) else bytes(value))
 
     def await_more(self, absent: list[int]) -> None:
         self._vigil.absent = absent

@@ -237,6 +237,7 @@ def _member(parent, root, rank):
                 me.send(key, me.recv(key, other) + 1, other)
 
 
+@pytest.mark.slow
 def test_a_member_restarts_through_the_root(start, root, remote):
     starting = [start(rank, 3, root=root, secret="s") for rank in (0, 1)]
     for key in ("first life", "second life"):

@@ -84,6 +84,18 @@ def test_members_that_insist_on_different_transports(endpoint, cluster):
         endpoint(cluster, rank=1, transport="tcp").recv("x", 0)
 
 
+def test_an_answerer_learns_too_that_there_can_be_no_link(endpoint, cluster):
+    receiving = endpoint(cluster, rank=0, transport="shm").irecv("x", 1)
+    with call(cluster["worker"][0]) as talk:
+        talk.say(link_hello(cluster, 1, transports=["tcp"]))
+        talk.say({"type": "resume", "seen": 0})
+        talk.hear_the_rest()
+    with pytest.raises(
+        rt.ConfigError, match="worker:0 insists on transport shm and worker:1 on tcp"
+    ):
+        receiving.wait()
+
+
 def test_callers_cannot_fill_the_log(endpoint, cluster, caplog):
     endpoint(cluster, rank=0)
     for number in range(2, 30):
@@ -189,7 +201,8 @@ def _as_nobody(parent, cluster):
     socket.getaddrinfo("127.0.0.1", 0)
     os.setuid(65534)
     parent.say()
-    me.send("x", me.recv("x") + 1)
+    with contextlib.suppress(rt.ConfigError):
+        me.send("x", me.recv("x") + 1)
     parent.hear()
 
 
@@ -200,6 +213,7 @@ def nobody(remote, cluster):
     remote(_as_nobody, cluster).hear()
 
 
+@pytest.mark.slow
 def test_another_user_gets_no_shared_memory(nobody, endpoint, cluster, caplog):
     a = endpoint(cluster, rank=0)
     a.send("x", 1)
@@ -209,6 +223,7 @@ def test_another_user_gets_no_shared_memory(nobody, endpoint, cluster, caplog):
     assert "runs as another user" in caplog.text
 
 
+@pytest.mark.slow
 def test_insisting_on_shared_memory_with_another_user_fails(nobody, endpoint, cluster):
     with pytest.raises(rt.ConfigError, match=r"shm cannot be had.*another user"):
         endpoint(cluster, rank=0, transport="shm").recv("x", 1)
