@@ -1,16 +1,17 @@
 """torch can move a storage under a live tensor."""
 
 import mmap
+import weakref
 
 import numpy as np
 import pytest
-from pages import map_again
 
 import rdma_transport as rt
 from support import assert_same, pattern
-from support.traffic import LARGE, offer
+from support.traffic import LARGE, offer, without_verbs
 
-pytestmark = pytest.mark.framework
+# Importing torch in an emulated guest takes minutes. test_zero_copy.py has the verbs half.
+pytestmark = [pytest.mark.framework, without_verbs]
 
 
 @pytest.fixture
@@ -60,14 +61,16 @@ def test_a_registered_tensor_may_be_given_another_storage(torch, pair):
             tensor.set_(torch.zeros(LARGE, dtype=torch.uint8))
 
 
-def test_a_registration_is_not_used_for_what_comes_after_a_storage_that_moved(torch, pair):
+def test_a_registration_ends_when_the_address_that_its_storage_left_is_used_again(torch, pair):
     pages = np.frombuffer(mmap.mmap(-1, LARGE), np.uint8)
     tensor = torch.from_numpy(pages)
+    storage = weakref.ref(tensor.untyped_storage())
     with rt.register(tensor):
         assert_carries_both_ways(torch, pair, tensor, 1)
         tensor.share_memory_()
         assert tensor.data_ptr() != pages.ctypes.data
         assert_carries_both_ways(torch, pair, tensor, 3)
-        # As when the allocator gives the old pages back, and later gets that address again.
-        map_again(pages)
+        del tensor
+        assert storage() is not None
         assert_carries_both_ways(torch, pair, torch.from_numpy(pages), 5)
+        assert storage() is None

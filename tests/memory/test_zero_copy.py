@@ -3,14 +3,16 @@
 import collections
 import contextlib
 import gc
+import mmap
 
 import numpy as np
 import pytest
+from pages import map_again
 
 import rdma_transport as rt
 from rdma_transport import _core
 from support import assert_same, eventually, pattern
-from support.traffic import offer, received
+from support.traffic import LARGE, offer, received
 
 pytestmark = pytest.mark.verbs
 
@@ -47,7 +49,7 @@ def fresh_pair(members):
     return a, b
 
 
-@pytest.mark.parametrize("size", [(8 << 10) + 1, (3 << 20) + 1])
+@pytest.mark.parametrize("size", [(8 << 10) + 1, (1 << 20) + 1])
 def test_with_the_receiver_first_it_is_one_request_one_write_and_no_copy(members, allocate, size):
     a, b = fresh_pair(members)
     source, out = allocate(size, np.uint8), allocate(size, np.uint8)
@@ -85,10 +87,12 @@ def test_ordinary_arrays_are_staged_only_below_128_kib(members, size, staged):
     assert counters(a)["bytes_staged"] == counters(b)["bytes_staged"] == size * staged
 
 
-def test_memory_is_registered_once_and_for_no_longer_than_it_was_asked(members):
-    a, b = fresh_pair(members)
-    plain, kept, shared = pattern(1 << 20), pattern(1 << 20), rt.empty(1 << 20, np.uint8)
+def test_memory_is_registered_once_and_for_no_longer_than_it_was_asked(members, endpoint):
+    # Closing empties the pool, whose idle blocks would otherwise be released at any moment.
     gc.collect()
+    endpoint().close()
+    a, b = fresh_pair(members)
+    plain, kept, shared = pattern(LARGE), pattern(LARGE), rt.empty(LARGE, np.uint8)
     before = _core.count_pins()
     with rt.register(kept):
         for source, out in [(plain, kept), (kept, shared), (shared, plain)] * 2:
@@ -97,3 +101,22 @@ def test_memory_is_registered_once_and_for_no_longer_than_it_was_asked(members):
     assert _core.count_pins() == before + 1
     del shared, source, out
     assert _core.count_pins() == before
+
+
+def test_a_registration_whose_pages_have_gone_is_not_used_for_the_next_ones(members):
+    """This is how a torch storage is registered: with a check, since it may move."""
+    a, b = fresh_pair(members)
+    source, out = (np.frombuffer(mmap.mmap(-1, LARGE), np.uint8) for _ in range(2))
+    seed = 0
+    adoptions = [
+        _core.Adoption(array.ctypes.data, LARGE, True, (array,), lambda: seed == 0)
+        for array in (source, out)
+    ]
+    for seed in range(2):
+        source[:] = pattern(LARGE, seed)
+        rt.wait_all([a.isend("w", source), b.irecv("w", 0, out=out)])
+        assert_same(out, pattern(LARGE, seed))
+        map_again(source)
+        map_again(out)
+    for adoption in adoptions:
+        adoption.close()

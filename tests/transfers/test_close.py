@@ -1,5 +1,7 @@
 """What closing does to transfers."""
 
+import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -160,3 +162,13 @@ def test_out_is_left_alone_after_a_close_in_mid_flight(pair):
     out[:] = 7
     assert isinstance(rt.wait_any([send]).exception(), rt.PeerLostError | None)
     assert (out == 7).all()
+
+
+def test_close_ends_the_calls_to_a_member_that_never_started(endpoint):
+    # The calls have no deadline, so one that outlived its close would hang this test.
+    for pause in range(150):
+        me = endpoint(loopback_cluster(), rank=0, connect_timeout=math.inf)
+        receive = me.irecv("w", 1)
+        time.sleep(pause % 30 * 50e-6)
+        me.close(0)
+        assert isinstance(receive.exception(), rt.TransferCancelledError)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rdma_transport as rt
-from support import assert_same, loopback_cluster, pattern
+from support import assert_same, eventually, loopback_cluster, pattern
 from support.traffic import LARGE, SMALL, assert_idle, both_sizes, flush, offer
 
 MIXED = [LARGE, SMALL, SMALL, LARGE, LARGE + 1, 0, LARGE - 1, SMALL]
@@ -198,3 +198,14 @@ def test_dead_arrives_as_dead_in_its_turn_and_leaves_out_alone(pair):
     assert pair.b.recv("w") is rt.DEAD
     assert pair.b.recv("w", out={"x": out}) is rt.DEAD
     assert_same(out, pattern(LARGE, 1))
+
+
+@pytest.mark.parametrize("link", ["shm"])
+@pytest.mark.parametrize(("size", "linked"), [(9, 8), (10, 1)])
+def test_a_receive_from_anyone_dials_everyone_only_in_a_small_cluster(members, size, linked):
+    me, *others = members(size)
+    receive = me.irecv("w")
+    others[-1].send("w", 1, 0)
+    assert receive.wait() == 1
+    flush(me, others[-1])
+    eventually(lambda: len(me.alive) == linked)
