@@ -46,7 +46,7 @@ static void emit(rt_protocol *protocol, int peer, const rt_message *message,
 
 static rt_buffer *allocate(rt_protocol *protocol, uint64_t size)
 {
-    if (size > 1 << 16 || chance(world.habits.starve)) {
+    if (size > LONGEST_BUFFER || chance(world.habits.starve)) {
         TRACE("    no memory");
         world.starved = true;
         return NULL;

@@ -14,6 +14,7 @@ enum {
     MAX_JOBS = 256,
     MAX_GENERATIONS = 8,
     LONGEST_FRAME = 512,
+    LONGEST_BUFFER = 1 << 16,
 };
 
 enum {

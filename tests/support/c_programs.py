@@ -20,12 +20,13 @@ _ADDRESS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 COMPILERS = {
     "address": ["gcc", *_ADDRESS],
     # The fences that TSan cannot follow order shared memory, which it cannot follow either.
-    "thread": ["gcc", "-fsanitize=thread", "-Wno-tsan"],
+    # Nor does it see a memcpy or memset that GCC has expanded in line.
+    "thread": ["gcc", "-fsanitize=thread", "-Wno-tsan", "-fno-builtin"],
     "libfuzzer": ["clang", *_ADDRESS, "-fsanitize=fuzzer"],
 }
 OPTIONS = {
-    "ASAN_OPTIONS": "detect_leaks=1",
-    "UBSAN_OPTIONS": "print_stacktrace=1",
+    "ASAN_OPTIONS": "abort_on_error=1:detect_leaks=1",
+    "UBSAN_OPTIONS": "abort_on_error=1:print_stacktrace=1",
     "TSAN_OPTIONS": "halt_on_error=1:second_deadlock_stack=1",
 }
 

@@ -1,0 +1,220 @@
+#include "cluster.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <stdarg.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+rt_engine *engines[MEMBERS];
+bool over_shm;
+
+void fail(const char *file, int line, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    fprintf(stderr, "FAILED at %s:%d: ", file, line);
+    vfprintf(stderr, format, arguments);
+    fputc('\n', stderr);
+    va_end(arguments);
+    abort();
+}
+
+/* ---- Threads and chance ---- */
+
+static _Thread_local uint64_t random_state;
+
+void seed_random(uint64_t seed)
+{
+    random_state = seed * 0x9e3779b97f4a7c15u;
+}
+
+unsigned below(unsigned bound)
+{
+    random_state = random_state * 6364136223846793005u + 1442695040888963407u;
+    return (unsigned)((random_state >> 32) * bound >> 32);
+}
+
+bool chance(unsigned percent)
+{
+    return below(100) < percent;
+}
+
+typedef struct errand {
+    void (*work)(void *);
+    void *argument;
+    uint64_t seed;
+} errand;
+
+static void *run_errand(void *given)
+{
+    errand mine = *(errand *)given;
+    free(given);
+    seed_random(mine.seed);
+    mine.work(mine.argument);
+    return NULL;
+}
+
+pthread_t start_thread(void (*work)(void *), void *argument)
+{
+    errand *given = malloc(sizeof *given);
+    *given = (errand){work, argument, below(UINT32_MAX)};
+    pthread_t thread;
+    EXPECT(pthread_create(&thread, NULL, run_errand, given) == 0);
+    return thread;
+}
+
+void dawdle(unsigned most_microseconds)
+{
+    usleep(below(most_microseconds));
+}
+
+void nap(int *naps, const char *awaited)
+{
+    CHECK(++*naps < PATIENCE * 5000, "waited in vain for %s", awaited);
+    usleep(200);
+}
+
+/* ---- Engines and links ---- */
+
+void open_engines(int count)
+{
+    for (int rank = 0; rank < count; rank++) {
+        rt_error error;
+        rt_options options = {
+            .size = MEMBERS,
+            .rank = rank,
+            .peer_timeout = 30 * PATIENCE,
+            .max_buffered_bytes = 12 << 20,
+        };
+        CHECK(engines[rank] = rt_engine_open(&options, &error), "%s", error.text);
+    }
+}
+
+static void open_tcp_links(rt_link *links[2])
+{
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr *name = (struct sockaddr *)&address;
+    socklen_t length = sizeof address;
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    int caller = socket(AF_INET, SOCK_STREAM, 0);
+    EXPECT(bind(listener, name, length) == 0 && listen(listener, 1) == 0);
+    EXPECT(getsockname(listener, name, &length) == 0 && connect(caller, name, length) == 0);
+    int ends[] = {caller, accept(listener, NULL, NULL)};
+    close(listener);
+    rt_error error;
+    for (int end = 0; end < 2; end++)
+        CHECK(links[end] = rt_tcp_open(ends[end], &error), "%s", error.text);
+}
+
+static void open_shm_links(rt_link *links[2])
+{
+    int ends[2];
+    rt_shm_address addresses[2];
+    rt_error error;
+    EXPECT(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    for (int end = 0; end < 2; end++) {
+        CHECK(links[end] = rt_shm_open(ends[end], &addresses[end], &error), "%s", error.text);
+        addresses[end].segment = dup(addresses[end].segment);
+        addresses[end].heap = dup(addresses[end].heap);
+    }
+    for (int end = 0; end < 2; end++)
+        CHECK(rt_shm_connect(links[end], &addresses[!end], &error) == RT_OK, "%s", error.text);
+}
+
+static rt_peer_stats stats_of(int rank, int peer)
+{
+    rt_peer_stats stats;
+    rt_engine_peer_stats(engines[rank], peer, &stats);
+    return stats;
+}
+
+void link_engines(int rank, int peer)
+{
+    rt_link *links[2];
+    (over_shm ? open_shm_links : open_tcp_links)(links);
+    int ranks[] = {rank, peer};
+    uint64_t seen[] = {stats_of(peer, rank).headers_seen, stats_of(rank, peer).headers_seen};
+    for (int end = 0; end < 2; end++) {
+        rt_error error;
+        /* A short time-out is claimed, so that heartbeats mingle with the traffic. */
+        rt_attachment terms = {.peer_timeout = 0.1, .same_host = true, .headers_seen = seen[end]};
+        rt_status status =
+            rt_engine_attach(engines[ranks[end]], ranks[!end], links[end], &terms, &error);
+        CHECK(status == RT_OK, "%s", error.text);
+    }
+}
+
+void link_all(void)
+{
+    for (int rank = 0; rank < MEMBERS; rank++) {
+        for (int peer = 0; peer < rank; peer++)
+            link_engines(rank, peer);
+    }
+}
+
+bool is_linked(int rank, int peer)
+{
+    return stats_of(rank, peer).linked;
+}
+
+void cut_link(int rank, int peer)
+{
+    rt_engine_drop(engines[rank], peer, "it was cut on purpose");
+    for (int naps = 0; is_linked(peer, rank);)
+        nap(&naps, "a cut to be noticed");
+}
+
+static bool is_idle(int rank)
+{
+    size_t count;
+    free(rt_engine_list(engines[rank], &count));
+    for (int peer = 0; peer < MEMBERS; peer++)
+        count += stats_of(rank, peer).buffered_bytes;
+    return count == 0;
+}
+
+void expect_idle(void)
+{
+    for (int rank = 0; rank < MEMBERS; rank++) {
+        for (int naps = 0; !is_idle(rank);)
+            nap(&naps, "an engine to let go of everything");
+    }
+}
+
+void free_engines(void)
+{
+    for (int rank = 0; rank < MEMBERS; rank++) {
+        if (!engines[rank])
+            continue;
+        rt_engine_close(engines[rank]);
+        rt_engine_free(engines[rank]);
+        engines[rank] = NULL;
+    }
+}
+
+int count_descriptors(void)
+{
+    /* The shared heap's is opened once, and kept. */
+    rt_region_release(rt_region_share(1));
+    DIR *folder = opendir("/proc/self/fd");
+    int count = 0;
+    while (readdir(folder))
+        count++;
+    closedir(folder);
+    return count;
+}
+
+/* ---- Transfers ---- */
+
+rt_key key_named(const char *text)
+{
+    return (rt_key){.text = {text, strlen(text)}};
+}
+
+rt_status finish(rt_transfer *transfer)
+{
+    CHECK(rt_wait(&transfer, 1, RT_UNTIL_ALL, PATIENCE), "a transfer never ended");
+    return rt_transfer_status(transfer);
+}
