@@ -116,6 +116,7 @@ def main() -> None:
         ratios=[ratio.as_json() for ratio in ratios],
         runs=scores.runs_as_json(runs),
     )
+    print(f"\nWrote {options.json}")
     if options.plot:
         draw(options, runs, tables)
 

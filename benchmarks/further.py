@@ -173,6 +173,7 @@ def main() -> None:
         ratios=[ratio.as_json() for ratio in ratios],
         extra_bytes=extra_bytes,
     )
+    print(f"\nWrote {options.json}")
 
 
 if __name__ == "__main__":

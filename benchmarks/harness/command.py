@@ -101,7 +101,6 @@ def machine() -> dict[str, Any]:
 
 def write_json(path: Path, **report: object) -> None:
     path.write_text(json.dumps({"machine": machine(), **report}, indent=1) + "\n")
-    print(f"\nWrote {path}")
 
 
 def run(main: Callable[[], None]) -> NoReturn:
