@@ -99,14 +99,13 @@ def build(name, sanitizer, *sources, wrap=()):
 
 
 def build_with_world(name, sanitizer, *sources):
-    """With the state machine alone, and the pretended links of tests/protocol/world.h."""
+    """With the members and pretended links of tests/protocol/world.h."""
     world = ("heap", "host", "links", "oracle", "paths", "report", "tensors", "world")
     return build(
         name,
         sanitizer,
         *sources,
         *(ROOT / "tests" / "protocol" / f"{stem}.c" for stem in world),
-        *sorted(CORE.glob("protocol/*.c")),
-        *(CORE / path for path in ("memory/layout.c", "util/error.c", "util/table.c")),
+        *core_sources(),
         wrap=("malloc", "calloc", "realloc"),
     )
