@@ -165,6 +165,7 @@ struct rt_engine {
 
     rt_trace trace;
     char scratch[RT_MAX_EAGER];
+    char incoming[96 << 10]; /* as long as any link's longest frame */
 };
 
 static inline rt_engine *rt_engine_of(rt_protocol *protocol)

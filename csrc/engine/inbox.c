@@ -9,10 +9,18 @@ enum {
     TURN_BYTES = 2 << 20,
 };
 
+/* A message that is still in a link's memory could be changed by the peer once it is checked. */
+static const char *decode(rt_engine *engine, rt_peer *peer, rt_bytes bytes, rt_message *message)
+{
+    if (peer->fragments_length)
+        return rt_wire_decode(bytes, message);
+    return rt_wire_decode_shared(bytes, engine->incoming, sizeof engine->incoming, message);
+}
+
 static const char *on_message(rt_engine *engine, rt_peer *peer, rt_bytes bytes)
 {
     rt_message message;
-    const char *offence = rt_wire_decode(bytes, &message);
+    const char *offence = decode(engine, peer, bytes, &message);
     if (offence)
         return offence;
     peer->stats.received[message.type]++;
@@ -30,8 +38,8 @@ static const char *keep_fragment(rt_peer *peer, rt_bytes bytes)
 {
     rt_buffer *kept = &peer->fragments;
     uint64_t length = peer->fragments_length + bytes.length;
-    if (length > RT_MAX_MESSAGE || bytes.length == 0)
-        return "an empty fragment, or a message beyond the limit";
+    if (bytes.length == 0)
+        return "an empty fragment";
     if (length > kept->capacity) {
         char *data = realloc(kept->data, 2 * length);
         if (!data)
@@ -40,7 +48,7 @@ static const char *keep_fragment(rt_peer *peer, rt_bytes bytes)
     }
     memcpy(kept->data + peer->fragments_length, bytes.data, bytes.length);
     peer->fragments_length = length;
-    return NULL;
+    return rt_wire_check_start((rt_bytes){kept->data, length});
 }
 
 static const char *on_last_fragment(rt_engine *engine, rt_peer *peer, rt_bytes bytes)
