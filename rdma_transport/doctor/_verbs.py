@@ -32,7 +32,7 @@ _FIXES = {
     "built without": "install libibverbs-dev, and then rdma_transport again",
     "libibverbs": "install libibverbs and ibverbs-providers, and in a container pass "
     "/dev/infiniband in",
-    "partition key": "correct or unset RDMA_PKEY",
+    "partition": "correct or unset RDMA_PKEY",
     "ulimit -l": "raise 'ulimit -l'",
     "RDMA_MTU is": "lower or unset RDMA_MTU",
 }

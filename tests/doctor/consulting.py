@@ -1,13 +1,15 @@
 """Runs the doctor, in this process or as a command."""
 
 import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 
 from rdma_transport import doctor
-from support import SLOWNESS
+from support import SLOWNESS, Remote
 
 COMMAND = [sys.executable, "-m", "rdma_transport.doctor"]
 
@@ -50,21 +52,20 @@ def run(*wrapper, **variables):
     return checked(json.loads(done.stdout), done.returncode)
 
 
+def _consult_as_a_member(parent, variables, arguments):
+    os.environ.update(variables)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        return doctor.main(arguments), output.getvalue()
+
+
 def launch(environments, *arguments):
     """Runs one doctor in each environment at once. Returns each one's status and output."""
     with contextlib.ExitStack() as running:
-        processes = []
-        for variables in environments:
-            process = subprocess.Popen(
-                [*COMMAND, *arguments],
-                env=os.environ | variables,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            processes.append(running.enter_context(process))
-            running.callback(process.kill)
-        outputs = [process.communicate(timeout=90 * SLOWNESS)[0] for process in processes]
-    return [(it.returncode, output) for it, output in zip(processes, outputs, strict=True)]
+        members = [
+            running.enter_context(closing(Remote(_consult_as_a_member, variables, [*arguments])))
+            for variables in environments
+        ]
+        return [member.hear(90) for member in members]
 
 
 def tf_configs(cluster, **variables):

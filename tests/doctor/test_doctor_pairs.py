@@ -47,13 +47,11 @@ def assert_measured(report, link):
 
 @pytest.mark.slow
 def test_every_pair_is_measured_over_its_link(link):
-    size = 2 if link == "verbs" else 3
+    size = 3
     addresses = loopback_cluster(size)["worker"]
     cluster = {"ps": addresses[:1], "worker": addresses[1:]}
     report = report_at_rank_0(launch(tf_configs(cluster, RDMA_TRANSPORT_TRANSPORT=link), "--json"))
-    assert [member["name"] for member in report["members"]] == ["ps:0", "worker:0", "worker:1"][
-        :size
-    ]
+    assert [member["name"] for member in report["members"]] == ["ps:0", "worker:0", "worker:1"]
     assert finding_of(report, "launcher", 1)["summary"] == f"TF_CONFIG, rank 1 of {size}"
     assert_measured(report, link)
 

@@ -108,5 +108,5 @@ def test_a_setting_that_the_device_refuses_fails_the_trial(capsys, monkeypatch):
     monkeypatch.setenv("RDMA_PKEY", "60000")
     finding = finding_of(consult(capsys), "trial")
     assert finding["status"] == "problem"
-    assert "partition key" in finding["summary"]
+    assert "partition table" in finding["summary"]
     assert "RDMA_PKEY" in finding["fix"]

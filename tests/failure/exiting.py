@@ -45,7 +45,7 @@ def wait_for_good():
 def send_from_a_thread():
     def after_the_main_thread():
         threading.main_thread().join()
-        rt.send("late", 1)
+        rt.send("late", np.arange(100_000))
 
     send()
     threading.Thread(target=after_the_main_thread).start()

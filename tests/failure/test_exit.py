@@ -16,6 +16,8 @@ import rdma_transport as rt
 from support import SLOWNESS, assert_same, eventually, loopback_cluster
 
 pytestmark = pytest.mark.slow
+# These differ above the link, and starting an interpreter is slow in a guest.
+without_verbs = pytest.mark.parametrize("link", ["shm", "tcp"])
 
 
 @pytest.fixture
@@ -28,7 +30,15 @@ def program(endpoint, link):
             me = endpoint(cluster, rank=0, transport=link)
             script = Path(__file__).with_name("exiting.py")
             process = subprocess.Popen(
-                [sys.executable, "-X", "dev", script, json.dumps(cluster), link, ending],
+                [
+                    sys.executable,
+                    "-Wd",
+                    "-Xfaulthandler",
+                    script,
+                    json.dumps(cluster),
+                    link,
+                    ending,
+                ],
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -54,26 +64,29 @@ def await_goodbye(me, process):
     assert process.poll() is None
 
 
-@pytest.mark.parametrize(("ending", "status"), [("return", 0), ("exit", 3), ("child returns", 0)])
-def test_exit_delivers_what_was_sent_and_is_quiet(program, caplog, ending, status):
-    me, process = program(ending)
+def assert_delivered_quietly(me, process, last_key, status):
     await_goodbye(me, process)
     assert me.recv("small") == 7
-    assert_same(me.recv("large"), np.arange(100_000))
-    if ending == "exit":
-        assert_same(me.recv("borrowed"), np.arange(100_000))
-    else:
-        assert me.recv("late") == 1
+    for key in ("large", last_key):
+        assert_same(me.recv(key), np.arange(100_000))
     assert (complaints(process), process.returncode) == ([], status)
     await_loss(me, 1)
     with pytest.raises(rt.PeerLostError, match="it closed its endpoint"):
         me.recv("more")
-    assert "lost" not in caplog.text
 
 
-@pytest.mark.parametrize("ending", ["raise", "child raises"])
-def test_an_uncaught_exception_does_not_wait_for_the_receiver(program, ending):
-    me, process = program(ending)
+def test_an_exit_with_transfers_in_flight_delivers_and_is_quiet(program, caplog):
+    assert_delivered_quietly(*program("exit"), "borrowed", 3)
+    assert not [message for message in caplog.messages if "lost" in message]
+
+
+@without_verbs
+@pytest.mark.parametrize("ending", ["return", "child returns"])
+def test_an_exit_delivers_what_a_thread_sends_after_the_main_one_has_ended(program, ending):
+    assert_delivered_quietly(*program(ending), "late", 0)
+
+
+def assert_abandoned(me, process):
     said = "\n".join(complaints(process))
     assert process.returncode == 1
     assert "RuntimeError: the loss is NaN" in said
@@ -83,6 +96,16 @@ def test_an_uncaught_exception_does_not_wait_for_the_receiver(program, ending):
         me.recv("large")
 
 
+def test_an_uncaught_exception_does_not_wait_for_the_receiver(program):
+    assert_abandoned(*program("raise"))
+
+
+@without_verbs
+def test_nor_does_one_in_a_child_of_multiprocessing(program):
+    assert_abandoned(*program("child raises"))
+
+
+@without_verbs
 def test_ctrl_c_ends_an_exit_that_waits_for_its_receiver(program):
     me, process = program("return")
     await_goodbye(me, process)
@@ -91,6 +114,7 @@ def test_ctrl_c_ends_an_exit_that_waits_for_its_receiver(program):
     assert process.returncode >= 0
 
 
+@without_verbs
 def test_an_exit_stops_waiting_when_the_receiver_leaves(program):
     me, process = program("return")
     await_goodbye(me, process)

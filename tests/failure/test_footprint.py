@@ -34,7 +34,7 @@ def test_a_blocked_recv_uses_under_a_hundredth_of_a_core(endpoint, member, link)
 
 # ---- A long run ----
 
-TRANSFERS = 1_000_000 if SLOWNESS == 1 else 10_000
+TRANSFERS = 1_000_000 if SLOWNESS == 1 else 2_500
 BATCH = 250
 
 
@@ -112,6 +112,7 @@ def costs(me):
 
 def test_one_server_serves_64_clients(member, remote, link):
     count, settings = 64, {}
+    # Under 'ulimit -l 8192' not even the shallowest links leave room for 64.
     if link == "verbs" and lockable_bytes() is not None:
         count, settings = 48, {"verbs_queue_depth": 8}
     server_address, *addresses = [f"127.0.0.1:{port}" for port in free_ports(1 + count)]

@@ -35,18 +35,25 @@ class Announcer(logging.Handler):
             self._armed = False
             self._parent.say("waiting")
 
-    def suffer(self, wait):
+    def arm(self):
         self._armed = True
+
+    def suffer(self, wait):
+        self.arm()
         with pytest.raises(KeyboardInterrupt):
             wait()
         self._parent.say("interrupted")
 
 
-def interrupt(other):
+def press_ctrl_c(other):
     assert other.hear() == "waiting"
     # Past the logging, and into the wait itself.
     time.sleep(0.02 * SLOWNESS)
     os.kill(other.process.pid, signal.SIGINT)
+
+
+def interrupt(other):
+    press_ctrl_c(other)
     assert other.hear(5) == "interrupted"
 
 
@@ -125,6 +132,46 @@ def test_ctrl_c_ends_a_recv_from_a_frozen_peer(member, remote, link):
     other.say()
     interrupt(other)
     assert other.hear() == []
+
+
+MORE_THAN_SOCKETS_HOLD = 48 << 20
+
+
+def suffer_a_stuck_payload(parent, cluster):
+    announcer = Announcer(parent)
+
+    def interrupt_and_watch_on(*_):
+        announcer.arm()
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt_and_watch_on)
+    me = rt.Endpoint(cluster, rank=0, transport="tcp", peer_timeout=math.inf, **SETTINGS)
+    me.recv("offered")
+    eventually(lambda: me.stats()["peers"]["worker:1"]["received"]["TENSOR_REQUEST"])
+    parent.say()
+    parent.hear()
+    send = me.isend("w", np.zeros(MORE_THAN_SOCKETS_HOLD, np.uint8))
+    announcer.suffer(lambda: rt.wait_all([send]))
+    return str(send.exception())
+
+
+def offer(me):
+    give(me, "offered", 0, SMALL)
+    me.offered = me.irecv("w", 0, out=np.empty(MORE_THAN_SOCKETS_HOLD, np.uint8))
+
+
+@pytest.mark.parametrize("link", ["tcp"])
+def test_a_second_ctrl_c_cuts_the_link_on_which_a_payload_is_stuck(member, remote):
+    cluster = loopback_cluster()
+    sleeper = member(cluster, 1)
+    other = remote(suffer_a_stuck_payload, cluster)
+    sleeper.ask(offer)
+    other.hear()
+    sleeper.freeze()
+    other.say()
+    press_ctrl_c(other)
+    interrupt(other)
+    assert "interrupted twice" in other.hear()
 
 
 class BlockingStore:

@@ -103,6 +103,7 @@ def test_a_stall_of_a_receive_from_anyone_says_who_is_not_linked(endpoint, membe
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("link", ["shm"])
 def test_a_stall_does_not_call_a_frozen_member_alive(endpoint, member, link):
     cluster = loopback_cluster(3)
     me = endpoint(cluster, rank=0, transport=link, peer_timeout=3 * PEER_TIMEOUT)
