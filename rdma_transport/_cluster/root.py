@@ -23,6 +23,7 @@ from rdma_transport._settings import Settings
 
 _SLICE = 0.05
 _BYTES_PER_ENTRY = 2048
+_NO_RESTART = "members of a running cluster are calling, but the root cannot restart alone"
 
 # A process's second endpoint must not be taken for its first one, restarted.
 _rounds: collections.Counter[tuple[object, ...]] = collections.Counter()
@@ -64,13 +65,14 @@ class _Desk:
         self._register = Register(meeting.members, meeting.job, secrets.token_hex(16), {0: mine})
         self._vigil = meeting.vigil()
         self._complete = asyncio.Event()
+        self._hint = ""
 
     async def run(self, listener: socket.socket) -> Register:
         members = self._meeting.members
         async with Reception(listener, members.name, self._serve) as reception:
             while not self._complete.is_set():
                 self._vigil.absent = self._register.absent()
-                self._vigil.obstacle = reception.last_refusal
+                self._vigil.obstacle = reception.last_refusal or self._hint
                 self._vigil.check()
                 await self._pause(_SLICE)
             # Whoever calls from now on wants a link, and must wait for the endpoint.
@@ -84,6 +86,7 @@ class _Desk:
             hello = await self._greeter.hear(line)
             # The last member to check in may call for a link before this desk has closed.
             if "job" not in hello:
+                self._hint = _NO_RESTART
                 raise await refuse(line, "busy", "members are still checking in there")
             rank, entry = await self._register.identify(line, hello, self._greeter)
         line.trusted = True

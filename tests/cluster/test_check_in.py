@@ -8,6 +8,9 @@ import pytest
 from callers import assert_all_talk, call, check_in_hello, in_background, member_hello, port_of
 
 import rdma_transport as rt
+from rdma_transport._cluster import store as stores
+from rdma_transport._members import Members
+from rdma_transport._settings import read_settings
 from support import SLOWNESS, eventually, free_ports
 
 PATIENT = 30 * SLOWNESS
@@ -169,6 +172,19 @@ def test_a_call_for_a_link_during_check_in_is_asked_to_call_again(start, root):
     assert cause == "busy"
 
 
+def test_a_root_that_restarts_alone_is_told_that_it_cannot(join, start, root):
+    members = join(2, root=root)
+    assert_all_talk(members)
+    members[0].close()
+
+    def is_told():
+        with pytest.raises(rt.TransferTimeoutError) as raised:
+            start(0, 2, root=root, connect_timeout=0.2).result()
+        return "the root cannot restart alone" in str(raised.value)
+
+    eventually(is_told, 20)
+
+
 def test_the_roster_is_as_documented(start, root):
     first = start(0, 2, root=root)
     (port,) = free_ports(1)
@@ -295,6 +311,33 @@ def test_any_member_restarts_through_a_store(join, start, rank, kind):
     members[rank] = start(rank, 2, store=kind(store.values)).result()
     eventually(lambda: survivor.alive)
     assert_all_talk(members)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("last_run", ["whole", "cut short"])
+def test_a_job_that_restarts_as_one_ignores_its_last_run(first, last_run, caplog):
+    """As under torchrun, whose store stays."""
+    values = {}
+
+    def start(rank, **settings):
+        members = Members(["worker:0", "worker:1"], rank)
+        settings = read_settings({"connect_timeout": PATIENT, **settings})
+        return in_background(stores.check_in, Plain(values), members, settings, all_restart=True)
+
+    if last_run == "whole":
+        for starting in [start(0), start(1)]:
+            starting.result().listener.close()
+    else:
+        assert isinstance(start(0, connect_timeout=0.01).exception(), rt.TransferTimeoutError)
+
+    starting = {first: start(first, stall_warning=0.05)}
+    eventually(lambda: f"worker:{1 - first} has not checked in" in caplog.text)
+    starting[1 - first] = start(1 - first)
+    joined = [starting[rank].result() for rank in (0, 1)]
+    with joined[0].listener as a, joined[1].listener as b:
+        for it in joined:
+            assert it.layout.addresses == [[a.getsockname()], [b.getsockname()]]
+    assert joined[0].layout.identity == joined[1].layout.identity
 
 
 def test_with_a_store_the_secret_is_proved_by_each_link(start):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from one_node_slurm import start_slurm
 
+from support import eventually
 from support.namespaces import Site, output_of
 
 pytestmark = pytest.mark.slow
@@ -141,9 +142,11 @@ def test_srun(slurm, mpi):
 
 def test_a_batch_script_is_alone_and_its_steps_are_clusters(slurm, tmp_path):
     script, log = tmp_path / "job.sh", tmp_path / "job.log"
-    script.write_text('#!/bin/sh\nset -e\n"$@"\nsrun "$@"\n')
-    status, printed = output_of(slurm("sbatch", "--wait", "-n2", "-o", log, script, *RING))
-    assert status == 0, printed + log.read_text()
+    script.write_text('#!/bin/sh\n"$@" && srun "$@"\necho "ended with $?"\n')
+    status, printed = output_of(slurm("sbatch", "-n2", "-o", log, script, *RING))
+    assert status == 0, printed
+    eventually(lambda: log.exists() and "ended with" in log.read_text(), 90)
+    assert "ended with 0" in log.read_text()
     assert sorted(re.findall(r"ring: (\S+ of \d)", log.read_text())) == [
         "worker:0 of 1",
         "worker:0 of 2",
