@@ -46,7 +46,7 @@ class Members:
         return rank
 
     def _rank_of_name(self, text: str) -> int:
-        parts = _SHORT.fullmatch(text) or _DEVICE.fullmatch(text)
+        parts = _SHORT.fullmatch(text.strip()) or _DEVICE.fullmatch(text.strip())
         rank = self._ranks.get(f"{parts[1]}:{int(parts[2])}") if parts else None
         if rank is None:
             close = difflib.get_close_matches(text[:200], self.names[:1000], n=1)

@@ -39,7 +39,7 @@ def test_malformed_addresses(text, cause):
 
 
 @pytest.mark.parametrize(
-    "name", ["ps:1", "ps:01", "/job:ps/task:1", "/job:ps/replica:0/task:1/device:GPU:0", 2]
+    "name", ["ps:1", " ps:01\r\n", "/job:ps/task:1", "/job:ps/replica:0/task:1/device:GPU:0", 2]
 )
 def test_names_and_ranks_follow_the_order_given(name):
     members = layout.from_spec({"worker": ("a:1",), "ps": ["b:1", "c:1"]}, name).members
