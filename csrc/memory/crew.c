@@ -102,7 +102,9 @@ static void after_fork_in_child(void)
     pthread_mutex_init(&crew.lock, NULL);
     pthread_cond_init(&crew.called, NULL);
     pthread_cond_init(&crew.finished, NULL);
-    crew.threads = crew.places = crew.working = 0;
+    crew.threads = 0;
+    crew.places = 0;
+    crew.working = 0;
     crew.taken = false;
 }
 
