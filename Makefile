@@ -31,6 +31,7 @@ test-fast: tools
 
 test-host: $(VENV)/frameworks.done test-packages
 	$(PYTEST) -m "not verbs"
+	$(BIN)/python tests/failure/as_in_a_container.py $(PYTEST) -k shm -m "not (verbs or guest)"
 
 # The guest reads bytecode but cannot write it, and compiling there is slow.
 test-verbs: tools test-packages

@@ -91,7 +91,9 @@ rt.send("ending", 0)
         try:
             me.recv("ending")
             assert [bytes(me.recv("w")) for _ in range(2)] == [b"x" * LARGE, b"y" * LARGE]
-            assert process.communicate(timeout=20 * SLOWNESS)[1] == b""
+            said = process.communicate(timeout=20 * SLOWNESS)[1].splitlines()
+            # Many hosts refuse process_vm_readv, which is rightly warned of.
+            assert [line for line in said if b"copied twice" not in line] == []
             assert process.returncode == 0
         finally:
             process.kill()
