@@ -10,7 +10,7 @@ import rdma_transport as rt
 from support import assert_same, pattern
 from support.traffic import LARGE, offer, without_verbs
 
-# Importing torch in an emulated guest takes minutes. test_zero_copy.py has the verbs half.
+# The verbs suite imports no framework, to stay cheap. test_zero_copy.py has the verbs half.
 pytestmark = [pytest.mark.framework, without_verbs]
 
 
