@@ -36,7 +36,7 @@ test-host: $(VENV)/frameworks.done test-packages
 # The guest reads bytecode but cannot write it, and compiling there is slow.
 test-verbs: tools test-packages
 	@$(BIN)/python -m compileall -q rdma_transport tests
-	@$(PYTEST) -m verbs --collect-only -qq >/dev/null
+	@PYTHONDONTWRITEBYTECODE= $(PYTEST) -m verbs --collect-only -qq >/dev/null
 	@if $(SOFTROCE) --check; then \
 	    set -x; $(SOFTROCE) -- sh -c '$(VERBS_SUITE) && $(AS_ON_A_REAL_CARD) $(VERBS_SUITE)'; \
 	else \
