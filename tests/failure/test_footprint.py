@@ -73,7 +73,7 @@ def test_a_million_transfers_under_unique_keys_and_steps_leave_memory_flat(membe
 
     warm = run(range(TRANSFERS // 10))
     growth = run(range(TRANSFERS, 2 * TRANSFERS)) - warm
-    print(f"after {TRANSFERS} transfers, the sender and the receiver grew by {growth} bytes")
+    print(f"after {TRANSFERS} transfers, each side grew by {growth} bytes")
     # Room for two more pool buffers. One allocation for each transfer would be 32 bytes at least.
     assert growth.max() < TRANSFERS + 2 * LARGE
 
