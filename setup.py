@@ -13,6 +13,8 @@ from setuptools.errors import CompileError
 
 VERBS = Path("csrc/link/verbs")
 WITHOUT_VERBS = VERBS / "absent.c"
+CFLAGS = os.environ.get("CFLAGS", "")
+OPTIMIZATION = [] if any(flag.startswith("-O") for flag in CFLAGS.split()) else ["-O2"]
 
 
 def files(folder: str | Path, pattern: str) -> list[str]:
@@ -30,12 +32,24 @@ class BuildWithVerbsIfPresent(build_ext):
                 return False
         return True
 
+    def record_choices(self, extension: Extension) -> str:
+        """A file that changes with them, so that installing the header later makes a new build."""
+        record = Path(self.build_temp, "choices.txt")
+        choices = "\n".join([*extension.sources, CFLAGS])
+        if not record.exists() or record.read_text() != choices:
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(choices)
+        return str(record)
+
     def build_extension(self, extension: Extension) -> None:
         verbs = [source for source in files(VERBS, "*.c") if source != str(WITHOUT_VERBS)]
         if not self.has_verbs_header():
             self.warn("libibverbs-dev 35 or later is not installed: building shm and tcp only")
             verbs = [str(WITHOUT_VERBS)]
-        extension.sources = sorted({*extension.sources, *verbs})
+        # Here, and not for every command, since an sdist or the metadata has no use for it.
+        [translated] = cythonize([extension], build_dir=os.path.join("build", "cython"))
+        extension.sources = sorted({*translated.sources, *verbs})
+        extension.depends = [*extension.depends, self.record_choices(extension)]
         super().build_extension(extension)
 
 
@@ -51,12 +65,12 @@ core = Extension(
     depends=files("csrc", "*.h"),
     include_dirs=["csrc", "csrc/include", numpy.get_include()],
     define_macros=[("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-    extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-pthread"],
+    extra_compile_args=["-std=gnu11", *OPTIMIZATION, "-fvisibility=hidden", "-pthread"],
     extra_link_args=["-pthread"],
     libraries=["dl", "m"],
 )
 
 setup(
-    ext_modules=cythonize([core], build_dir=os.path.join("build", "cython")),
+    ext_modules=[core],
     cmdclass={"build_ext": BuildWithVerbsIfPresent},
 )

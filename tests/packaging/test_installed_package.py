@@ -1,0 +1,150 @@
+"""The package as users get it: built from a clean tree, and run with only what it declares.
+
+Nothing is downloaded. Builds use this environment's tools, and are not optimized, to save time.
+"""
+
+import importlib.metadata
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+ASK_FOR_VERBS = """
+import rdma_transport as rt
+try:
+    rt.Endpoint(transport="verbs").close()
+except rt.ConfigError as error:
+    print(error)
+"""
+
+
+def run(*command, folder, cflags=""):
+    environment = {**os.environ, "CFLAGS": f"-O0 -g0 {cflags}"}
+    environment.pop("PYTHONPATH", None)
+    outcome = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    return outcome.stdout
+
+
+def build(kind, tree, into, cflags=""):
+    command = [sys.executable, "-m", "build", "--no-isolation", kind, "--outdir", into]
+    run(*command, folder=tree, cflags=cflags)
+    [built] = into.iterdir()
+    return built
+
+
+class Installation:
+    """A new environment with the package, and links to the dependencies that it declares."""
+
+    def __init__(self, requirement, folder):
+        venv.create(folder, symlinks=True)
+        self.folder = folder
+        self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+        options = ["--no-index", "--no-deps", "--no-cache-dir", "--target", self.packages]
+        building = ["--no-build-isolation", "--check-build-dependencies"]
+        run(sys.executable, "-m", "pip", "install", *options, *building, requirement, folder=folder)
+        [self.distribution] = importlib.metadata.distributions(path=[str(self.packages)])
+        self._link_dependencies(self.distribution)
+
+    def _link_dependencies(self, distribution):
+        for requirement in map(Requirement, distribution.requires or []):
+            if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+                continue
+            dependency = importlib.metadata.distribution(requirement.name)
+            for name in {file.parts[0] for file in dependency.files} - {"..", "__pycache__"}:
+                if not (self.packages / name).exists():
+                    (self.packages / name).symlink_to(dependency.locate_file(name))
+            self._link_dependencies(dependency)
+
+    def python(self, *arguments):
+        return run(self.folder / "bin" / "python", *arguments, folder=self.folder)
+
+    def benchmark(self):
+        command = ["-m", "rdma_transport.bench", "--sizes", "64KiB", "--json", "-"]
+        return json.loads(self.python(*command))
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    """A repository of what git would take from the checkout as it is now."""
+    tree = tmp_path_factory.mktemp("tree")
+    listing = run("git", "ls-files", "-z", "-co", "--exclude-standard", folder=CHECKOUT)
+    for name in filter(None, listing.split("\0")):
+        if (CHECKOUT / name).is_file():
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, tree / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "--message", "All", "--no-gpg-sign"]):
+        run(*git, *step, folder=tree)
+    return tree
+
+
+@pytest.fixture(scope="module")
+def without_verbs(tree, tmp_path_factory):
+    """Built where any use of the header fails, as it does without libibverbs-dev."""
+    folder = tmp_path_factory.mktemp("without_verbs")
+    (folder / "infiniband").mkdir()
+    (folder / "infiniband" / "verbs.h").write_text("#error not installed\n")
+    return Installation(build("--wheel", tree, folder / "dist", f"-I{folder}"), folder / "venv")
+
+
+@pytest.fixture(scope="module", params=["wheel", "sdist", "git"])
+def installed(request, tree, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "wheel":
+        # As a user does who installs the header after a first build in the same tree.
+        request.getfixturevalue("without_verbs")
+    if request.param == "git":
+        return Installation(f"git+{tree.as_uri()}", folder / "venv")
+    return Installation(build(f"--{request.param}", tree, folder / "dist"), folder / "venv")
+
+
+def test_it_runs_the_benchmark_outside_the_checkout(installed):
+    core = installed.python("-c", "import rdma_transport._core as core; print(core.__file__)")
+    assert Path(core.strip()).is_relative_to(installed.packages)
+    results = installed.benchmark()["results"]
+    for link in ("shm", "tcp"):
+        assert [it["workload"] for it in results[link]] == ["latency", "stream"]
+
+
+def test_it_has_the_verbs_link(installed):
+    assert "built without" not in installed.python("-c", ASK_FOR_VERBS)
+
+
+def test_it_ships_every_module_and_its_types(installed, tree):
+    def files(folder):
+        return {path.relative_to(folder) for path in folder.glob("rdma_transport/**/*")}
+
+    wanted = {path for path in files(tree) if path.suffix in (".py", ".pyi", ".typed")}
+    assert {Path("rdma_transport/py.typed"), Path("rdma_transport/_core.pyi")} <= wanted
+    assert wanted <= files(installed.packages)
+
+
+def test_it_installs_nothing_else_but_its_command(installed):
+    folders = {file.parts[0] for file in installed.distribution.files}
+    assert {it for it in folders if not it.endswith(".dist-info")} <= {"rdma_transport", ".."}
+    version = installed.python(installed.packages / "bin" / "rdma-transport", "--version")
+    assert version.strip() == installed.distribution.version
+
+
+def test_without_the_header_it_has_shm_and_tcp(without_verbs):
+    report = without_verbs.benchmark()
+    assert list(report["results"]) == ["shm", "tcp"]
+    assert "libibverbs-dev" in report["left_out"]["verbs"]
+
+
+def test_without_the_header_asking_for_verbs_says_what_to_install(without_verbs):
+    message = without_verbs.python("-c", ASK_FOR_VERBS)
+    assert "built without verbs" in message
+    assert "apt-get install libibverbs-dev ibverbs-providers" in message
+    assert "pip install --force-reinstall" in message
