@@ -18,7 +18,8 @@ SEED = os.environ.get("THREADED_SEED", "1")
 
 
 def threaded(sanitizer):
-    return build("threaded", sanitizer, *sorted(HERE.glob("*.c")), *core_sources())
+    sources = [*sorted(HERE.glob("*.c")), *core_sources()]
+    return build("threaded", sanitizer, *sources, wrap=("sched_getaffinity",))
 
 
 @pytest.mark.parametrize("case", cases_in(HERE / "threaded.c", "CASE"))

@@ -3,6 +3,8 @@
  *
  *     threaded CASE shm|tcp ROUNDS [SEED]
  */
+#include <sched.h>
+
 #include "lanes.h"
 
 enum {
@@ -342,6 +344,18 @@ static const struct {
     FAULT(a_transfer_is_never_released),
 };
 
+/* Spinning and copying on several threads depend on the machine's size, so rounds pretend. */
+static atomic_int processors;
+
+int __wrap_sched_getaffinity(pid_t process, size_t size, cpu_set_t *allowed)
+{
+    (void)process;
+    CPU_ZERO_S(size, allowed);
+    for (int index = 0; index < processors; index++)
+        CPU_SET_S(index, size, allowed);
+    return 0;
+}
+
 /* Chance decides whether a trouble strikes, so more rounds are played until it has. */
 static void play(bool (*round)(void), int rounds)
 {
@@ -349,6 +363,7 @@ static void play(bool (*round)(void), int rounds)
     bool struck = false;
     for (int played = 0; played < rounds || !struck; played++) {
         CHECK(played < rounds + 200, "the case never reached what it is meant to test");
+        processors = (int[]){16, 2, 4, 1}[played % 4];
         open_engines(MEMBERS);
         struck = round();
         free_engines();
