@@ -1,0 +1,7 @@
+/* A whole engine, with the input coming from a peer over shm. */
+#include "liar.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    return fuzz_engine(true, data, size);
+}
