@@ -89,7 +89,7 @@ static int read_process(rt_shm *shm, uint64_t address, char *to, size_t length)
 
 int rt_shm_try_reading(rt_shm *shm)
 {
-    return shm->pid > 0 ? read_process(shm, 0, NULL, 0) : ESRCH;
+    return shm->pid > 0 ? read_process(shm, 0, &(char){0}, 0) : ESRCH;
 }
 
 static const char *window_at(rt_shm *shm, uint64_t index)
