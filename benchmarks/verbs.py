@@ -29,8 +29,8 @@ from rdma_transport.bench._tables import format_table
 
 TARGET = 0.9
 STREAM = _workloads.stream(MIB, window=16)
-# perftest's default, and one that a software device copes with better.
-DEPTHS = (128, 4)
+# perftest's default, and ones that a software device copes with better.
+DEPTHS = (128, 4, 1)
 COUNTED = [_workloads.stream(size, window=16) for size in (8, 4 * KIB, 64 * KIB, MIB)]
 COLUMNS = ("messages", *DRIVER_COUNTS, "bytes_staged")
 PARTS = ("speed", "counts")
