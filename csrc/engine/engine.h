@@ -147,6 +147,7 @@ struct rt_engine {
     /* Callers: one polls, and the rest sleep. */
     bool polling;
     const rt_transfer *awaited; /* by the one that polls, if it wants nothing else */
+    unsigned vain_spins;        /* in a row, which ended in sleep */
     bool poller_asleep;
     bool poller_woken;
     int poller_bell;

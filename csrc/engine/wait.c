@@ -5,10 +5,13 @@
 #include "engine/engine.h"
 
 enum {
-    GLANCES = 32
+    GLANCES = 32,
+    VAIN_SPINS = 3,
+    BRIEF_SPINS = 24,
 };
 
 static const double spin_time = 100e-6;
+static const double brief_spin_time = 3e-6;
 static const double short_call = 10e-6;
 
 typedef struct sleeper {
@@ -105,6 +108,18 @@ static bool may_spin(const rt_engine *engine)
            (!engine->lent || rt_spare_cores(engine));
 }
 
+/* Other programs can leave two members on one core, where no spin ever succeeds. */
+static double time_to_spin(const rt_engine *engine)
+{
+    return engine->vain_spins < VAIN_SPINS ? spin_time : brief_spin_time;
+}
+
+static void note_vain_spin(rt_engine *engine)
+{
+    if (++engine->vain_spins == VAIN_SPINS + BRIEF_SPINS)
+        engine->vain_spins = VAIN_SPINS - 1;
+}
+
 /* Notices a message sooner than whole turns would. */
 static void glance(rt_engine *engine)
 {
@@ -121,8 +136,11 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
     engine->cork.burst = 0;
     double began = now;
     double last_active = now;
+    bool spun = false;
     for (;;) {
         bool active = take_turn(engine, now);
+        if (active && spun)
+            engine->vain_spins = 0;
         if (done(context))
             return true;
         active |= rt_job_run(engine);
@@ -133,14 +151,17 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
         if (now - began > short_call)
             rt_expect_delay();
         last_active = active ? now : last_active;
-        bool spinning = now - last_active < spin_time && may_spin(engine);
+        bool spinning = !active && now - last_active < time_to_spin(engine) && may_spin(engine);
+        if (spun && !active && !spinning)
+            note_vain_spin(engine);
+        spun = spinning;
         if (!active && !spinning && rt_arm(engine)) {
             rt_sleep(engine, now, deadline);
             now = rt_now();
             continue;
         }
         rt_yield_lock(engine);
-        if (!active && spinning)
+        if (spinning)
             glance(engine);
     }
 }

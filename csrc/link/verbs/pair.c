@@ -179,6 +179,7 @@ rt_link *rt_verbs_open(int socket, const rt_verbs_options *options, rt_verbs_add
         .max_frame = RT_VERBS_SLOT - RT_FRAME_HEAD,
         .eager_limit = RT_SMALL_SIZE,
         .best_path = RT_PATH_WRITE,
+        .batches = true,
     };
     pair->options = *options;
     if (build(pair, error) != RT_OK) {

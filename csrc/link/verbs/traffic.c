@@ -71,12 +71,25 @@ static bool has_credit(const rt_pair *pair)
     return pair->credits_spent - pair->credits_returned + RESERVE < pair->peer_receives;
 }
 
-static bool post(rt_pair *pair, struct ibv_send_wr *request, struct ibv_sge span, rt_posted record)
+static bool ring_doorbell(rt_pair *pair)
 {
     struct ibv_send_wr *refused;
+    int code = pair->chained ? ibv_post_send(pair->queue_pair, pair->chain, &refused) : 0;
+    pair->chained = 0;
+    return code == 0 || fail(pair, "posting a send failed", strerror(code));
+}
+
+static bool post(rt_pair *pair, const struct ibv_send_wr *wanted, struct ibv_sge span,
+                 rt_posted record)
+{
+    struct ibv_send_wr *request = &pair->chain[pair->chained];
+    *request = *wanted;
+    if (pair->chained)
+        request[-1].next = request;
+    pair->chain_spans[pair->chained] = span;
     pair->posts[pair->posted % pair->depth] = record;
     request->wr_id = ++pair->posted;
-    request->sg_list = &span;
+    request->sg_list = &pair->chain_spans[pair->chained];
     request->num_sge = span.length != 0;
     if (span.length && span.length <= pair->max_inline)
         request->send_flags |= IBV_SEND_INLINE;
@@ -88,9 +101,7 @@ static bool post(rt_pair *pair, struct ibv_send_wr *request, struct ibv_sge span
     if (request->opcode != IBV_WR_RDMA_WRITE)
         pair->credits_spent++;
     pair->in_flight += record.written;
-    int code = ibv_post_send(pair->queue_pair, request, &refused);
-    request->sg_list = NULL;
-    return code == 0 || fail(pair, "posting a send failed", strerror(code));
+    return ++pair->chained < RT_VERBS_BATCH || ring_doorbell(pair);
 }
 
 /* Sends the first `length` bytes of the next slot. None at all is bare credit. */
@@ -180,7 +191,7 @@ bool rt_pair_flush(rt_link *link)
     rt_pair *pair = rt_pair_of(link);
     if (pair->reposted - pair->reposts_reported >= pair->depth / 2 && has_slot(pair, 0))
         post_slot(pair, 0, 0);
-    return true;
+    return ring_doorbell(pair);
 }
 
 /* ---- Completions ---- */
@@ -289,6 +300,7 @@ rt_status rt_verbs_probe(rt_link *link, rt_error *error)
     rt_pair *pair = rt_pair_of(link);
     if (!pair->probing)
         post_frame(pair, RT_FRAME_PADDING, pair->path_mtu, 0, IBV_SEND_SIGNALED);
+    ring_doorbell(pair);
     pair->probing = true;
     rt_event event;
     rt_event_kind kind = rt_pair_poll(link, &event);

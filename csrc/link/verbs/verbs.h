@@ -52,6 +52,10 @@ typedef struct rt_pair {
     uint32_t peer_receives;
     uint32_t credits_spent;
     uint32_t credits_returned;
+    /* Counted as posted, and waiting to share one doorbell. */
+    struct ibv_send_wr chain[RT_VERBS_BATCH];
+    struct ibv_sge chain_spans[RT_VERBS_BATCH];
+    int chained;
 
     /* Receiving. */
     uint64_t received;
