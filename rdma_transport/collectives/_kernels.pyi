@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+OPERATIONS: tuple[str, ...]
+
+@final
+class Reducer:
+    def __init__(self, op: str, dtype: str, portable: bool = False) -> None: ...
+    def fold(self, inputs: list[NDArray[Any]], out: NDArray[Any], members: int) -> None: ...
+
+def pack(payload: NDArray[Any] | None, signature: bytes) -> NDArray[np.uint8]: ...
+def ends_with(message: NDArray[Any], signature: bytes) -> bool: ...
+def coincide(left: NDArray[Any], right: NDArray[Any]) -> bool: ...
+def overlap(
+    sources: Sequence[NDArray[Any] | None], targets: Sequence[NDArray[Any] | None]
+) -> bool: ...
