@@ -93,6 +93,16 @@ class Endpoint(_core.Scope):
         names, stats = self._members.names, self._engine.peer_stats
         return [names[rank] for rank in self._members.others() if stats(rank)["linked"]]
 
+    @property
+    def timeout(self) -> float:
+        """The setting, for a library that does its own waiting."""
+        return self._settings.timeout
+
+    @property
+    def stall_warning(self) -> float:
+        """The setting, for a library that reports its own stalls."""
+        return self._settings.stall_warning
+
     def scope(self, name: str) -> _core.Scope:
         """A view of the same links with its own keys, steps and aborts."""
         if not isinstance(name, str) or not name:
