@@ -17,9 +17,9 @@ TEST_PACKAGES := $(QEMU) busybox-static zstd git iproute2 ibverbs-utils perftest
 LAUNCHER_PACKAGES := openmpi-bin mpich slurmctld slurmd slurm-client munge
 
 SOURCES := $(shell find csrc rdma_transport -name '*.[ch]' -o -name '*.pyx' -o -name '*.pxi')
-C_FILES := $(shell find csrc tests benchmarks -name '*.[ch]')
+C_FILES := $(shell find csrc rdma_transport tests benchmarks -name '*.[ch]')
 
-.PHONY: run test test-fast test-host test-verbs lint format build tools clean
+.PHONY: run test test-fast test-host test-verbs test-torch-suite lint format build tools clean
 
 run: build
 	$(BIN)/python -m rdma_transport.bench
@@ -32,6 +32,13 @@ test-fast: tools
 test-host: $(VENV)/frameworks.done test-packages
 	$(PYTEST) -m "not verbs"
 	$(BIN)/python tests/failure/as_in_a_container.py $(PYTEST) -k shm -m "not (verbs or guest)"
+
+# PyTorch's own distributed tests, with more ranks than the 2 of `make test`.
+WORLD_SIZES ?= 3 4
+test-torch-suite: $(VENV)/frameworks.done
+	for size in $(WORLD_SIZES); do \
+	    TORCH_SUITE_RANKS=$$size $(PYTEST) tests/torch_backend/test_pytorch_suite.py || exit; \
+	done
 
 # The guest reads bytecode but cannot write it, and compiling there is slow.
 test-verbs: tools test-packages
@@ -49,7 +56,8 @@ lint: tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest rdma_transport._core --ignore-missing-stub
+	$(BIN)/python -m mypy.stubtest rdma_transport._core rdma_transport.collectives._kernels \
+	    --ignore-missing-stub
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	mkdir -p build/lint && cd build/lint && $(CC) -c -O2 -std=c11 -D_GNU_SOURCE -Wall -Wextra \
 	    -Werror -I../../csrc -I../../csrc/include $(abspath $(filter csrc/%.c,$(C_FILES)))
@@ -59,7 +67,7 @@ format: tools
 	$(BIN)/clang-format -i $(C_FILES)
 
 clean:
-	rm -rf build dist $(VENV) rdma_transport/*.so *.egg-info
+	rm -rf build dist $(VENV) rdma_transport/*.so rdma_transport/*/*.so *.egg-info
 
 # ---- Set-up ----
 

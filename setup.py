@@ -1,4 +1,4 @@
-"""Builds the C core and its Cython binding into one extension."""
+"""Builds two extensions: the C core with its Cython binding, and the collectives' kernels."""
 
 import os
 import sys
@@ -34,18 +34,22 @@ class BuildWithVerbsIfPresent(build_ext):
 
     def record_choices(self, extension: Extension) -> str:
         """A file that changes with them, so that installing the header later makes a new build."""
-        record = Path(self.build_temp, "choices.txt")
+        record = Path(self.build_temp, f"{extension.name}.choices")
         choices = "\n".join([*extension.sources, CFLAGS])
         if not record.exists() or record.read_text() != choices:
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(choices)
         return str(record)
 
-    def build_extension(self, extension: Extension) -> None:
+    def verbs_sources(self) -> list[str]:
         verbs = [source for source in files(VERBS, "*.c") if source != str(WITHOUT_VERBS)]
         if not self.has_verbs_header():
             self.warn("libibverbs-dev 35 or later is not installed: building shm and tcp only")
             verbs = [str(WITHOUT_VERBS)]
+        return verbs
+
+    def build_extension(self, extension: Extension) -> None:
+        verbs = self.verbs_sources() if extension.name == core.name else []
         # Here, and not for every command, since an sdist or the metadata has no use for it.
         [translated] = cythonize([extension], build_dir=os.path.join("build", "cython"))
         extension.sources = sorted({*translated.sources, *verbs})
@@ -70,7 +74,21 @@ core = Extension(
     libraries=["dl", "m"],
 )
 
+kernels = Extension(
+    "rdma_transport.collectives._kernels",
+    sources=["rdma_transport/collectives/_kernels.pyx", "rdma_transport/collectives/reduction.c"],
+    depends=["rdma_transport/collectives/reduction.h"],
+    include_dirs=["rdma_transport/collectives", numpy.get_include()],
+    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+    # A fused multiply-add would round differently on the processors that have one.
+    extra_compile_args=[
+        *("-std=gnu11", "-O3", "-fvisibility=hidden", "-fopenmp-simd"),
+        *("-fno-trapping-math", "-ffp-contract=off"),
+    ],
+    libraries=["m"],
+)
+
 setup(
-    ext_modules=[core],
+    ext_modules=[core, kernels],
     cmdclass={"build_ext": BuildWithVerbsIfPresent},
 )

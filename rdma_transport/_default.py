@@ -21,6 +21,9 @@ _first_arguments: dict[str, object] = {}
 def _conflicts(
     endpoint: Endpoint, arguments: Mapping[str, Any], settings: Mapping[str, object]
 ) -> list[str]:
+    # Collectives ask for the default endpoint on every call.
+    if not settings and all(value is None for value in arguments.values()):
+        return []
     asked = read_settings(settings)
     names = [
         name
