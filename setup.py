@@ -14,7 +14,7 @@ from setuptools.errors import CompileError
 VERBS = Path("csrc/link/verbs")
 WITHOUT_VERBS = VERBS / "absent.c"
 CFLAGS = os.environ.get("CFLAGS", "")
-OPTIMIZATION = [] if any(flag.startswith("-O") for flag in CFLAGS.split()) else ["-O2"]
+OPTIMIZATION = [] if any(flag.startswith("-O") for flag in CFLAGS.split()) else ["-O3"]
 
 
 def files(folder: str | Path, pattern: str) -> list[str]:

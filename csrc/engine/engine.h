@@ -184,6 +184,12 @@ static inline rt_member *rt_member_of(rt_engine *engine, const rt_peer *peer)
     return &engine->protocol.members[peer->index];
 }
 
+/* Whether each member that it knows of on this host can run at the same time. */
+static inline bool rt_cores_suffice(const rt_engine *engine)
+{
+    return engine->local_links < engine->processors && engine->processors > 1;
+}
+
 /* Beyond its own, in this process's share of the host. */
 static inline int rt_spare_cores(const rt_engine *engine)
 {
@@ -244,6 +250,7 @@ bool rt_host_expose(rt_protocol *protocol, int peer, rt_landing *landing);
 void rt_host_push(rt_protocol *protocol, rt_op *send);
 
 /* pull.c: the paths on which the receiver reads. */
+rt_path rt_path_to_offer(const rt_engine *engine, const rt_link *link, uint64_t size);
 void rt_host_route(rt_protocol *protocol, rt_op *send);
 rt_status rt_host_retract(rt_protocol *protocol, rt_op *send, bool force);
 void rt_host_pull(rt_protocol *protocol, int peer, rt_landing *landing);

@@ -58,7 +58,7 @@ bool rt_host_expose(rt_protocol *protocol, int index, rt_landing *landing)
     if (!rt_layout_is_flat(&target) || target.size <= RT_SMALL_SIZE)
         return true;
     if (link->best_path != RT_PATH_WRITE) {
-        landing->place.path = link->best_path;
+        landing->place.path = rt_path_to_offer(engine, link, target.size);
         return true;
     }
 

@@ -4,10 +4,23 @@
 #include "engine/engine.h"
 #include "memory/crew.h"
 
-/* Long enough for each thread that shares it to have huge pages to itself. */
 enum {
-    READ_SLICE = 8 << 20
+    /* Long enough for each thread that shares it to have huge pages to itself. */
+    READ_SLICE = 8 << 20,
+    /* From here on NumPy asks for huge pages. */
+    ON_HUGE_PAGES = 4 << 20,
 };
+
+/*
+ * Reading a process pins its pages one by one. With small pages that takes longer than a copy
+ * through the ring, where the sender's core does half the work.
+ */
+rt_path rt_path_to_offer(const rt_engine *engine, const rt_link *link, uint64_t size)
+{
+    uint64_t worth_reading = rt_spare_cores(engine) ? RT_WORTH_SHARING : ON_HUGE_PAGES;
+    bool stream = size < worth_reading && rt_cores_suffice(engine) && !link->same_process;
+    return link->best_path == RT_PATH_READ && stream ? RT_PATH_MAP : link->best_path;
+}
 
 static bool publish(rt_link *link, rt_op *send)
 {
@@ -56,7 +69,7 @@ static int read_slice(rt_engine *engine, rt_job *job, rt_landing *landing)
         .offset = job->offset,
         .length = rt_min(landing->size - job->offset, READ_SLICE),
         .spare_cores = rt_spare_cores(engine),
-        .may_take_senders_core = engine->local_links < engine->processors && engine->processors > 1,
+        .may_take_senders_core = rt_cores_suffice(engine),
     };
     landing->started = true;
     rt_job_hold(job, landing);

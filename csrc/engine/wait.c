@@ -104,8 +104,7 @@ static bool take_turn(rt_engine *engine, double now)
 /* Spinning on a core that the peer needs only delays its answer. */
 static bool may_spin(const rt_engine *engine)
 {
-    return engine->local_links < engine->processors && engine->processors > 1 &&
-           (!engine->lent || rt_spare_cores(engine));
+    return rt_cores_suffice(engine) && (!engine->lent || rt_spare_cores(engine));
 }
 
 /* Other programs can leave two members on one core, where no spin ever succeeds. */

@@ -125,6 +125,7 @@ struct rt_link {
     uint32_t eager_limit;
     rt_path best_path; /* by which this end can receive into flat memory */
     rt_domain *domain; /* with RT_PATH_WRITE */
+    bool same_process; /* so the two ends seldom run at once */
     bool batches;      /* a flush is dear, and no dearer for several frames than for one */
     bool room_by_poll; /* room is signalled by the socket becoming writable */
     bool inside_chunk; /* nothing else can be sent before `push` ends this chunk */

@@ -292,6 +292,21 @@ static const rt_link_table tcp_table = {
     .free = tcp_free,
 };
 
+static bool is_loopback(int socket)
+{
+    union {
+        struct sockaddr any;
+        struct sockaddr_in v4;
+        struct sockaddr_in6 v6;
+    } peer = {.v6 = {0}};
+    socklen_t length = sizeof peer;
+    if (getpeername(socket, &peer.any, &length) != 0)
+        return false;
+    if (peer.any.sa_family == AF_INET)
+        return ntohl(peer.v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    return peer.any.sa_family == AF_INET6 && IN6_IS_ADDR_LOOPBACK(&peer.v6.sin6_addr);
+}
+
 rt_link *rt_tcp_open(int socket, rt_error *error)
 {
     tcp_link *tcp = calloc(1, sizeof *tcp);
@@ -301,6 +316,9 @@ rt_link *rt_tcp_open(int socket, rt_error *error)
         return NULL;
     }
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    /* Loopback has no congestion, and pacing only slows it. A network keeps the host's choice. */
+    if (is_loopback(socket))
+        setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof "reno");
     tcp->link = (rt_link){
         .table = &tcp_table,
         .descriptors = {socket, -1},

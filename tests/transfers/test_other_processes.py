@@ -12,6 +12,17 @@ SQUEEZE = (
     "edge_103_report_uninitialized_variables/boolean_mask/Squeeze;0:0;88118325191660910"
 )
 
+# Between processes, shm streams the first size and reads the second.
+each_path = pytest.mark.parametrize(
+    ("link", "size"),
+    [
+        ("shm", LARGE),
+        ("shm", 5 << 20),
+        ("tcp", LARGE),
+        pytest.param("verbs", LARGE, marks=pytest.mark.verbs),
+    ],
+)
+
 
 def obey(parent, cluster, link):
     """Calls each function that it is given with its endpoint, and says what came of it."""
@@ -61,14 +72,15 @@ def linked(endpoint, remote, link):
     return me, other
 
 
-def test_a_sender_that_wakes_after_a_time_out_does_not_touch_out(linked, link):
+@each_path
+def test_a_sender_that_wakes_after_a_time_out_does_not_touch_out(linked, link, size):
     me, sender = linked
-    out = np.zeros(LARGE, np.uint8)
+    out = np.zeros(size, np.uint8)
     receive = me.irecv("w", 0, out=out)
     ask(sender, await_request)
     sender.freeze()
     # It finds this order on waking, with the request in hand and the cancel still unread.
-    sender.say((send_pattern, "w"))
+    sender.say((send_pattern, "w", size))
     with pytest.raises(rt.TransferTimeoutError):
         rt.wait_all([receive], 0.02)
     out[:] = 7
@@ -78,27 +90,28 @@ def test_a_sender_that_wakes_after_a_time_out_does_not_touch_out(linked, link):
     if link == "verbs":
         assert isinstance(outcome, rt.PeerLostError | None)
         eventually(lambda: me.alive)
-        eventually(lambda: ask(sender, send_pattern, "again") is None)
-        assert_same(me.recv("again"), pattern(LARGE))
+        eventually(lambda: ask(sender, send_pattern, "again", size) is None)
+        assert_same(me.recv("again"), pattern(size))
     else:
-        assert_same(me.recv("w"), pattern(LARGE))
+        assert_same(me.recv("w"), pattern(size))
     assert (out == 7).all()
 
 
-def test_a_recv_matched_to_a_frozen_sender_times_out_and_out_stays_untouched(linked, link):
+@each_path
+def test_a_recv_matched_to_a_frozen_sender_times_out_and_out_stays_untouched(linked, link, size):
     me, sender = linked
-    ask(sender, send_pattern, "w")
+    ask(sender, send_pattern, "w", size)
     eventually(lambda: received(me, "BUFFER_REQUEST"))
     sender.freeze()
-    out = np.zeros(LARGE, np.uint8)
+    out = np.zeros(size, np.uint8)
     with pytest.raises(rt.TransferTimeoutError):
         me.recv("w", 0, out=out, timeout=0.02)
     out[:] = 7
     sender.thaw()
     if link == "verbs":
         eventually(lambda: me.alive)
-        eventually(lambda: ask(sender, send_pattern, "again") is None)
-    assert_same(me.recv("again" if link == "verbs" else "w"), pattern(LARGE))
+        eventually(lambda: ask(sender, send_pattern, "again", size) is None)
+    assert_same(me.recv("again" if link == "verbs" else "w"), pattern(size))
     assert (out == 7).all()
 
 
@@ -117,26 +130,28 @@ def test_a_send_whose_payload_is_moving_cannot_be_cancelled(linked):
     assert ask(receiver, check_out, more_than_sockets_hold) == "whole"
 
 
-def test_a_send_cancelled_after_its_match_fails_that_receive_alone(linked):
+@each_path
+def test_a_send_cancelled_after_its_match_fails_that_receive_alone(linked, size):
     me, receiver = linked
     ask(receiver, await_anyone)
     receiver.freeze()
-    assert me.isend("w", pattern(LARGE, 1)).cancel()
-    me.send("w", pattern(LARGE))
+    assert me.isend("w", pattern(size, 1)).cancel()
+    me.send("w", pattern(size))
     receiver.thaw()
-    error = ask(receiver, check_out, LARGE)
+    error = ask(receiver, check_out, size)
     assert isinstance(error, rt.TransferCancelledError)
     assert "by the sender" in str(error)
-    assert_same(ask(receiver, rt.Endpoint.recv, "w"), pattern(LARGE))
+    assert_same(ask(receiver, rt.Endpoint.recv, "w"), pattern(size))
 
 
-def test_a_killed_peer_fails_what_waits_for_it(linked):
+@each_path
+def test_a_killed_peer_fails_what_waits_for_it(linked, size):
     me, other = linked
     ask(other, send_pattern, "arrived", 10)
     transfers = [
-        me.irecv("w", 0, out=np.zeros(LARGE)),
+        me.irecv("w", 0, out=np.zeros(size)),
         me.irecv("x"),
-        me.isend("y", pattern(LARGE)),
+        me.isend("y", pattern(size)),
     ]
     ask(other, await_request)
     eventually(lambda: received(me, "TENSOR_WRITE") == 2)

@@ -121,6 +121,7 @@ static void meet(rt_shm *shm, pid_t pid, uint64_t cookie_address)
     close(shm->segment);
     shm->segment = -1;
     shm->pid = pid;
+    shm->link.same_process = pid == getpid();
     shm->peer_cookie = shm->in->cookie;
     shm->peer_cookie_address = cookie_address;
     shm->refusal = rt_shm_try_reading(shm);
