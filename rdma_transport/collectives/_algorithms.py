@@ -128,3 +128,5 @@ def reduce_parts(
             outgoing[-1] += [call.isend("result", result, peer) for peer in takers]
         if len(outgoing) > 2 * AHEAD + 2:
             call.see_off(outgoing.popleft())
+    for transfers in outgoing:
+        call.see_off(transfers)

@@ -194,7 +194,7 @@ class Call:
         group = self.group
         relayed = group.parent is not None or len(group.other_tops) < group.size - 1
         return rt.TransferTimeoutError(
-            f"timed out after {monotonic() - self._started:.3g} s waiting for "
+            f"the timeout came after {monotonic() - self._started:.3g} s of waiting for "
             f"{_failures.list_names(names)}{', or for members behind them' if relayed else ''}",
             peer=names[0] if len(names) == 1 else None,
         )

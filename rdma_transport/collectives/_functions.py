@@ -1,4 +1,4 @@
-"""The public functions. Arguments are checked inside the call, so that the others hear of a fault."""
+"""The public functions. Arguments are checked inside the call, so the others hear of a fault."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar

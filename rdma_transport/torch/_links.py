@@ -72,7 +72,7 @@ class Links:
         self._uses: collections.Counter[str] = collections.Counter()
 
     def new_scope(self, group_name: str, ranks: Sequence[int]) -> str:
-        """torch may give a destroyed group's name to a new one, which must not inherit its aborts."""
+        """torch may give a destroyed group's name to a new one, which must not get its aborts."""
         name = f"torch/{group_name[:64]}/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:8]}"
         self._uses[name] += 1
         return f"{name}/{self._uses[name]}"

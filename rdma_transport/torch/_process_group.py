@@ -164,6 +164,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = None) -> Work:
         return self._start("barrier", opts, [], _operations.barrier)
 
+    def monitored_barrier(
+        self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every barrier names the ranks that have not come."""
+        seconds = seconds_of(timeout) or self._timeout
+        self._turns.take("barrier", seconds, True, [], _operations.barrier).wait()
+
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
         tensor = only(_listed(tensors))
         return self._start("broadcast", opts, [tensor], _operations.broadcast, tensor, _root(opts))

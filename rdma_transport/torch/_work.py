@@ -163,7 +163,7 @@ class CollectiveWork(Work):
         return True
 
     def is_completed(self) -> bool:
-        return self._ended.is_set()
+        return self._ended.is_set() or (self._future is not None and self._future.done())
 
     def get_future(self) -> Any:
         with self._lock:

@@ -1,0 +1,125 @@
+"""One of the two ranks of torch_distributed.py. Every contender lives in the same process."""
+
+import json
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import mpi4py
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import rdma_transport.torch  # noqa: F401
+
+Step = Callable[[], object]
+
+# About as many parameters as ResNet-50 has.
+LAYERS, WIDTH, BATCH = 6, 2048, 16
+
+
+def _ping_pongs(size: int, groups: dict[str, Any], world: Any) -> Iterator[tuple[str, Step]]:
+    rank = dist.get_rank()
+    for name, group in groups.items():
+        outgoing, incoming = torch.full((size // 4,), rank + 1.0), torch.zeros(size // 4)
+
+        def step(group: Any = group, outgoing: Any = outgoing, incoming: Any = incoming) -> None:
+            if rank == 0:
+                dist.send(outgoing, 1, group)
+                dist.recv(incoming, 1, group)
+            else:
+                dist.recv(incoming, 0, group)
+                dist.send(outgoing, 0, group)
+
+        step()
+        assert incoming.eq(2 - rank).all(), f"{name} delivered something else"
+        yield name, step
+
+
+def _all_reduces(size: int, groups: dict[str, Any], world: Any) -> Iterator[tuple[str, Step]]:
+    tensor = torch.empty(size // 4)
+    array, in_place = tensor.numpy(), mpi4py.MPI.IN_PLACE
+    steps = {name: lambda it=it: dist.all_reduce(tensor, group=it) for name, it in groups.items()}
+    for name, step in {**steps, "mpi": lambda: world.Allreduce(in_place, array)}.items():
+        pattern = torch.arange(len(tensor)) % 1021
+        tensor.copy_(pattern + dist.get_rank())
+        step()
+        assert tensor.eq(2 * pattern + 1).all(), f"{name} gave another sum"
+        # Sums of zeros stay finite however often they are taken.
+        tensor.zero_()
+        yield name, step
+
+
+def _ddp_steps(size: int, groups: dict[str, Any], world: Any) -> Iterator[tuple[str, Step]]:
+    torch.manual_seed(dist.get_rank())
+    inputs = torch.randn(BATCH, WIDTH)
+    gradients = []
+    for name, group in {**groups, "alone": None}.items():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+        if group:
+            model = DistributedDataParallel(model, process_group=group)
+
+        def step(model: Any = model) -> None:
+            model.zero_grad(set_to_none=False)
+            model(inputs).square().mean().backward()
+
+        step()
+        gradients.append(next(model.parameters()).grad.clone())
+        yield name, step
+    torch.testing.assert_close(gradients[0], gradients[1])
+
+
+KINDS = {"send/recv": _ping_pongs, "all_reduce": _all_reduces, "DDP": _ddp_steps}
+
+
+def _median_time(step: Step, count: int) -> float:
+    times = []
+    for _ in range(count):
+        started = perf_counter()
+        step()
+        times.append(perf_counter() - started)
+    return statistics.median(times)
+
+
+def _take_turns(
+    steps: dict[str, Step], world: Any, repeats: int, seconds: float
+) -> dict[str, list[float]]:
+    counts = {
+        name: world.bcast(max(3, int(seconds / _median_time(step, 3))))
+        for name, step in steps.items()
+    }
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(repeats):
+        for name, step in steps.items():
+            world.Barrier()
+            times[name].append(max(world.allgather(_median_time(step, counts[name]))))
+    return times
+
+
+def main(folder: Path) -> None:
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    job = json.loads((folder / "job.json").read_text())
+    # As torchrun has it.
+    torch.set_num_threads(1)
+    dist.init_process_group("rdma", f"file://{folder}/store", rank=world.rank, world_size=2)
+    groups = {name: dist.new_group(backend=name) for name in ("rdma", "gloo")}
+    results = {}
+    for row, (kind, size) in job["rows"].items():
+        steps = dict(KINDS[kind](size, groups, world))
+        times = _take_turns(steps, world, job["repeats"], job["seconds"])
+        trips = 2 if kind == "send/recv" else 1
+        results[row] = {name: [it / trips for it in turns] for name, turns in times.items()}
+    if world.rank == 0:
+        (folder / "results.json").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    mpi4py.rc.thread_level = "funneled"
+    main(Path(sys.argv[1]))

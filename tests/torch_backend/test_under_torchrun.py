@@ -1,0 +1,46 @@
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.namespaces import output_of
+
+pytestmark = [pytest.mark.framework, pytest.mark.slow, pytest.mark.timeout(300)]
+
+HERE = Path(__file__).parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+
+FAIL_WITH_WORK_PENDING = """
+import rdma_transport.torch, sys, torch, torch.distributed as dist
+rank = int(sys.argv[1])
+dist.init_process_group("rdma", sys.argv[2], rank=rank, world_size=2)
+if rank == 0:
+    dist.all_reduce(torch.ones(3), async_op=True).get_future().then(print)
+    raise ValueError("a fault of the program's")
+dist.recv(torch.ones(1), 0)
+"""
+
+
+def test_ddp_fsdp2_and_a_pipeline_give_the_gradients_of_one_process(node):
+    status, printed = output_of(node.start(*TORCHRUN, HERE / "training.py"), 280)
+    assert status == 0, printed
+    for name in ("DDP", "FSDP2", "1F1B", "sparse DDP"):
+        assert sorted(re.findall(rf"^{name} agrees on rank (\d)", printed, re.M)) == ["0", "1"]
+
+
+def test_the_example_learns(node):
+    example = HERE.parents[1] / "examples" / "torch_ddp.py"
+    status, printed = output_of(node.start(*TORCHRUN, example), 280)
+    assert status == 0, printed
+    losses = [float(it) for it in re.findall(r"loss (\S+)", printed)]
+    assert losses[-1] < losses[0] / 10
+
+
+def test_an_exception_ends_a_program_that_has_work_pending(node, tmp_path):
+    command = [sys.executable, "-c", FAIL_WITH_WORK_PENDING]
+    processes = [node.start(*command, rank, f"file://{tmp_path}/store") for rank in range(2)]
+    (first, its_words), (second, other_words) = map(output_of, processes)
+    assert (first, second) == (1, 1), its_words + other_words
+    assert "a fault of the program's" in its_words
+    assert re.search("DistBackendError: .* rank:0 is lost", other_words)

@@ -1,0 +1,301 @@
+"""Each function runs on every rank, which works out for itself what the others hold."""
+
+import datetime
+import functools
+import itertools
+import threading
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch.distributed import ReduceOp
+
+from rdma_transport.collectives import _algorithms
+
+ARITHMETIC = {
+    ReduceOp.SUM: torch.add,
+    ReduceOp.PRODUCT: torch.mul,
+    ReduceOp.MIN: torch.minimum,
+    ReduceOp.MAX: torch.maximum,
+}
+BITWISE = {
+    ReduceOp.BAND: torch.bitwise_and,
+    ReduceOp.BOR: torch.bitwise_or,
+    ReduceOp.BXOR: torch.bitwise_xor,
+}
+INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+REALS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+REDUCTIONS = [
+    *itertools.product([*ARITHMETIC, *BITWISE], INTEGERS),
+    *itertools.product([*ARITHMETIC, ReduceOp.AVG], REALS),
+    *itertools.product([ReduceOp.SUM], [torch.complex64, torch.complex128]),
+]
+
+
+def values(shape, seed, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(seed)
+    if dtype in INTEGERS:
+        bound = 2 if dtype == torch.bool else 100
+        return torch.randint(1 - bound, bound, shape, generator=generator).to(dtype)
+    return torch.randn(shape, generator=generator, dtype=dtype if dtype.is_complex else None).to(
+        dtype
+    )
+
+
+def reduced(op, tensors):
+    if tensors[0].dtype in REALS[:2]:
+        return reduced(op, [it.float() for it in tensors]).to(tensors[0].dtype)
+    if op == ReduceOp.AVG:
+        total = reduced(ReduceOp.SUM, tensors)
+        return total / torch.full_like(total, len(tensors))
+    return functools.reduce({**ARITHMETIC, **BITWISE}[op], tensors)
+
+
+def assert_equal(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def dense(tensor):
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def strided(tensor):
+    return torch.stack([tensor, torch.zeros_like(tensor)], dim=-1)[..., 0]
+
+
+def shorten_segments():
+    _algorithms.SMALL, _algorithms.SEGMENT = 256, 1024
+
+
+def every_operation_and_dtype(rank, size):
+    shorten_segments()
+    for (op, dtype), length in itertools.product(REDUCTIONS, (3, 307)):
+        every = [values((size, length), seed, dtype) for seed in range(size)]
+        expected = reduced(op, every)
+        tensor, part = every[rank].clone(), torch.empty(length, dtype=dtype)
+        dist.reduce_scatter_single(
+            torch.view_as_real(part) if dtype.is_complex else part,
+            torch.view_as_real(tensor) if dtype.is_complex else tensor,
+            op,
+        )
+        assert_equal(part, expected[rank])
+        dist.all_reduce(tensor, op)
+        assert_equal(tensor, expected)
+
+
+def _check_collectives(shape, lay_out, later, group=None):
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    every = [values(shape, seed) for seed in range(size)]
+    grid = [[values(shape, 10 * source + it) for it in range(size)] for source in range(size)]
+    column = [row[rank] for row in grid]
+    total, root = sum(every), size // 2
+
+    def call(collective, *arguments, **keywords):
+        work = collective(*arguments, group=group, async_op=later, **keywords)
+        assert work.wait() and work.is_completed() if later else work is None
+
+    def mine():
+        return lay_out(every[rank])
+
+    def blank(*more):
+        return lay_out(torch.zeros((*more, *shape)))
+
+    def blanks():
+        return [blank() for _ in range(size)]
+
+    def row():
+        return [lay_out(it) for it in grid[rank]]
+
+    call(dist.all_reduce, tensor := mine())
+    assert_equal(tensor, total)
+    call(dist.reduce, tensor := mine(), group_dst=root)
+    assert_equal(tensor, total if rank == root else every[rank])
+    call(dist.broadcast, tensor := mine(), group_src=root)
+    assert_equal(tensor, every[root])
+    call(dist.all_gather, outs := blanks(), mine())
+    assert_equal(outs, every)
+    call(dist.all_gather_single, out := blank(size), mine())
+    assert_equal(out, torch.stack(every))
+    call(dist.gather, mine(), outs := blanks() if rank == root else None, group_dst=root)
+    assert_equal(outs or every, every)
+    call(dist.scatter, out := blank(), row() if rank == root else None, group_src=root)
+    assert_equal(out, grid[root][rank])
+    call(dist.reduce_scatter, out := blank(), row())
+    assert_equal(out, sum(column))
+    call(dist.reduce_scatter_single, out := blank(), lay_out(torch.stack(grid[rank])))
+    assert_equal(out, sum(column))
+    call(dist.all_to_all, outs := blanks(), row())
+    assert_equal(outs, column)
+    call(dist.all_to_all_single, out := blank(size), lay_out(torch.stack(grid[rank])))
+    assert_equal(out, torch.stack(column))
+    call(dist.barrier)
+
+
+def _check_uneven_parts(rank, size):
+    def part(source, target):
+        return values(((source + 2 * target) % 4, 90), 10 * source + target)
+
+    outgoing, incoming = (
+        [part(rank, it) for it in range(size)],
+        [part(it, rank) for it in range(size)],
+    )
+    out = torch.zeros_like(torch.cat(incoming))
+    dist.all_to_all_single(out, torch.cat(outgoing), [*map(len, incoming)], [*map(len, outgoing)])
+    assert_equal(out, torch.cat(incoming))
+
+    every = [part(0, it) for it in range(size)]
+    dist.all_gather(outs := [torch.zeros_like(it) for it in every], every[rank])
+    assert_equal(outs, every)
+    dist.reduce_scatter(out := torch.zeros_like(every[rank]), [it * (rank + 1) for it in every])
+    assert_equal(out, sum(every[rank] * (it + 1) for it in range(size)))
+
+
+def _check_objects(rank, size):
+    things = [{"rank": it, "text": "x" * 1000 * it} for it in range(size)]
+    dist.all_gather_object(got := [None] * size, things[rank])
+    assert got == things
+    dist.broadcast_object_list(got := [things[rank], rank], src=size - 1)
+    assert got == [things[-1], size - 1]
+    dist.scatter_object_list(got := [None], None if rank else things)
+    assert got == [things[rank]]
+    dist.gather_object(things[rank], got := None if rank else [None] * size)
+    assert rank or got == things
+
+
+def _check_sparse(rank, size):
+    every = [values((6, 3), seed, torch.int64) for seed in range(size)]
+    for seed, tensor in enumerate(every):
+        tensor[seed:] = 0
+    for dimensions in (1, 2):
+        dist.all_reduce(tensor := every[rank].to_sparse(dimensions))
+        assert_equal(tensor.to_dense(), sum(every))
+
+
+def _check_coalesced(rank, size):
+    world = dist.group.WORLD
+    every = [[values((size, length), seed) for length in (1, 200)] for seed in range(size)]
+    totals = [sum(it) for it in zip(*every, strict=True)]
+    dist.all_reduce_coalesced(tensors := [strided(it) for it in every[rank]])
+    assert_equal(tensors, totals)
+    outs = [[torch.zeros_like(it) for it in every[0]] for _ in every]
+    dist.all_gather_coalesced(outs, every[rank])
+    assert_equal(outs, every)
+    # These reach the backend from C++.
+    got = functional.all_gather_into_tensor_coalesced(every[rank], world)
+    assert_equal([it.wait() for it in got], [torch.cat(it) for it in zip(*every, strict=True)])
+    got = functional.reduce_scatter_tensor_coalesced(every[rank], "sum", [0, 0], world)
+    assert_equal([it.wait()[0] for it in got], [it[rank] for it in totals])
+    assert_equal(functional.all_reduce(every[rank][1], "sum", world).wait(), totals[1])
+
+
+def every_collective(rank, size):
+    _check_collectives((70_001,), dense, later=False)
+    shorten_segments()
+    for shape, lay_out, later in [
+        ((), dense, False),
+        ((0, 3), dense, True),
+        ((7,), strided, False),
+        ((31, 41), dense, True),
+        ((31, 41), strided, True),
+    ]:
+        _check_collectives(shape, lay_out, later)
+    _check_uneven_parts(rank, size)
+    _check_objects(rank, size)
+    _check_sparse(rank, size)
+    _check_coalesced(rank, size)
+
+
+def sends_and_receives(rank, size):
+    after, before = (rank + 1) % size, (rank - 1) % size
+    for shape, lay_out in itertools.product([(), (0,), (5, 3), (300, 301)], [dense, strided]):
+        sends = [dist.isend(lay_out(values(shape, rank + tag)), after, tag=tag) for tag in (7, 9)]
+        for tag in (9, 7):
+            assert dist.recv(out := lay_out(torch.zeros(shape)), before, tag=tag) == before
+            assert_equal(out, values(shape, before + tag))
+        assert all(work.wait() for work in sends)
+
+        outs = [lay_out(torch.zeros(shape)) for _ in range(2)]
+        batch = [dist.P2POp(dist.isend, values(shape, rank + it), after) for it in range(2)]
+        batch += [dist.P2POp(dist.irecv, out, before) for out in outs]
+        for work in dist.batch_isend_irecv(batch):
+            work.get_future().wait()
+        assert_equal(outs, [values(shape, before + it) for it in range(2)])
+
+    if rank:
+        dist.send(torch.full((2, 3), rank), 0)
+        dist.send_object_list([("from", rank)], 0)
+        return
+    for source in range(1, size):
+        work = dist.irecv(out := strided(torch.zeros(6, dtype=torch.int64)), source)
+        while not work.is_completed():
+            pass
+        assert out.tolist() == [source] * 6
+        dist.recv_object_list(got := [None], source)
+        assert got == [("from", source)]
+
+
+def subgroups(rank, size):
+    listed = [[3, 1], [0, 2, 3], [0, 1, 2, 3], [2]]
+    groups = [dist.new_group(it, sort_ranks=False) for it in listed]
+    mine = [(it, group) for it, group in zip(listed, groups, strict=True) if rank in it]
+    failures = []
+
+    def check(members, group):
+        try:
+            assert group._links is dist.group.WORLD._links
+            dist.all_gather_object(got := [None] * len(members), rank, group)
+            assert got == members
+            _check_collectives((5, 7), dense, later=bool(rank % 2), group=group)
+            if rank != members[0]:
+                dist.send(torch.tensor(rank), members[0], group)
+                return
+            out = torch.tensor(0)
+            heard = {dist.recv(out, group=group): int(out) for _ in members[1:]}
+            assert heard == {it: it for it in members[1:]}
+        except BaseException as error:
+            failures.append(error)
+
+    threads = [threading.Thread(target=check, args=it) for it in mine]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
+    dist.destroy_process_group(groups[2])
+    _check_collectives((3,), dense, later=False)
+
+
+def work_in_flight(rank, size):
+    tensor = torch.ones(100_000)
+    works = [dist.all_reduce(tensor, async_op=True) for _ in range(5)]
+    dist.all_reduce(tensor)
+    assert all(work.wait() for work in works)
+    assert_equal(tensor, torch.full_like(tensor, size**6))
+
+    def reduce_again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    # The callback is in place before the others come, so a thread of the backend's runs it.
+    if rank:
+        dist.recv(torch.zeros(1), 0)
+    future = dist.all_reduce(torch.ones(2), async_op=True).get_future().then(reduce_again)
+    for other in range(1, size) if rank == 0 else ():
+        dist.send(torch.zeros(1), other)
+    assert future.wait().tolist() == [size**2] * 2
+
+    dist.group.WORLD.allreduce(tensor := torch.tensor(rank), ReduceOp.MAX).wait()
+    assert tensor == size - 1
+
+
+def a_second_world(rank, size):
+    """It finds the first one's keys in the store, as it does under torchrun."""
+    store = dist.distributed_c10d._get_default_store()
+    for _ in range(2):
+        work = dist.all_reduce(tensor := torch.ones(100_000), async_op=True)
+        dist.destroy_process_group()
+        assert work.is_success() and tensor[-1] == size
+        assert not [it for it in threading.enumerate() if it.name == "rdma_transport torch"]
+        timeout = datetime.timedelta(seconds=30)
+        dist.init_process_group("rdma", store=store, rank=rank, world_size=size, timeout=timeout)
+    _check_collectives((3,), dense, later=False)
