@@ -6,7 +6,7 @@ import sys
 
 from rdma_transport import __version__
 
-COMMANDS = ("bench", "doctor", "softroce")
+COMMANDS = ("bench", "doctor", "ps", "softroce")
 
 
 def main() -> int:

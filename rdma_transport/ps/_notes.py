@@ -1,0 +1,111 @@
+"""The small messages by which members agree on what to do.
+
+Workers make requests of the coordinator, a thread of the first server, and get replies. It gives
+the same orders to every server, and gets reports. Tensors go straight between workers and servers.
+
+Each request has a ticket: a number never used before, which is the `step` of all its tensors. So
+nothing left over from an earlier attempt or process can be taken for a later one, and aborting the
+ticket frees everyone who waits for those tensors.
+"""
+
+import contextlib
+import json
+import logging
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+import rdma_transport as rt
+from rdma_transport.ps._checkpoint_file import CheckpointError
+
+SCOPE = "rdma_transport.ps"
+VERSION = 1
+
+Note = dict[str, Any]
+# A worker's name, and the number of its request.
+Ticket = tuple[str, int]
+
+logger = logging.getLogger("rdma_transport.ps")
+
+_ERRORS: dict[str, type[rt.TransportError]] = {
+    kind.__name__: kind
+    for kind in (
+        CheckpointError,
+        rt.ConfigError,
+        rt.PeerLostError,
+        rt.TensorMismatchError,
+        rt.TransferTimeoutError,
+    )
+}
+
+
+def new_number() -> int:
+    return secrets.randbits(64)
+
+
+def roles(endpoint: rt.Endpoint, job: str) -> tuple[list[str], list[str]]:
+    """The servers and the workers. The endpoint must be of `job`."""
+    if not isinstance(endpoint, rt.Endpoint):
+        raise TypeError(f"give an endpoint, as rt.init() returns, not {endpoint!r:.80}")
+    members = endpoint.members
+    jobs = {it: [name for name in members if name.startswith(f"{it}:")] for it in ("ps", "worker")}
+    for name, found in jobs.items():
+        if not found:
+            raise rt.ConfigError(
+                f'the cluster has no job "{name}"; name the ranks, as in '
+                'rt.init(jobs={"ps": 1, "worker": 2})'
+            )
+    if endpoint.name not in jobs[job]:
+        role = "Server" if job == "ps" else "Worker"
+        raise rt.ConfigError(f'a ps.{role} must be in the job "{job}", and {endpoint.name} is not')
+    return jobs["ps"], jobs["worker"]
+
+
+def encode(note: Note) -> bytes:
+    return json.dumps({**note, "version": VERSION}).encode()
+
+
+def decode(receive: rt.Transfer) -> Note:
+    """Of a receive that has ended."""
+    note: Note = json.loads(receive.wait().tobytes())
+    if note["version"] != VERSION:
+        raise rt.ConfigError(
+            f"{receive.peer} speaks version {note['version']} of the parameter server's protocol, "
+            f"not {VERSION}; install the same release of rdma_transport everywhere",
+            peer=receive.peer,
+        )
+    return note
+
+
+def describe_error(error: BaseException, member: str) -> Note:
+    """For others to raise. To them, any error but the library's own means that `member` is lost."""
+    if isinstance(error, rt.TransportError) and type(error).__name__ in _ERRORS:
+        return {"error": type(error).__name__, "text": str(error), "peer": error.peer}
+    text = f"{member} stopped on {type(error).__name__}: {error}".removesuffix(": ")
+    return {"error": "PeerLostError", "text": text, "peer": member}
+
+
+def error_of(note: Note) -> rt.TransportError:
+    return _ERRORS[note["error"]](note["text"], peer=note["peer"])
+
+
+def first_ended(transfers: Iterable[rt.Transfer], seconds: float) -> rt.Transfer | None:
+    try:
+        return rt.wait_any(transfers, max(seconds, 0))
+    except rt.TransferTimeoutError:
+        return None
+
+
+def longest_quiet_wait(endpoint: rt.Endpoint) -> float:
+    """A longer one would log keys and tickets, where this package has better things to say."""
+    return min(endpoint.stall_warning / 2, 0.5)
+
+
+def withdraw(transfers: Iterable[rt.Transfer]) -> None:
+    """Returns when they have let go of their memory."""
+    listed = list(transfers)
+    for transfer in listed:
+        transfer.cancel()
+    for transfer in listed:
+        with contextlib.suppress(rt.TransportError):
+            rt.wait_all([transfer])

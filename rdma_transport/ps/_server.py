@@ -1,0 +1,194 @@
+"""A server holds its share of the parameters, and does as the coordinator says."""
+
+import contextlib
+import os
+import threading
+from typing import Any
+
+import rdma_transport as rt
+from rdma_transport.ps import _notes
+from rdma_transport.ps._checkpoint_file import CheckpointError
+from rdma_transport.ps._checkpoints import Folder
+from rdma_transport.ps._checks import real, whole
+from rdma_transport.ps._coordinator import Coordinator
+from rdma_transport.ps._exchange import Exchange
+from rdma_transport.ps._layout import Layout, Model
+from rdma_transport.ps._notes import Note, logger
+from rdma_transport.ps._optimizers import Optimizer, check_optimizer, describe_optimizer
+from rdma_transport.ps._roster import MODES, Policy
+from rdma_transport.ps._share import Share
+
+
+class Server:
+    """Every member of the job "ps" makes one, with the same arguments, and calls `serve`."""
+
+    def __init__(
+        self,
+        endpoint: rt.Endpoint,
+        optimizer: Optimizer,
+        mode: str = "sync",
+        *,
+        staleness: int | None = None,
+        min_workers: int | None = None,
+        grace: float = 10.0,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 1000,
+        checkpoint_keep: int = 2,
+    ) -> None:
+        _, workers = _notes.roles(endpoint, "ps")
+        check_optimizer(optimizer)
+        self._endpoint = endpoint
+        self._optimizer = optimizer
+        self._policy = _read_policy(mode, staleness, min_workers, grace, len(workers))
+        every = whole("checkpoint_every", checkpoint_every, 1)
+        keep = whole("checkpoint_keep", checkpoint_keep, 1)
+        self._folder = None if checkpoint_dir is None else Folder(checkpoint_dir, every, keep)
+
+    def serve(self) -> None:
+        """Returns when the workers have left. If one server fails, all raise."""
+        _Session(self._endpoint, self._optimizer, self._policy, self._folder).run()
+
+
+def _read_policy(mode: Any, staleness: Any, least: Any, grace: Any, workers: int) -> Policy:
+    if mode not in MODES:
+        raise rt.ConfigError(f"mode must be one of {', '.join(MODES)}, not {mode!r:.80}")
+    if (mode == "bounded") != (staleness is not None):
+        raise rt.ConfigError('mode "bounded" needs a staleness, and no other mode takes one')
+    if least is not None and whole("min_workers", least, 1) > workers:
+        raise rt.ConfigError(f"min_workers is {least}, but the cluster has only {workers}")
+    return Policy(
+        mode,
+        None if staleness is None else whole("staleness", staleness, 0),
+        None if least is None else int(least),
+        real("grace", grace),
+    )
+
+
+class _Session:
+    """One call of `serve`."""
+
+    _exchange: Exchange
+    _model: Model
+    _prepared: Note
+
+    def __init__(
+        self, endpoint: rt.Endpoint, optimizer: Optimizer, policy: Policy, folder: Folder | None
+    ) -> None:
+        self._endpoint = endpoint
+        self._optimizer = optimizer
+        self._policy = policy
+        self._folder = folder
+        self._scope = endpoint.scope(_notes.SCOPE)
+        self._servers, _ = _notes.roles(endpoint, "ps")
+        self._index = self._servers.index(endpoint.name)
+        self._line = _notes.new_number()
+        self._cleanup = contextlib.ExitStack()
+
+    def run(self) -> None:
+        settings = {
+            **self._policy._asdict(),
+            "optimizer": describe_optimizer(self._optimizer),
+            "checkpoint_dir": "one" if self._folder else "none",
+        }
+        hello = _notes.encode({"kind": "hello", "line": self._line, "settings": settings})
+        self._scope.send("hello", hello, self._servers[0])
+        with self._cleanup:
+            if self._index == 0:
+                coordinator = Coordinator(self._endpoint, self._policy, self._folder)
+                thread = threading.Thread(
+                    target=coordinator.run, name="rdma_transport.ps coordinator", daemon=True
+                )
+                thread.start()
+                self._cleanup.callback(thread.join)
+            try:
+                failure = self._obey()
+            except BaseException as error:
+                with contextlib.suppress(rt.TransportError):
+                    self._report("failed", **_notes.describe_error(error, self._endpoint.name))
+                raise
+        if failure:
+            raise _notes.error_of(failure)
+
+    def _obey(self) -> Note | None:
+        """Returns the failure that ended the job, if any."""
+        # Once it has spoken, the coordinator keeps the time, and says what everyone waits for.
+        order = self._next_order(patient=self._index == 0)
+        while order["kind"] != "stop":
+            getattr(self, f"_on_{order['kind']}")(order)
+            order = self._next_order(patient=True)
+        failure: Note | None = order["failure"]
+        return failure
+
+    def _next_order(self, patient: bool) -> Note:
+        receive = self._scope.irecv("order", self._servers[0], step=self._line)
+        try:
+            while patient and not receive.done():
+                _notes.first_ended([receive], _notes.longest_quiet_wait(self._endpoint))
+            return _notes.decode(receive)
+        except BaseException:
+            _notes.withdraw([receive])
+            raise
+
+    def _report(self, kind: str = "done", **fields: Any) -> None:
+        note = _notes.encode({"kind": kind, **fields})
+        self._scope.send("report", note, self._servers[0], step=self._line)
+
+    def _hold(self, model: Model) -> None:
+        share = Share(Layout(model, len(self._servers)), self._index, self._optimizer)
+        if not hasattr(self, "_exchange"):
+            self._cleanup.callback(lambda: self._exchange.close())
+        self._model, self._exchange = model, Exchange(self._scope, share)
+
+    # ---- Orders ----
+
+    def _on_begin(self, order: Note) -> None:
+        logger.info("%s is serving", self._endpoint.name)
+
+    def _on_waiting(self, order: Note) -> None:
+        if self._index:
+            name = self._endpoint.name
+            logger.warning("%s has waited %.3g s: %s", name, order["seconds"], order["text"])
+
+    def _on_seed(self, order: Note) -> None:
+        self._hold(order["model"])
+        self._report(trouble=self._exchange.seed(order["ticket"]))
+
+    def _on_lend(self, order: Note) -> None:
+        self._exchange.lend(order["pulls"])
+
+    def _on_prepare(self, order: Note) -> None:
+        self._prepared = order
+        self._report(trouble=self._exchange.prepare(order["pushes"], order["pulls"], order["step"]))
+
+    def _on_commit(self, order: Note) -> None:
+        self._exchange.commit(self._prepared["pulls"], self._prepared["step"])
+
+    def _on_undo(self, order: Note) -> None:
+        self._exchange.undo()
+
+    def _on_probe(self, order: Note) -> None:
+        assert self._folder
+        self._folder.probe(order["draft"], self._endpoint.name)
+        self._report()
+
+    def _on_load(self, order: Note) -> None:
+        assert self._folder
+        checkpoint = self._folder.open(order["checkpoint"])
+        self._hold(checkpoint.model)
+        checkpoint.restore(self._exchange.share)
+        self._report()
+
+    def _on_save(self, order: Note) -> None:
+        assert self._folder
+        whole_job = {
+            "step": order["step"],
+            "local_steps": order["local_steps"],
+            "model": self._model,
+            "parts": len(self._servers),
+        }
+        try:
+            self._folder.write(order["draft"], self._index, whole_job, self._exchange.share)
+        except CheckpointError as error:
+            self._report(trouble=str(error))
+        else:
+            self._report(trouble=None)

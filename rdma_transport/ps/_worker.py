@@ -1,0 +1,206 @@
+"""A worker pushes gradients and pulls parameters."""
+
+import atexit
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import rdma_transport as rt
+from rdma_transport.ps import _notes
+from rdma_transport.ps._layout import Array
+from rdma_transport.ps._notes import Note, logger
+from rdma_transport.ps._replica import Replica
+
+# Between attempts, while a link to a server is being mended.
+_PAUSE = 0.1
+
+
+class Worker:
+    """Every member of the job "worker" makes one. It is for one thread at a time."""
+
+    def __init__(self, endpoint: rt.Endpoint) -> None:
+        self._servers, _ = _notes.roles(endpoint, "worker")
+        self._endpoint = endpoint
+        self._scope = endpoint.scope(_notes.SCOPE)
+        self._replica: Replica | None = None
+        self._job: int | None = None
+        self._global_step = self._local_step = 0
+        self._deadline = 0.0
+        self._closed = False
+        self._process = os.getpid()
+        atexit.register(self._at_exit)
+
+    @property
+    def global_step(self) -> int:
+        """How many updates the servers had made to the parameters that this worker holds."""
+        return self._global_step
+
+    @property
+    def local_step(self) -> int:
+        """How many gradients from workers of this name have been applied."""
+        return self._local_step
+
+    def init(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Joins, and returns the servers' values. If they have none, they take the first worker's.
+
+        The result is the worker's own buffers, which every step overwrites.
+        """
+        self._check_open()
+        replica = Replica(params, len(self._servers))
+        self._replica = self._job = None
+        self._settle(replica, "join", replica.sources(params))
+        return dict(replica.params)
+
+    def step(self, grads: Mapping[str, Any]) -> dict[str, Any]:
+        """Pushes a gradient for each parameter, and returns the new values."""
+        self._check_open()
+        replica = self._replica
+        if replica is None:
+            raise rt.ConfigError("call init before step, and again after a step that failed")
+        sources = replica.sources(grads)
+        self._replica = None
+        self._settle(replica, "push", sources)
+        return dict(replica.params)
+
+    def close(self) -> None:
+        """Tells the servers that this worker has finished. It may be called again."""
+        self._part("leave")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """After an exception the worker has not finished, and the servers expect it back."""
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self._part("fail", text=f"{type(error).__name__}: {error}"[:200].removesuffix(": "))
+
+    def _at_exit(self) -> None:
+        # The interpreter keeps an uncaught exception here.
+        if os.getpid() == self._process and not hasattr(sys, "last_value"):
+            self.close()
+
+    def _part(self, kind: str, **fields: Any) -> None:
+        if self._closed:
+            return
+        self._closed, self._replica = True, None
+        atexit.unregister(self._at_exit)
+        with contextlib.suppress(rt.TransportError):
+            note = _notes.encode({"kind": kind, "job": self._job, **fields})
+            self._scope.send("request", note, self._servers[0])
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise rt.ConfigError("the worker is closed; make another to join again")
+
+    # ---- Requests ----
+
+    def _settle(self, replica: Replica, kind: str, sources: Sequence[Array]) -> None:
+        """Asks until the servers have taken or declined `sources`, and all their values are in."""
+        self._deadline = time.monotonic() + self._endpoint.timeout
+        while True:
+            reply, trouble = self._attempt(replica, kind, sources)
+            if reply["kind"] == "done" and trouble is None:
+                break
+            if isinstance(trouble, rt.ConfigError | rt.TransferTimeoutError):
+                raise trouble
+            self._check_deadline(str(trouble or "the servers keep asking for it again"))
+            if isinstance(trouble, rt.PeerLostError):
+                time.sleep(_PAUSE)
+            kind = {"done": "pull", "late": "pull", "seed": "seed", "again": kind}[reply["kind"]]
+        self._global_step, self._local_step = reply["step"], reply["applied"]
+        self._replica = replica
+
+    def _attempt(
+        self, replica: Replica, kind: str, sources: Sequence[Array]
+    ) -> tuple[Note, Exception | None]:
+        """Returns the reply, and why the tensors did not all get through."""
+        ticket = _notes.new_number()
+        request = {"kind": kind, "ticket": ticket, "job": self._job, "basis": self._global_step}
+        if kind in ("join", "seed"):
+            request["model"] = replica.model
+        transfers: list[rt.Transfer] = []
+        try:
+            # Sent first, so that the servers can start while the rest is being posted.
+            asking = self._scope.isend("request", _notes.encode(request), self._servers[0])
+            transfers.append(asking)
+            self._post(replica, ticket, sources if kind in ("push", "seed") else [], transfers)
+            reply = self._await_reply(ticket, asking, transfers)
+            if reply["kind"] == "done":
+                try:
+                    rt.wait_all(transfers)
+                    return reply, None
+                except rt.TransportError as error:
+                    self._abort(ticket)
+                    return reply, error
+        except BaseException:
+            self._abort(ticket)
+            _notes.withdraw(transfers)
+            raise
+        errors = [error for transfer in transfers if (error := transfer.exception())]
+        _notes.withdraw(transfers)
+        return reply, next((it for it in errors if not isinstance(it, rt.StepAbortedError)), None)
+
+    def _post(
+        self, replica: Replica, ticket: int, sources: Sequence[Array], posted: list[rt.Transfer]
+    ) -> None:
+        scope, servers = self._scope, self._servers
+        for place, piece in enumerate(replica.pieces):
+            server, target = servers[piece.server], replica.targets[place]
+            posted.append(scope.irecv(piece.parameter_key, server, step=ticket, out=target))
+            if sources:
+                posted.append(scope.isend(piece.gradient_key, sources[place], server, step=ticket))
+
+    def _abort(self, ticket: int) -> None:
+        """Or a server would wait for tensors that will never come."""
+        with contextlib.suppress(rt.TransportError):
+            self._scope.abort(ticket, f"{self._endpoint.name} gave up its request")
+
+    def _await_reply(self, ticket: int, asking: rt.Transfer, transfers: list[rt.Transfer]) -> Note:
+        coordinator = self._servers[0]
+        started, warn_after = time.monotonic(), self._endpoint.stall_warning
+        status = f"waiting for {coordinator} to answer"
+        aborted = False
+        receive = self._scope.irecv("reply", coordinator)
+        try:
+            while True:
+                if _notes.first_ended([receive], _notes.longest_quiet_wait(self._endpoint)):
+                    note = _notes.decode(receive)
+                    if note["kind"] == "ended" and note["job"] == self._job:
+                        raise _notes.error_of(note)
+                    if note["ticket"] == ticket:
+                        self._job = note["job"]
+                        if note["kind"] in ("error", "ended"):
+                            raise _notes.error_of(note)
+                        if note["kind"] != "waiting":
+                            return note
+                        status = note["text"]
+                    receive = self._scope.irecv("reply", coordinator)
+                elif error := asking.exception():
+                    raise error
+                if not aborted and any(transfer.exception() for transfer in transfers):
+                    aborted = True
+                    self._abort(ticket)
+                self._check_deadline(status)
+                # Later than the servers, whose report says more.
+                if (waited := time.monotonic() - started) >= 2 * warn_after:
+                    warn_after = waited
+                    logger.warning("%s has waited %.3g s: %s", self._endpoint.name, waited, status)
+        except BaseException:
+            _notes.withdraw([receive])
+            raise
+
+    def _check_deadline(self, status: str) -> None:
+        if time.monotonic() >= self._deadline:
+            name, seconds = self._endpoint.name, self._endpoint.timeout
+            raise rt.TransferTimeoutError(f"{name} gave up after {seconds:g} s: {status}")
