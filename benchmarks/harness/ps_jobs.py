@@ -1,6 +1,7 @@
 """The jobs that benchmarks/ps.py measures. Each member is a process."""
 
 import functools
+import itertools
 import math
 import re
 import threading
@@ -28,7 +29,7 @@ _WARM_UP = 2
 
 def vgg16_shapes() -> list[tuple[int, ...]]:
     widths = [3, 64, 64, 128, 128, 256, 256, 256, *[512] * 6]
-    weights = [(wide, narrow, 3, 3) for narrow, wide in zip(widths, widths[1:], strict=False)]
+    weights = [(wide, narrow, 3, 3) for narrow, wide in itertools.pairwise(widths)]
     weights += [(4096, 512 * 7 * 7), (4096, 4096), (1000, 4096)]
     return [shape for weight in weights for shape in (weight, weight[:1])]
 
