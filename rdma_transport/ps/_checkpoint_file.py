@@ -101,7 +101,7 @@ class Reader:
 
     def _open(self) -> Any:
         if self._file is None or self._mapped >= _MOST_MAPPED:
-            self._file, self._mapped = safe_open(self.path, "np"), 0  # type: ignore[no-untyped-call]
+            self._file, self._mapped = safe_open(self.path, "np"), 0
         return self._file
 
     def read(self, key: str, start: int, stop: int, out: Array, out_start: int) -> None:

@@ -147,7 +147,7 @@ class Worker:
             self._abort(ticket)
             _notes.withdraw(transfers)
             raise
-        errors = [error for transfer in transfers if (error := transfer.exception())]
+        errors = list(filter(None, map(rt.Transfer.exception, transfers)))
         _notes.withdraw(transfers)
         return reply, next((it for it in errors if not isinstance(it, rt.StepAbortedError)), None)
 

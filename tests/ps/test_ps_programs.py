@@ -112,7 +112,7 @@ def test_under_a_launcher_the_command_runs_the_script_on_the_workers_ranks(run, 
     [
         ("", "the cluster has no servers"),
         ("--servers 1", "go together"),
-        ("--servers 1 --workers 1", "names 2 members"),
+        ("--servers 1 --workers 1", "start it under torchrun"),
         ("--optimizer adam --momentum 0.9", "--momentum does not apply to adam"),
         ("--optimizer lion", "sgd, adam or MODULE:NAME"),
         ("--optimizer math:lion", "has no attribute 'lion'"),

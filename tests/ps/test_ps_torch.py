@@ -81,7 +81,7 @@ def test_given_the_same_gradients_the_optimizers_agree_to_the_last_bits(torch, n
         getattr(ps, kind)(**options),
         getattr(torch.optim, kind)([theirs], **options),
     )
-    state = dict.fromkeys(optimizer.slots, ours * 0)
+    state = {slot: ours.copy() for slot in optimizer.slots}
     scales = torch.logspace(-10, 3, len(ours))
     for step in range(STEPS):
         theirs.grad = (torch.rand(len(ours)) + 0.1) * scales
