@@ -54,6 +54,8 @@ extern const char rt_out_of_memory[];
 
 /* topic.c. Pruning frees what is unused, so only entry points do it, and last. */
 uint64_t rt_key_hash(const rt_key *key);
+/* Without the step. */
+uint64_t rt_text_hash(const rt_key *key);
 rt_topic *rt_topic_open(rt_protocol *protocol, const rt_key *key);
 rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer);
 rt_channel *rt_channel_find(rt_protocol *protocol, const rt_key *key, int peer);

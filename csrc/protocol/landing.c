@@ -100,7 +100,7 @@ void rt_room_release(rt_protocol *protocol, int peer, uint32_t room)
 {
     rt_member *member = &protocol->members[peer];
     member->room_released += room;
-    if (member->room_released - member->room_reported > protocol->room / 4)
+    if (member->room_released - member->room_reported > protocol->room / 8)
         rt_protocol_heartbeat(protocol, peer);
 }
 

@@ -100,13 +100,26 @@ static bool take_offer(rt_protocol *protocol, rt_op *send)
 
 /* ---- Headers and payloads ---- */
 
+static size_t claimed_slot(const rt_op *send, uint16_t *mark)
+{
+    uint64_t hash = rt_hash_number(rt_text_hash(&send->key), (uint64_t)send->peer);
+    *mark = (uint16_t)(hash >> 48) | 1;
+    return hash % RT_CLAIMED_KEYS;
+}
+
+/* Half the room is kept for keys known to be claimed, so that a backlog does not slow them. */
 bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
 {
     const rt_member *member = &protocol->members[send->peer];
     if (send->layout.size > member->eager_limit)
         return false;
-    uint32_t held = member->room_used - member->room_returned;
-    return held + rt_room_cost(&send->key, send->description, send->layout.size) <= protocol->room;
+    uint32_t needed = member->room_used - member->room_returned +
+                      rt_room_cost(&send->key, send->description, send->layout.size);
+    if (needed <= protocol->room / 2)
+        return true;
+    uint16_t mark;
+    size_t slot = claimed_slot(send, &mark);
+    return needed <= protocol->room && protocol->claimed[slot] == mark;
 }
 
 static void write_payload(rt_protocol *protocol, rt_op *send, rt_message *message)
@@ -181,6 +194,11 @@ const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_mess
         return NULL;
     if (send->state != RT_OP_ANNOUNCED || message->size != send->layout.size)
         return "a BUFFER_RESPONSE that is repeated or of the wrong size";
+    if (send->layout.size <= protocol->members[peer].eager_limit) {
+        uint16_t mark;
+        size_t slot = claimed_slot(send, &mark);
+        protocol->claimed[slot] = mark;
+    }
     send->place = message->place;
     write_payload(protocol, send, &(rt_message){0});
     return NULL;

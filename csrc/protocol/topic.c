@@ -1,7 +1,7 @@
 /* Topics and channels exist only while something refers to them. */
 #include "protocol/internal.h"
 
-static uint64_t text_hash(const rt_key *key)
+uint64_t rt_text_hash(const rt_key *key)
 {
     uint64_t hash = key->scope.length ? rt_hash_bytes(0, key->scope.data, key->scope.length) : 0;
     return rt_hash_bytes(hash, key->text.data, key->text.length);
@@ -14,7 +14,7 @@ static uint64_t with_step(uint64_t hash, const rt_key *key)
 
 uint64_t rt_key_hash(const rt_key *key)
 {
-    return with_step(text_hash(key), key);
+    return with_step(rt_text_hash(key), key);
 }
 
 static bool same_key(const rt_key *left, const rt_key *right)
@@ -36,7 +36,7 @@ static rt_topic *find_topic(rt_protocol *protocol, const rt_key *key, uint64_t h
 
 rt_topic *rt_topic_open(rt_protocol *protocol, const rt_key *key)
 {
-    uint64_t hash = text_hash(key);
+    uint64_t hash = rt_text_hash(key);
     rt_topic *topic = find_topic(protocol, key, with_step(hash, key));
     if (topic || !(topic = malloc(sizeof *topic + rt_key_length(key))))
         return topic;

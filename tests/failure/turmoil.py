@@ -15,7 +15,8 @@ import rdma_transport as rt
 from support import SLOWNESS, pattern
 
 # A key is the size of its tensors: eager everywhere, eager except on verbs, pooled, registered.
-SIZES = (64, 20_000, 100_000, 1_500_000 // SLOWNESS)
+# The last is read on shm, and the one before it streamed.
+SIZES = (64, 20_000, 100_000, 300_000 if SLOWNESS > 1 else 4_300_000)
 MOST_PENDING = 24
 STEP_SECONDS = 0.2 * SLOWNESS
 LONGEST_CALL = PEER_TIMEOUT + 10 * SLOWNESS

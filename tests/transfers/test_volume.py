@@ -39,6 +39,19 @@ def test_a_tensor_is_one_message_up_to_the_eager_limit(pair):
         assert received(pair.b, "BUFFER_REQUEST") == announcements
 
 
+def test_a_backlog_does_not_slow_a_key_that_is_claimed(pair):
+    size = 8 * KIB if pair.link == "verbs" else 64 * KIB
+    for seed in range((9 << 20) // size):
+        pair.a.send("backlog", pattern(size, seed))
+    announced = []
+    for step in range(5):
+        pair.a.send("w", pattern(size, step), step=step)
+        assert_same(pair.b.recv("w", step=step), pattern(size, step))
+        announced.append(received(pair.b, "BUFFER_REQUEST"))
+    assert announced[0] > 1
+    assert announced == announced[:1] * 5
+
+
 def test_small_tensors_beyond_the_receivers_room_wait_at_the_sender(pair):
     size = 8 * KIB if pair.link == "verbs" else 64 * KIB
     count = (9 << 20) // size

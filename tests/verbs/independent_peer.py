@@ -41,7 +41,7 @@ LONGEST_BODY = 8696
 # The fewest allowed, so that a mistake about credit on either side shows at once.
 RECEIVES = 8
 PIECE = 50_000
-ROOM = 8 << 20
+ROOM = 16 << 20
 LOW_32 = 0xFFFFFFFF
 HEAD = struct.Struct("<BBBBIII6Q")
 
