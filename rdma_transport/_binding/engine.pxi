@@ -155,9 +155,12 @@ cdef class Engine:
     def serve_endings(self):
         """Runs callbacks, and lets go of dropped transfers' tensors, until the engine closes."""
         cdef void *context
+        cdef void *gil
         while True:
-            with nogil:
-                context = rt_engine_next_ended(self.handle)
+            # If it gave the GIL away for each, a busy thread could end them faster than they go.
+            keep_gil(&gil)
+            context = rt_engine_next_ended(self.handle)
+            retake_gil(&gil)
             if not context:
                 return
             try:
