@@ -35,8 +35,10 @@ def exchange(
     mine, home = sources[me], targets[me]
     if mine is not None and home is not None and coincide(mine, home):
         targets = [*targets[:me], None, *targets[me + 1 :]]
-    if overlap(sources, targets):
-        sources = [None if it is None else it.copy() for it in sources]
+    distinct = {id(it): it for it in sources if it is not None}
+    if overlap(list(distinct.values()), targets):
+        copies = {key: it.copy() for key, it in distinct.items()}
+        sources = [copies.get(id(it)) for it in sources]
     for peer in group.others:
         if (source := sources[peer]) is not None:
             call.isend("whole", source, peer)

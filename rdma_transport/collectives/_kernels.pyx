@@ -4,6 +4,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport SIZE_MAX
 from libc.string cimport memcmp, memcpy
 
 cnp.import_array()
@@ -129,15 +130,28 @@ def coincide(cnp.ndarray left not None, cnp.ndarray right not None):
     return start_of(left) == start_of(right) and size_of(left) == size_of(right)
 
 
+cdef inline size_t end_of(cnp.ndarray array) except 0:
+    return <size_t>start_of(array) + size_of(array)
+
+
+cdef inline bint meets(cnp.ndarray array, size_t start, size_t end) except -1:
+    return max(<size_t>start_of(array), start) < min(end_of(array), end)
+
+
 def overlap(list sources not None, list targets not None):
     """Whether any of the first shares a byte with any of the second. Either may hold None."""
     cdef cnp.ndarray source, target
+    cdef size_t lowest = SIZE_MAX
+    cdef size_t highest = 0
+    for target in targets:
+        if target is not None:
+            lowest = min(lowest, <size_t>start_of(target))
+            highest = max(highest, end_of(target))
     for source in sources:
+        # Most lie clear of all the targets, which spares a large group the inner loop.
+        if source is None or not meets(source, lowest, highest):
+            continue
         for target in targets:
-            if source is not None and target is not None and (
-                max(<size_t>start_of(source), <size_t>start_of(target))
-                < min(<size_t>start_of(source) + size_of(source),
-                      <size_t>start_of(target) + size_of(target))
-            ):
+            if target is not None and meets(source, <size_t>start_of(target), end_of(target)):
                 return True
     return False

@@ -5,6 +5,7 @@ import hashlib
 import os
 import secrets
 import time
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,9 +66,14 @@ class Links:
         patience: dict[str, Any] = {"connect_timeout": timeout}
         if os.environ.get("RDMA_TRANSPORT_CONNECT_TIMEOUT"):
             patience = {}
-        self.endpoint = rt.Endpoint(
-            store=part, rank=rank, size=size, jobs={"rank": size}, **patience
-        )
+        # What an endpoint checks in through is kept for good, and torch's store holds a port.
+        loan = types.SimpleNamespace(set=part.set, get=part.get, check=part.check)
+        try:
+            self.endpoint = rt.Endpoint(
+                store=loan, rank=rank, size=size, jobs={"rank": size}, **patience
+            )
+        finally:
+            vars(loan).clear()
         self.threads = Threads()
         self._uses: collections.Counter[str] = collections.Counter()
 

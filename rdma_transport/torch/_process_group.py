@@ -22,6 +22,8 @@ from rdma_transport.torch._work import TransferWork, Work, for_torch, seconds_of
 
 # Sends and receives have a step only so that `abort` can end them.
 _STEP = 0
+# Every link copies so few bytes into a message, so their send is over at once and needs no Work.
+_COPIED = 8 << 10
 
 _open: list["ProcessGroup"] = []
 
@@ -69,6 +71,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         scope = self._links.new_scope(self._name, ranks)
         self._members = Group(self._links.endpoint, ranks, scope)
         self._tags = self._links.endpoint.scope(f"{scope}/tags")
+        self._sent = Work([])
         self._turns = Turns(self._members, self._links.threads)
         _open.append(self)
         if self._owns_links:
@@ -142,8 +145,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # As with Gloo, the two ends may differ in shape, so tensors travel flat.
     def send(self, tensors: list[Any], dstRank: int, tag: int) -> Work:
         flat = readable(only(tensors)).ravel()
-        transfer = self._tags.isend(f"tag {tag}", flat, self._peer(dstRank), step=_STEP)
-        return TransferWork(tensors, transfer, None, self)
+        key, peer = f"tag {tag}", self._peer(dstRank)
+        if flat.nbytes > _COPIED:
+            return TransferWork([], self._tags.isend(key, flat, peer, step=_STEP), None, self)
+        try:
+            self._tags.send(key, flat, peer, step=_STEP, timeout=self._timeout)
+        except rt.TransportError as error:
+            raise for_torch(error) from error
+        return self._sent
 
     def recv(self, tensors: list[Any], srcRank: int | None, tag: int) -> Work:
         array, write_back = writable(only(tensors), False)

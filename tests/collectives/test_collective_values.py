@@ -1,5 +1,7 @@
 import gc
+import re
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -189,10 +191,13 @@ def test_the_callers_keys_and_aborts_are_not_the_collectives(members):
     assert b.recv("call", step=1) == 7
 
 
-def test_the_default_endpoint_is_the_default():
+def test_the_pages_example_runs_on_the_default_endpoint():
+    page = Path(__file__).parents[2] / "docs" / "collectives.md"
+    [example] = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     try:
         rt.init(loopback_cluster(1), rank=0)
-        assert collectives.all_gather(3).tolist() == [3]
+        exec(example, names := {})
+        assert names["ranks"].tolist() == [0]
     finally:
         rt.shutdown()
 

@@ -21,9 +21,14 @@ def ranks():
 
 
 @pytest.fixture
-def node(tmp_path):
+def site(tmp_path):
+    with Site(tmp_path) as made:
+        yield made
+
+
+@pytest.fixture
+def node(site):
     """torch's store and Gloo listen on every interface, so they get a host with loopback alone."""
-    with Site(tmp_path) as site:
-        host = site.host("node1")
-        host.resolve("node1", "127.0.0.1")
-        yield host
+    host = site.host("node1")
+    host.resolve("node1", "127.0.0.1")
+    return host

@@ -46,7 +46,9 @@ def _run(name, size, arguments):
 
 
 def serve(parent):
-    import torch
+    # Each rank would otherwise import these for itself, on first use.
+    import torch._dynamo
+    import torch.distributed.tensor
 
     # OpenMP's threads do not survive a fork.
     torch.set_num_threads(1)

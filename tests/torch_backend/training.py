@@ -21,13 +21,13 @@ def report(name, gradients, reference):
     sys.stdout.flush()
 
 
-def check_ddp(model, inputs, targets, reference):
-    parallel = DistributedDataParallel(model, bucket_cap_mb=0.1)
+def check_ddp(model, inputs, targets, reference, group=None):
+    parallel = DistributedDataParallel(model, bucket_cap_mb=0.1, process_group=group)
     # The buckets are made afresh after the first step.
     for _ in range(3):
         parallel.zero_grad()
         mse_loss(parallel(inputs), targets).backward()
-    report("DDP", [it.grad for it in model.parameters()], reference)
+    report("DDP beside Gloo" if group else "DDP", [it.grad for it in model.parameters()], reference)
 
 
 def check_fsdp(model, inputs, targets, reference):
@@ -69,6 +69,11 @@ def main():
     shard = inputs.chunk(size)[rank], targets.chunk(size)[rank]
     check_ddp(copy.deepcopy(model), *shard, reference)
     check_fsdp(copy.deepcopy(model), *shard, reference)
+    dist.destroy_process_group()
+
+    dist.init_process_group("gloo")
+    group = dist.new_group(backend="rdma")
+    check_ddp(copy.deepcopy(model), *shard, reference, group)
     dist.destroy_process_group()
 
     dist.init_process_group("rdma")

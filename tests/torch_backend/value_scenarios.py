@@ -73,14 +73,17 @@ def every_operation_and_dtype(rank, size):
         every = [values((size, length), seed, dtype) for seed in range(size)]
         expected = reduced(op, every)
         tensor, part = every[rank].clone(), torch.empty(length, dtype=dtype)
-        dist.reduce_scatter_single(
-            torch.view_as_real(part) if dtype.is_complex else part,
-            torch.view_as_real(tensor) if dtype.is_complex else tensor,
-            op,
-        )
+        dist.reduce_scatter_single(part, tensor, op)
         assert_equal(part, expected[rank])
         dist.all_reduce(tensor, op)
         assert_equal(tensor, expected)
+
+    # A rank that flushes subnormals to zero gets the same bits, and keeps its mode.
+    flushing = torch.set_flush_denormal(rank == 0) and rank == 0
+    tiny = torch.ones(20, dtype=torch.int32)
+    dist.all_reduce(tiny.view(torch.float32))
+    assert tiny.tolist() == [size] * 20
+    assert (tiny.view(torch.float32) * 1).view(torch.int32).any() != flushing
 
 
 def _check_collectives(shape, lay_out, later, group=None):
@@ -210,7 +213,8 @@ def sends_and_receives(rank, size):
     for shape, lay_out in itertools.product([(), (0,), (5, 3), (300, 301)], [dense, strided]):
         sends = [dist.isend(lay_out(values(shape, rank + tag)), after, tag=tag) for tag in (7, 9)]
         for tag in (9, 7):
-            assert dist.recv(out := lay_out(torch.zeros(shape)), before, tag=tag) == before
+            out = lay_out(torch.zeros(shape))
+            assert dist.recv(out, before, tag=tag) == before
             assert_equal(out, values(shape, before + tag))
         assert all(work.wait() for work in sends)
 
