@@ -74,10 +74,11 @@ void rt_on_cancel(rt_protocol *protocol, int peer, const rt_message *message)
     rt_emit(protocol, peer, &answer, NULL);
 }
 
+/* A result keeps its whole buffer, so a far smaller tensor asks for one of its own size. */
 static bool offer_fits(const rt_held_offer *held, const rt_op *send)
 {
     if (held->description_length == 0)
-        return send->layout.size <= held->capacity;
+        return send->layout.size <= held->capacity && send->layout.size >= held->capacity / 4;
     return rt_description_equal((rt_bytes){held->description, held->description_length},
                                 send->description);
 }

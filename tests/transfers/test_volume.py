@@ -8,7 +8,7 @@ import pytest
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, pattern
-from support.traffic import LARGE, SMALL, assert_idle, flush, received
+from support.traffic import LARGE, SMALL, assert_idle, flush, offer, received
 
 KIB = 1 << 10
 
@@ -70,6 +70,19 @@ def test_small_tensors_beyond_the_receivers_room_wait_at_the_sender(pair):
     pair.a.send("w", pattern(size))
     assert_same(pair.b.recv("w"), pattern(size))
     assert received(pair.b, "BUFFER_REQUEST") == announced
+
+
+@pytest.mark.parametrize(("share", "requests"), [(2, 0), (8, 1)])
+def test_a_result_does_not_keep_the_buffer_of_a_far_larger_tensor(pair, share, requests):
+    last = pattern(4 * LARGE)
+    pair.a.send("w", last)
+    pair.b.recv("w", 0)
+    before = received(pair.b, "BUFFER_REQUEST")
+    receive = offer(pair.a, pair.b, "w", None)
+    smaller = pattern(last.size // share, 1)
+    pair.a.send("w", smaller)
+    assert_same(receive.wait(), smaller)
+    assert received(pair.b, "BUFFER_REQUEST") - before == requests
 
 
 def test_thousands_of_small_transfers_can_be_in_flight(pair):
