@@ -9,6 +9,8 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#include "memory/crew.h"
+
 static rt_buffer *allocate(rt_protocol *protocol, uint64_t size)
 {
     (void)protocol;
@@ -225,6 +227,7 @@ void rt_engine_close(rt_engine *engine)
     rt_unlock(engine);
     /* Only a background thread trims the pool by age, and this may have been the last. */
     rt_pool_trim(0);
+    rt_crew_disband();
 }
 
 void rt_engine_free(rt_engine *engine)

@@ -1,7 +1,6 @@
-/* One chore at a time for the whole process. Helpers start on demand and leave when idle. */
+/* One chore at a time for the whole process. Helpers start on demand. */
 #include "memory/crew.h"
 
-#include <errno.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -12,7 +11,6 @@
 enum {
     SHORTEST_PIECE = 128 << 10,
     PIECES = 16,
-    IDLE_SECONDS = 1,
 };
 
 /* The next slice of a long transfer comes within this time. */
@@ -22,10 +20,12 @@ static struct {
     pthread_mutex_t lock;
     pthread_cond_t called;
     pthread_cond_t finished;
-    int threads;
+    bool disbanding;
 
     /* Whoever sets `taken` owns what follows, until `working` is 0 again. */
     atomic_bool taken;
+    pthread_t threads[RT_MOST_HELPERS];
+    int thread_count;
     atomic_int places; /* for helpers that have yet to join; changed under the lock */
     atomic_int working;
     const rt_chore *chore;
@@ -34,7 +34,7 @@ static struct {
     atomic_size_t last;
     atomic_int code;
 } crew = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER,
-          .threads = 0};
+          .disbanding = false};
 
 static void copy_piece(size_t index)
 {
@@ -47,16 +47,12 @@ static void copy_piece(size_t index)
 
 /* ---- Helpers ---- */
 
-/* Under the lock. False when no chore has come for a long time. */
+/* Under the lock. False when it is to leave. */
 static bool await_place(void)
 {
-    struct timespec until;
-    clock_gettime(CLOCK_MONOTONIC, &until);
-    until.tv_sec += IDLE_SECONDS;
-    int code = 0;
-    while (!crew.places && code != ETIMEDOUT)
-        code = pthread_cond_clockwait(&crew.called, &crew.lock, CLOCK_MONOTONIC, &until);
-    return crew.places != 0;
+    while (!crew.places && !crew.disbanding)
+        pthread_cond_wait(&crew.called, &crew.lock);
+    return !crew.disbanding;
 }
 
 static void *help(void *unused)
@@ -78,7 +74,6 @@ static void *help(void *unused)
             sched_yield();
         pthread_mutex_lock(&crew.lock);
     }
-    crew.threads--;
     pthread_mutex_unlock(&crew.lock);
     return unused;
 }
@@ -87,13 +82,10 @@ static bool start_helper(void)
 {
     sigset_t all;
     sigset_t before;
-    pthread_t thread;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool started = pthread_create(&thread, NULL, help, NULL) == 0;
+    bool started = pthread_create(&crew.threads[crew.thread_count], NULL, help, NULL) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (started)
-        pthread_detach(thread);
     return started;
 }
 
@@ -102,7 +94,8 @@ static void after_fork_in_child(void)
     pthread_mutex_init(&crew.lock, NULL);
     pthread_cond_init(&crew.called, NULL);
     pthread_cond_init(&crew.finished, NULL);
-    crew.threads = 0;
+    crew.thread_count = 0;
+    crew.disbanding = false;
     crew.places = 0;
     crew.working = 0;
     crew.taken = false;
@@ -119,8 +112,8 @@ static void call_helpers(int count)
 {
     pthread_mutex_lock(&crew.lock);
     crew.places = count;
-    while (crew.threads < count && start_helper())
-        crew.threads++;
+    while (crew.thread_count < count && start_helper())
+        crew.thread_count++;
     pthread_mutex_unlock(&crew.lock);
     pthread_cond_broadcast(&crew.called);
 }
@@ -158,4 +151,18 @@ int rt_crew_run(const rt_chore *chore)
     int code = crew.code;
     crew.taken = false;
     return code;
+}
+
+void rt_crew_disband(void)
+{
+    if (atomic_exchange(&crew.taken, true))
+        return;
+    pthread_mutex_lock(&crew.lock);
+    crew.disbanding = true;
+    pthread_mutex_unlock(&crew.lock);
+    pthread_cond_broadcast(&crew.called);
+    while (crew.thread_count)
+        pthread_join(crew.threads[--crew.thread_count], NULL);
+    crew.disbanding = false;
+    crew.taken = false;
 }

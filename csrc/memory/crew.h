@@ -24,6 +24,8 @@ typedef struct rt_chore {
 
 /* Returns 0 or an errno, once no thread is copying any more. */
 int rt_crew_run(const rt_chore *chore);
+/* Ends the helpers, unless they are at work. The next chore starts new ones. */
+void rt_crew_disband(void);
 
 /* Part of a copy of `total` bytes, which decides whether it should pass through the caches. */
 void rt_copy(char *to, const char *from, size_t length, uint64_t total);
