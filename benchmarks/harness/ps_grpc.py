@@ -6,6 +6,7 @@ as all its gradients are in, is serialized once for all workers, and goes back w
 still come. It does nothing to survive a failure, so it keeps no backups and takes no vote.
 """
 
+import ctypes
 import queue
 import threading
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,15 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_receive_message_length", -1),
 )
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise glibc returns each message's pages to the kernel, and faults new ones in."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 class _ShareWithoutBackups(Share):
@@ -39,6 +49,7 @@ class Server:
     def __init__(
         self, address: str, layout: Layout, index: int, workers: int, optimizer: ps.Optimizer
     ) -> None:
+        _keep_freed_memory()
         self._share = _ShareWithoutBackups(layout, index, optimizer)
         for params in self._share.params.values():
             params[:] = 0
@@ -89,6 +100,7 @@ class Server:
 
 class Worker:
     def __init__(self, addresses: list[str], rank: int, params: Mapping[str, Array]) -> None:
+        _keep_freed_memory()
         self._replica = Replica(params, len(addresses))
         self._readers = ThreadPoolExecutor(len(addresses))
         self._outboxes = [queue.SimpleQueue[list[Array] | None]() for _ in addresses]

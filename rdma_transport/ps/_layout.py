@@ -22,7 +22,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 # Below this, copying a tensor next to others costs less than a transfer of its own.
 _SMALL = 128 << 10
 _SMALLEST_PIECE = 256 << 10
-_LARGEST_PIECE = 2 << 20
+_LARGEST_PIECE = 1 << 20
 # A server holds a few pieces in transit, which must stay a small part of its share.
 _PIECES_IN_A_SHARE = 32
 _ALIGNMENT = 64

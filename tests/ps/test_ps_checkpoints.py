@@ -91,6 +91,7 @@ def test_the_files_are_as_documented_and_only_the_newest_are_kept(job, tmp_path)
     assert_same_params(joined, trained)
 
 
+@pytest.mark.slow
 def test_a_job_resumes_with_more_servers_and_with_fewer(job, tmp_path):
     for servers, steps in [(2, 1), (3, 2), (1, 3)]:
         params = initial(MIXED, seed=steps - 1)

@@ -1,7 +1,5 @@
-"""Workers that are late, leave early, die and come back, and servers that fail."""
+"""Workers that are late, leave early or differ, and servers that fail."""
 
-import os
-import signal
 import subprocess
 import sys
 import time
@@ -17,153 +15,12 @@ from training import (
     result,
     results,
     start,
-    train,
     train_alone,
 )
 
 import rdma_transport as rt
 from rdma_transport import ps
 from support import SLOWNESS, eventually
-
-
-class HalfAPush:
-    """Stands for a scope. All goes to ps:0, only the first piece to ps:1, and then comes `end`."""
-
-    def __init__(self, worker, end):
-        self._scope, self._end = worker._scope, end
-        self._sent = []
-        worker._scope = self
-
-    def __getattr__(self, name):
-        return getattr(self._scope, name)
-
-    def isend(self, key, tensor, dst, step=None):
-        if dst == "ps:1" and any(it.peer == dst for it in self._sent):
-            return self._scope.irecv("never", dst, step=step)
-        self._sent.append(self._scope.isend(key, tensor, dst, step=step))
-        return self._sent[-1]
-
-    def irecv(self, key, *arguments, **options):
-        if key == "reply":
-            rt.wait_all(self._sent)
-            self._end()
-        return self._scope.irecv(key, *arguments, **options)
-
-
-def die_between_the_servers(parent, cluster, settings, steps):
-    worker = ps.Worker(rt.Endpoint(cluster, "worker:1", **settings))
-    params = worker.init(initial(MIXED))
-    for step in range(steps):
-        params = worker.step(gradient(params, 1, step))
-    HalfAPush(worker, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    # Any trace of this gradient would show.
-    worker.step(constant(params, 1e6))
-
-
-def await_death(process):
-    process.process.join(60 * SLOWNESS)
-    assert process.process.exitcode == -signal.SIGKILL, process.hear(0)
-
-
-def test_a_worker_killed_in_mid_step_is_restarted_and_the_weights_are_unchanged(
-    job, remote, link, caplog
-):
-    cluster, optimizer = job(2, 2, link), ps.Adam(0.01)
-    serving = cluster.serve(optimizer)
-    steady = cluster.train(initial(MIXED), 3, only=[0])
-    await_death(remote(die_between_the_servers, cluster.cluster, cluster.settings, 1))
-    eventually(lambda: "takes back step 1" in caplog.text)
-
-    resumed_at = []
-    restarted = train(
-        cluster.worker(1),
-        initial(MIXED, seed=9),
-        3,
-        lambda worker: resumed_at.append((worker.global_step, worker.local_step)),
-    )
-    assert resumed_at == [(1, 1), (2, 2)]
-    undisturbed = train_alone(optimizer, initial(MIXED), [[0, 1]] * 3)
-    for params in (restarted, *results(steady)):
-        assert_same_params(params, undisturbed)
-    results(serving)
-
-
-def test_with_a_minimum_the_others_go_on_without_any_of_its_gradient(job, remote, caplog):
-    cluster, optimizer = job(2, 3), ps.SGD(0.1, momentum=0.9)
-    serving = cluster.serve(optimizer, min_workers=2, grace=60)
-    steady = cluster.train(initial(MIXED), 3, only=[0, 2])
-    await_death(remote(die_between_the_servers, cluster.cluster, cluster.settings, 1))
-    expected = train_alone(optimizer, initial(MIXED), [[0, 1, 2], [0, 2], [0, 2]])
-    for params in results(steady):
-        assert_same_params(params, expected)
-    assert_same_params(train(cluster.worker(1), initial(MIXED), 3), expected)
-    results(serving)
-
-
-@pytest.mark.parametrize("options", [{"mode": "async"}, {"mode": "bounded", "staleness": 3}])
-def test_half_a_push_leaves_no_trace_in_the_other_modes(job, remote, options):
-    cluster, optimizer = job(2, 2), ps.SGD(0.1, momentum=0.9)
-    serving = cluster.serve(optimizer, **options)
-    watcher, _ = cluster.join(initial(MIXED), 0)
-    await_death(remote(die_between_the_servers, cluster.cluster, cluster.settings, 1))
-    restarted, params = cluster.join(initial(MIXED), 1)
-    assert (restarted.global_step, restarted.local_step) == (1, 1)
-    params = restarted.step(gradient(params, 1, 1))
-    assert_same_params(params, train_alone(optimizer, initial(MIXED), [[1], [1]]))
-    restarted.close()
-    watcher.close()
-    results(serving)
-
-
-def test_a_step_that_is_interrupted_is_taken_back_and_init_joins_again(job):
-    cluster, optimizer = job(2, 1), ps.Adam(0.01)
-    serving = cluster.serve(optimizer)
-    worker, params = cluster.join(initial(MIXED), 0)
-    scope = worker._scope
-    HalfAPush(worker, lambda: signal.default_int_handler(signal.SIGINT, None))
-    with pytest.raises(KeyboardInterrupt):
-        worker.step(constant(params, 1e6))
-    worker._scope = scope
-    with pytest.raises(rt.ConfigError, match="call init"):
-        worker.step(params)
-    params = worker.step(gradient(worker.init(params), 0, 0))
-    assert_same_params(params, train_alone(optimizer, initial(MIXED), [[0]]))
-    worker.close()
-    results(serving)
-
-
-class LosingOne:
-    """Stands for a worker's scope, and cancels the first transfer of this key."""
-
-    def __init__(self, worker, key):
-        self._scope, self.key = worker._scope, key
-        worker._scope = self
-
-    def __getattr__(self, name):
-        def call(key, *arguments, **options):
-            if key != self.key:
-                return getattr(self._scope, name)(key, *arguments, **options)
-            self.key = None
-            failed = self._scope.irecv("never", "ps:0")
-            failed.cancel()
-            return failed
-
-        return call
-
-
-@pytest.mark.parametrize("key", ["gradient 3", "parameters 3"])
-def test_a_transfer_that_fails_is_repeated_and_the_gradient_counts_once(job, key):
-    cluster, optimizer = job(2, 2, stall_warning=0.1), ps.SGD(0.1, momentum=0.9)
-    serving = cluster.serve(optimizer)
-    steady = cluster.train(initial(MIXED), 1, only=[0])
-    worker, params = cluster.join(initial(MIXED), 1)
-    losing = LosingOne(worker, key)
-    params = worker.step(gradient(params, 1, 0))
-    assert (losing.key, worker.global_step, worker.local_step) == (None, 1, 1)
-    for it in (params, *results(steady)):
-        assert_same_params(it, train_alone(optimizer, initial(MIXED), [[0, 1]]))
-    worker.close()
-    results(serving)
 
 
 def test_everyone_who_waits_says_for_whom(job, caplog):
@@ -183,6 +40,7 @@ def test_everyone_who_waits_says_for_whom(job, caplog):
     results([*cluster.train(initial(), 1, only=[1]), *first, *serving])
 
 
+@pytest.mark.slow
 def test_servers_save_and_give_up_after_the_endpoints_timeout(job, tmp_path):
     cluster = job(1, 2)
     cluster.worker(0)

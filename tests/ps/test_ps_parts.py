@@ -19,6 +19,7 @@ from rdma_transport.ps._share import Share
 ENTRIES = st.tuples(st.sampled_from(sorted(DTYPES)), st.lists(st.integers(0, 700), max_size=2))
 
 
+@pytest.mark.slow
 @settings(deadline=None, max_examples=60, database=None)
 @given(st.dictionaries(st.text(max_size=3), ENTRIES, max_size=12), st.integers(1, 9))
 def test_pieces_cover_every_element_once_and_shares_are_equal(model, servers):
