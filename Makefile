@@ -24,7 +24,9 @@ C_FILES := $(shell find csrc rdma_transport tests benchmarks -name '*.[ch]')
 run: build
 	$(BIN)/python -m rdma_transport.bench
 
-test: test-host test-verbs
+# The guest has one processor, so the two halves run side by side.
+test: $(VENV)/frameworks.done test-packages
+	$(MAKE) --jobs=2 --keep-going --output-sync=target --assume-old=test-packages test-host test-verbs
 
 test-fast: tools
 	$(PYTEST) -m "not (verbs or guest or framework or slow)"
