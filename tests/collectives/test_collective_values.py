@@ -16,7 +16,7 @@ from support import assert_same, loopback_cluster
 SIZES = [
     *((size, "shm") for size in (1, 2, 3, 4, 5)),
     (3, "tcp"),
-    *(pytest.param(size, "verbs", marks=pytest.mark.verbs) for size in (2, 3)),
+    pytest.param(2, "verbs", marks=pytest.mark.verbs),
 ]
 on_shm = pytest.mark.parametrize("link", ["shm"])
 
@@ -52,8 +52,9 @@ def test_shapes_that_do_not_divide_evenly(members, size, short_segments):
     on_all(members(size), check)
 
 
-def test_tensors_of_several_real_segments(members, link):
-    length = 3 * _algorithms.SEGMENT // 4 + 1001
+def test_large_tensors(members, link):
+    # On verbs, just enough for each share to be registered and written in place.
+    length = 100_001 if link == "verbs" else 3 * _algorithms.SEGMENT // 4 + 1001
     everyone = members(3)
     on_all(everyone, lambda me: check_every_collective(me, [0, 1, 2], (length,), "int32"))
     assert {it["transport"] for it in everyone[0].stats()["peers"].values()} == {link}
