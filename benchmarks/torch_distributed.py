@@ -87,9 +87,12 @@ def main() -> None:
     peers.provide(options.peers, PACKAGES)
     namespaces.isolate()
 
-    times = {link: measure(options, link) for link in options.links}
-    ratios = [ratio for link in times for ratio in ratios_of(link, times[link])]
-    print(scores.describe_ratios(ratios))
+    times, ratios = {}, []
+    for link in options.links:
+        times[link] = measure(options, link)
+        found = ratios_of(link, times[link])
+        print(scores.describe_ratios(found), flush=True)
+        ratios += found
     command.write_json(
         options.json,
         versions=peers.versions(PACKAGES),

@@ -76,27 +76,27 @@ def _ddp_steps(size: int, groups: dict[str, Any], world: Any) -> Iterator[tuple[
 KINDS = {"send/recv": _ping_pongs, "all_reduce": _all_reduces, "DDP": _ddp_steps}
 
 
-def _median_time(step: Step, count: int) -> float:
-    times = []
-    for _ in range(count):
-        started = perf_counter()
-        step()
-        times.append(perf_counter() - started)
-    return statistics.median(times)
+def _turn(step: Step, world: Any, seconds: float) -> float:
+    """The median time of a step. Batches grow until the time is up, since Gloo can stall."""
+    times: list[float] = []
+    world.Barrier()
+    while world.bcast(sum(times) < seconds):
+        for _ in range(max(3, len(times) // 2)):
+            started = perf_counter()
+            step()
+            times.append(perf_counter() - started)
+    return max(world.allgather(statistics.median(times)))
 
 
 def _take_turns(
     steps: dict[str, Step], world: Any, repeats: int, seconds: float
 ) -> dict[str, list[float]]:
-    counts = {
-        name: world.bcast(max(3, int(seconds / _median_time(step, 3))))
-        for name, step in steps.items()
-    }
+    for step in steps.values():
+        step()
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(repeats):
         for name, step in steps.items():
-            world.Barrier()
-            times[name].append(max(world.allgather(_median_time(step, counts[name]))))
+            times[name].append(_turn(step, world, seconds))
     return times
 
 
