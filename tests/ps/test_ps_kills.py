@@ -63,10 +63,11 @@ def await_death(process):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_a_worker_killed_in_mid_step_is_restarted_and_the_weights_are_unchanged(
-    job, remote, link, caplog
+    job, remote, transport, caplog
 ):
-    cluster, optimizer = job(2, 2, link), ps.Adam(0.01)
+    cluster, optimizer = job(2, 2, transport), ps.Adam(0.01)
     serving = cluster.serve(optimizer)
     steady = cluster.train(initial(MIXED), 3, only=[0])
     await_death(remote(die_between_the_servers, cluster.cluster, cluster.settings, 1))
