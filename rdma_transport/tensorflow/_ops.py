@@ -1,0 +1,92 @@
+"""send and recv as TensorFlow ops."""
+
+import ctypes
+import secrets
+from typing import Any
+
+from rdma_transport import _core, _default
+from rdma_transport._errors import ConfigError
+from rdma_transport._keys import Key
+from rdma_transport.tensorflow import _library
+
+_tokens: dict[_core.Engine, str] = {}
+
+
+def _token_of(engine: _core.Engine) -> str:
+    if engine not in _tokens:
+        # A traced function may outlive the endpoint, and Python itself, so this is never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+        token = secrets.token_hex(16)
+        _library.load().calls.rt_plugin_add_engine(token.encode(), _library.handle_of(engine))
+        _tokens.setdefault(engine, token)
+    return _tokens[engine]
+
+
+def _step_tensor(step: Any) -> Any:
+    import tensorflow as tf
+
+    step = tf.convert_to_tensor(step)
+    if not step.dtype.is_integer or step.shape.rank not in (0, None):
+        raise ConfigError(
+            f"a step must be one integer, not a tensor of {step.dtype.name} and shape {step.shape}"
+        )
+    if not step.dtype.is_unsigned:
+        check = tf.debugging.assert_non_negative(step, "a step must be from 0 up")
+        with tf.control_dependencies([] if check is None else [check]):
+            step = tf.identity(step)
+    return tf.cast(step, tf.uint64)
+
+
+def _arguments(
+    sending: bool, key: object, peer: object, step: Any, timeout: object, scope: object
+) -> dict[str, Any]:
+    import tensorflow as tf
+
+    scope = _default.init() if scope is None else scope
+    if not isinstance(scope, _core.Scope):
+        raise ConfigError(f"endpoint must be an Endpoint or one of its scopes, not {scope!r:.80}")
+    computed = tf.is_tensor(step)
+    engine, subject, seconds, stall_warning = _core.resolve_transfer(
+        scope, sending, key, peer, None if computed else step, timeout
+    )
+    if computed and subject.step is not None:
+        raise ConfigError(f"{str(key)!r} is of step {subject.step}, but the call gives one too")
+    return {
+        "key": subject.key,
+        "step": _step_tensor(step) if computed else tf.constant(subject.step or 0, tf.uint64),
+        "has_step": computed or subject.step is not None,
+        "timeout": tf.constant(seconds, tf.float64),
+        "endpoint": _token_of(engine),
+        "scope": subject.scope,
+        "peer": -1 if subject.peer is None else subject.peer,
+        "peer_name": "any member" if subject.peer is None else engine.members.names[subject.peer],
+        "stall_warning": stall_warning,
+    }
+
+
+def send(
+    key: str | Key,
+    tensor: Any,
+    dst: str | int | None = None,
+    *,
+    step: Any = None,
+    timeout: float | None = None,
+    endpoint: _core.Scope | None = None,
+) -> Any:
+    """`rdma_transport.send` as an op. `step` may be a tensor. In a graph, it returns the op."""
+    arguments = _arguments(True, key, dst, step, timeout, endpoint)
+    return _library.load().ops.rdma_transport_send(tensor=tensor, **arguments)
+
+
+def recv(
+    key: str | Key,
+    src: str | int | None = None,
+    *,
+    dtype: Any,
+    step: Any = None,
+    timeout: float | None = None,
+    endpoint: _core.Scope | None = None,
+) -> Any:
+    """`rdma_transport.recv` as an op. Its result has any shape, which `tf.ensure_shape` fixes."""
+    arguments = _arguments(False, key, src, step, timeout, endpoint)
+    return _library.load().ops.rdma_transport_recv(dtype=dtype, **arguments)

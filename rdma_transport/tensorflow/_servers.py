@@ -1,0 +1,178 @@
+"""Python's part in a grpc+verbs server: its port and its links. No tensor passes through here."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import socket
+from concurrent.futures import Future
+from typing import Any
+
+from rdma_transport import _arguments
+from rdma_transport._addresses import Address, all_loopback
+from rdma_transport._cluster import joining
+from rdma_transport._cluster.handshake import Refusal
+from rdma_transport._cluster.listening import listen, listen_on_any_port
+from rdma_transport._cluster.switchboard import Switchboard
+from rdma_transport._errors import ConfigError, logger
+from rdma_transport._members import Members
+from rdma_transport._settings import read_settings
+from rdma_transport.tensorflow import _library
+
+PORT_OFFSET = 1000
+# Whatever is unsent at exit has been asked for, so only a peer that is stuck takes this long.
+_CLOSING_TIME = 5.0
+# TensorFlow's codes.
+_OK, _FAILED_PRECONDITION, _UNAVAILABLE = 0, 9, 14
+_BYTES = ("bytes_sent", "bytes_received", "bytes_staged")
+
+# By engine. The plug-in's threads use an engine until the process ends, so none is ever removed.
+_switchboards: dict[int, Switchboard] = {}
+_exchanges: dict[int, int] = {}
+
+
+def _split(address: str) -> Address:
+    """TensorFlow takes any text, and judges it only when it calls that task."""
+    host, _, port = address.rpartition(":")
+    number = int(port) if port.isdecimal() and len(port) < 6 else 0
+    return Address(host.rpartition("/")[2].strip("[]") or "localhost", number)
+
+
+def _listen(name: str, grpc_port: int, cluster: list[Address]) -> socket.socket:
+    # A server that lists only itself is there for clients that may be anywhere.
+    this_host_only = len(cluster) > 1 and all_loopback(cluster)
+    port = grpc_port + PORT_OFFSET
+    if grpc_port and port < 65536 and all(port != address.port for address in cluster):
+        with contextlib.suppress(ConfigError):
+            here = Address("127.0.0.1", port)
+            return listen(here, this_host_only=this_host_only, who=name)
+    return listen_on_any_port(this_host_only=this_host_only)
+
+
+def _make_switchboard(encoded: bytes) -> Switchboard:
+    import tensorflow as tf
+
+    server = tf.train.ServerDef.FromString(encoded)
+    cluster = {
+        f"{job.name}:{index}": _split(address)
+        for job in server.cluster.job
+        for index, address in job.tasks.items()
+    }
+    name = f"{server.job_name}:{server.task_index}"
+    if name not in cluster:
+        raise ConfigError(f"the cluster has no task {name}")
+    settings = read_settings({})
+    joining._check_transport(settings)
+    with contextlib.ExitStack() as undo:
+        grpc_port = server.port or cluster[name].port
+        listener = undo.enter_context(_listen(name, grpc_port, list(cluster.values())))
+        logger.info("%s listens for links on port %d", name, listener.getsockname()[1])
+        names = sorted(cluster)
+        switchboard = Switchboard(Members(names, names.index(name)), listener, settings)
+        undo.pop_all()
+    return switchboard
+
+
+# ---- What the plug-in calls. ctypes would swallow an exception, so each reports its own. ----
+
+
+def _open(definition: int, length: int, answer: Any) -> None:
+    opening = answer.contents
+    try:
+        switchboard = _make_switchboard(ctypes.string_at(definition, length))
+    except BaseException as error:
+        opening.problem = _arguments.shorten(str(error) or repr(error), 2000)
+        return
+    engine = _library.handle_of(switchboard.engine)
+    _switchboards[engine] = switchboard
+    opening.rank, opening.card = switchboard.members.rank, switchboard.card.encode()
+    opening.engine = engine
+
+
+def _start(engine: int, exchange: int) -> None:
+    _exchanges[engine] = exchange
+    linked = _library.load().calls.rt_plugin_linked
+    _switchboards[engine].on_link = functools.partial(linked, exchange)
+
+
+def _dial(engine: int, route: bytes, task: bytes, card: bytes, addresses: bytes) -> None:
+    switchboard = _switchboards[engine]
+    report = functools.partial(_library.load().calls.rt_plugin_dialled, _exchanges[engine], route)
+    name = task.decode(errors="replace")
+
+    def fail(error: BaseException) -> None:
+        lasting = isinstance(error, Refusal) and error.cause in ("secret", "config")
+        problem = f"rdma_transport: {switchboard.members.name} has no link to {name}: {error}"
+        report(
+            0, _FAILED_PRECONDITION if lasting else _UNAVAILABLE, _arguments.shorten(problem, 2000)
+        )
+
+    def finish(call: Future[int]) -> None:
+        try:
+            report(call.result(), _OK, b"")
+        except Exception as error:
+            fail(error)
+
+    try:
+        hosts = dict.fromkeys(_split(it).host for it in addresses.decode().split(",") if it)
+        switchboard.reach(name, card.decode(), list(hosts)).add_done_callback(finish)
+    except Exception as error:
+        fail(error)
+
+
+def _close(engine: int) -> None:
+    _switchboards[engine].close(0)
+
+
+_hooks = _library.Hooks(
+    _library.Open(_open), _library.Start(_start), _library.Dial(_dial), _library.Close(_close)
+)
+
+
+def _close_all() -> None:
+    _library.load().calls.rt_plugin_stop()
+    for switchboard in list(_switchboards.values()):
+        # Python must not free the engine as it ends, under the plug-in's threads.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(switchboard))
+        switchboard.close(_CLOSING_TIME)
+
+
+@functools.cache
+def register() -> None:
+    _library.start(_hooks)
+    atexit.register(_close_all)
+
+
+# ---- Seeing inside ----
+
+
+def _add_traffic(total: dict[str, Any], start: dict[str, Any], end: dict[str, Any]) -> None:
+    total["transport"] = end["transport"]
+    for field in _BYTES:
+        total[field] = total.get(field, 0) + end[field] - start[field]
+    for field in ("sent", "received"):
+        counts = total.setdefault(field, dict.fromkeys(end[field], 0))
+        for kind in counts:
+            counts[kind] += end[field][kind] - start[field][kind]
+
+
+def stats() -> dict[str, Any]:
+    """What this process's grpc+verbs servers have moved and are waiting for, as plain data."""
+    peers: dict[str, dict[str, Any]] = {}
+    pending = []
+    for switchboard in list(_switchboards.values()):
+        for name, start, end in switchboard.traffic():
+            _add_traffic(peers.setdefault(name, {}), start, end)
+        names = switchboard.members.names
+        pending += [
+            {"op": it.op, "key": it.key, "step": it.step, "peer": names[it.peer], "age": it.age}
+            for it in switchboard.engine.subjects()
+            if it.scope == "tensorflow" and it.peer is not None
+        ]
+    counts = _library.counts()
+    return {
+        "pending": pending,
+        "waiting_requests": counts.waiting_requests,
+        "tensors_by_grpc": counts.tensors_by_grpc,
+        "peers": peers,
+    }
