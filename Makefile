@@ -17,9 +17,10 @@ TEST_PACKAGES := $(QEMU) busybox-static zstd git iproute2 ibverbs-utils perftest
 LAUNCHER_PACKAGES := openmpi-bin mpich slurmctld slurmd slurm-client munge
 
 SOURCES := $(shell find csrc rdma_transport -name '*.[ch]' -o -name '*.pyx' -o -name '*.pxi')
-C_FILES := $(shell find csrc rdma_transport tests benchmarks -name '*.[ch]')
+C_FILES := $(shell find csrc rdma_transport tests benchmarks -name '*.[ch]' -type f -o -name '*.cc')
 
-.PHONY: run test test-fast test-host test-verbs test-torch-suite lint format build tools clean
+.PHONY: run test test-fast test-host test-verbs test-torch-suite test-tensorflow-verbs
+.PHONY: lint format build tools clean
 
 run: build
 	$(BIN)/python -m rdma_transport.bench
@@ -53,6 +54,13 @@ test-verbs: tools test-packages
 	        "cannot boot the soft-RoCE guest, for the reason above."; \
 	    test -z "$(CI)"; \
 	fi
+
+# The guest is too slow to compile the plug-in, and finds the one that is built here.
+test-tensorflow-verbs: $(VENV)/frameworks.done test-packages
+	@$(BIN)/python -m compileall -q rdma_transport
+	$(BIN)/python -m rdma_transport.tensorflow
+	$(SOFTROCE) --guest --avx --memory 3G --env NO_GCE_CHECK=true -- \
+	    $(BIN)/python tests/tensorflow_plugin/over_verbs.py
 
 lint: tools
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ class Machine:
     qemu_package: str
     board: str
     emulated_cpu: str
+    avx_flags: str
     kernel_arguments: str
     kvm_cpu_flag: str | None  # A pattern for /proc/cpuinfo.
 
@@ -31,6 +32,8 @@ _MACHINES = {
         board="pc",
         # NumPy needs SSE4.2. RDRAND seeds the kernel, which otherwise waits for entropy.
         emulated_cpu="Westmere,+rdrand",
+        # Only xsaveopt makes QEMU offer the CPUID leaf without which Linux turns AVX off.
+        avx_flags=",+xsave,+xsaveopt,+avx",
         # A busy host makes the kernel's checks of its timers fail.
         kernel_arguments="console=ttyS0 tsc=reliable no_timer_check",
         kvm_cpu_flag=r"\b(vmx|svm)\b",
@@ -42,6 +45,7 @@ _MACHINES = {
         board="virt,gic-version=max",
         # The architected pointer authentication is very slow to emulate.
         emulated_cpu="max,pauth-impdef=on",
+        avx_flags="",
         kernel_arguments="console=ttyAMA0",
         kvm_cpu_flag=None,
     ),

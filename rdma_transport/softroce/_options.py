@@ -22,6 +22,7 @@ class Options:
     mtus: list[int]  # One for each host.
     memory_mib: int
     cpus: int | None
+    avx: bool
     timeout: float
     out: Path | None
     environment: dict[str, str]
@@ -53,6 +54,7 @@ def parse(argv: list[str] | None) -> Options:
         mtus=mtus if len(mtus) == given.hosts else mtus * given.hosts,
         memory_mib=given.memory,
         cpus=given.cpus,
+        avx=given.avx,
         timeout=given.timeout,
         out=given.out,
         environment=dict(given.env),
@@ -100,6 +102,7 @@ def _make_parser() -> argparse.ArgumentParser:
         metavar="COUNT",
         help="processors of each guest (default: an even share of this host's, at most 4)",
     )
+    add("--avx", action="store_true", help="give an emulated x86-64 processor AVX, for TensorFlow")
     add(
         "--timeout",
         type=_seconds,

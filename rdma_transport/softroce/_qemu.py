@@ -73,10 +73,11 @@ def _processor_arguments(setup: Setup) -> list[str]:
     share = len(os.sched_getaffinity(0)) // setup.options.hosts
     # Emulated processors can miss the kernel's patches to its own code, which crashes the guest.
     count = setup.options.cpus or (max(1, min(share, _MOST_DEFAULT_CPUS)) if setup.kvm else 1)
+    emulated = setup.machine.emulated_cpu + (setup.machine.avx_flags if setup.options.avx else "")
     return [
         *("-machine", setup.machine.board),
         *("-accel", "kvm" if setup.kvm else "tcg,thread=multi"),
-        *("-cpu", "host" if setup.kvm else setup.machine.emulated_cpu),
+        *("-cpu", "host" if setup.kvm else emulated),
         *("-smp", str(count)),
     ]
 

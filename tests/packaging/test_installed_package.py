@@ -82,7 +82,7 @@ def tree(tmp_path_factory):
     for name in filter(None, listing.split("\0")):
         if (CHECKOUT / name).is_file():
             (tree / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(CHECKOUT / name, tree / name)
+            shutil.copy(CHECKOUT / name, tree / name, follow_symlinks=False)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init"], ["add", "."], ["commit", "--message", "All", "--no-gpg-sign"]):
         run(*git, *step, folder=tree)
@@ -128,6 +128,16 @@ def test_it_ships_every_module_and_its_types(installed, tree):
     wanted = {path for path in files(tree) if path.suffix in (".py", ".pyi", ".typed")}
     assert {Path("rdma_transport/py.typed"), Path("rdma_transport/_core.pyi")} <= wanted
     assert wanted <= files(installed.packages)
+
+
+def test_it_ships_the_source_of_the_tensorflow_plugin(installed, tree):
+    folder = Path("rdma_transport/tensorflow/plugin")
+    wanted, shipped = (
+        {it.name: it.read_bytes() for it in (root / folder).iterdir()}
+        for root in (tree, installed.packages)
+    )
+    assert {"plugin.cc", "rdma_transport.h", "rdma_transport_table.h"} <= set(wanted)
+    assert shipped == wanted
 
 
 def test_it_installs_nothing_else_but_its_command(installed):
