@@ -79,7 +79,11 @@ class Exchange:
     def _lend(self, portion: Portion, tickets: Sequence[Ticket]) -> None:
         key = portion.piece.parameter_key
         for worker, number in tickets:
-            self._sends[portion].append(self._scope.isend(key, portion.params, worker, step=number))
+            send = self._scope.isend(key, portion.params, worker, step=number)
+            self._sends[portion].append(send)
+            if isinstance(send.exception(), rt.PeerLostError):
+                # It may be linked again in a moment, and would wait there for what was never sent.
+                self._scope.abort(number, f"a server had no link to {worker}")
 
     def _take_back(self, portion: Portion) -> None:
         """A worker whose pull fails asks again, so failures are of no concern here."""

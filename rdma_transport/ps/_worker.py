@@ -17,6 +17,7 @@ from rdma_transport.ps._replica import Replica
 
 # Between attempts, while a link to a server is being mended.
 _PAUSE = 0.1
+_GLANCE = 0.01
 
 
 class Worker:
@@ -52,6 +53,8 @@ class Worker:
         self._check_open()
         replica = Replica(params, len(self._servers))
         self._replica = self._job = None
+        self._deadline = time.monotonic() + self._endpoint.timeout
+        self._link()
         self._settle(replica, "join", replica.sources(params))
         return dict(replica.params)
 
@@ -63,6 +66,7 @@ class Worker:
             raise rt.ConfigError("call init before step, and again after a step that failed")
         sources = replica.sources(grads)
         self._replica = None
+        self._deadline = time.monotonic() + self._endpoint.timeout
         self._settle(replica, "push", sources)
         return dict(replica.params)
 
@@ -105,9 +109,24 @@ class Worker:
 
     # ---- Requests ----
 
+    def _link(self) -> None:
+        """Until then, a server could send this worker's parameters to its dead predecessor."""
+        calls = {server: self._scope.irecv("nothing", server) for server in self._servers}
+        started, warn_after = time.monotonic(), self._endpoint.stall_warning
+        try:
+            while absent := sorted(set(calls).difference(self._endpoint.alive)):
+                if failed := _notes.first_ended([calls[server] for server in absent], _GLANCE):
+                    failed.wait()
+                status = f"waiting for a link to {', '.join(absent)}"
+                self._check_deadline(status)
+                if (waited := time.monotonic() - started) >= warn_after:
+                    warn_after = 2 * waited
+                    logger.warning("%s has waited %.3g s: %s", self._endpoint.name, waited, status)
+        finally:
+            _notes.withdraw(calls.values())
+
     def _settle(self, replica: Replica, kind: str, sources: Sequence[Array]) -> None:
         """Asks until the servers have taken or declined `sources`, and all their values are in."""
-        self._deadline = time.monotonic() + self._endpoint.timeout
         while True:
             reply, trouble = self._attempt(replica, kind, sources)
             if reply["kind"] == "done" and trouble is None:

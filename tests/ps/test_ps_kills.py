@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 from training import (
@@ -20,6 +21,7 @@ from training import (
 
 import rdma_transport as rt
 from rdma_transport import ps
+from rdma_transport.ps import _exchange
 from support import SLOWNESS, eventually
 
 
@@ -211,6 +213,34 @@ def test_a_step_that_is_interrupted_is_taken_back_and_init_joins_again(job):
     params = worker.step(gradient(worker.init(params), 0, 0))
     assert_same_params(params, train_alone(optimizer, initial(MIXED), [[0]]))
     worker.close()
+    results(serving)
+
+
+def test_parameters_are_asked_for_again_if_a_server_had_no_link_just_then(job, monkeypatch):
+    cluster = job(2, 2)
+    serving = cluster.serve(ps.SGD())
+    first, _ = cluster.join(initial(MIXED), 0)
+    other = job(1, 1)
+    gone = other.member("ps:0").irecv("never", "worker:0")
+    other.worker(0).send("link", 0)
+    other.member("ps:0").recv("link")
+    other.worker(0).close()
+    failures = [rt.wait_any([gone])]
+    lend = _exchange.Exchange._lend
+
+    def lend_without_a_link(exchange, portion, tickets):
+        scope = exchange._scope
+        if portion.piece.server == 1 and failures:
+            exchange._scope = SimpleNamespace(
+                isend=lambda *_, step: failures.pop(), abort=scope.abort
+            )
+        lend(exchange, portion, tickets)
+        exchange._scope = scope
+
+    monkeypatch.setattr(_exchange.Exchange, "_lend", lend_without_a_link)
+    assert_same_params(train(cluster.worker(1), initial(MIXED, seed=1), 0), initial(MIXED))
+    assert not failures
+    first.close()
     results(serving)
 
 
