@@ -15,13 +15,13 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
+import importlib.metadata
 import os
 import sys
 import threading
 from collections.abc import Mapping
 from time import monotonic
 
-import ml_dtypes
 import numpy as np
 
 from rdma_transport import _arguments, _awaiting, _frameworks, _tensors

@@ -48,7 +48,7 @@ cdef object find_dlpack_dtype(DLTensor *tensor):
     # DLPack packs types of under a byte, and does not say which extended float it means.
     if name is None and 8 <= tensor.bits <= (128 if tensor.code == 5 else 64):
         name = f"{dlpack_families.get(tensor.code)}{tensor.bits}"
-    dtype = dtypes[dtype_names.index(name)] if name in dtype_names else None
+    dtype = dtype_of(dtype_names.index(name)) if name in dtype_names else None
     if dtype is None or tensor.lanes != 1:
         raise TypeError(
             f"DLPack type {tensor.code} of {tensor.bits} bits and {tensor.lanes} lanes cannot be "
