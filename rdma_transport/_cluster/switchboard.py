@@ -127,7 +127,8 @@ class Switchboard:
             kind, rank, text = notice
             if kind == "warning":
                 logger.warning("%s, with %s: %s", self._me.name, self.members.names[rank], text)
-            elif kind != "wanted" and self._tokens.pop(rank, None):
+            elif kind != "wanted" and rank in self._tokens:
+                del self._tokens[rank]
                 log = logger.warning if kind == "lost" else logger.info
                 log("%s lost %s: %s", self._me.name, self.members.names[rank], text)
                 self._spare.append(rank)

@@ -1,4 +1,4 @@
-"""A short job over the verbs link, for `make test-tensorflow-verbs`. It is too slow for CI.
+"""A short job over the verbs link, for `make test-tensorflow-verbs`. It takes minutes.
 
 A ps and a worker train in two processes, and must reach the weights that NumPy reaches.
 """
