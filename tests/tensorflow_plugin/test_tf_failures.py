@@ -227,4 +227,5 @@ def test_the_step_that_eager_ops_share_outlives_errors_and_updates(lone_receiver
     assert client.run(copy_from_ps, 2.0) == 2
     client.run(connect_eagerly, tasks.spec)
     assert client.run(copy_from_ps, 3.0) == 3
-    assert client.stats()["peers"]["ps:0"]["bytes_received"] == 3 * 4 * SIZE
+    # If the failed op's result was asked for in time, the answer was a status, which has bytes too.
+    assert 0 <= client.stats()["peers"]["ps:0"]["bytes_received"] - 3 * 4 * SIZE < 1000
