@@ -4,9 +4,12 @@
 
 #include "engine/engine.h"
 
-/* Looking again this soon spares every wait the system call that would wake this thread. */
 enum {
-    STAND_BACK_MILLISECONDS = 1
+    /* Looking again this soon spares every wait the system call that would wake this thread. */
+    STAND_BACK_MILLISECONDS = 1,
+    /* A caller that starts so many transfers in one nap will soon wait, and needs the lock. */
+    MANY_POSTS = 64,
+    NAPS_FOR_POSTS = 8,
 };
 
 static const double pool_idle_time = 10;
@@ -64,7 +67,12 @@ static void *run(void *argument)
     pthread_setname_np(pthread_self(), "rdma_transport");
     while (!engine->stopping) {
         unsigned turns = engine->turns;
-        nap(engine, false, STAND_BACK_MILLISECONDS);
+        unsigned posts;
+        int naps = 0;
+        do {
+            posts = engine->posts;
+            nap(engine, false, STAND_BACK_MILLISECONDS);
+        } while (engine->posts - posts >= MANY_POSTS && ++naps < NAPS_FOR_POSTS);
         if (engine->turns == turns)
             work_while_alone(engine, turns);
     }

@@ -153,6 +153,7 @@ struct rt_engine {
     int poller_bell;
     rt_list waiters;
     atomic_uint turns;
+    atomic_uint posts;
 
     pthread_t background;
     rt_background_state background_state;

@@ -93,6 +93,7 @@ static rt_status link_to_self(rt_engine *engine, rt_error *error)
 static void begin(rt_engine *engine, rt_transfer *transfer)
 {
     rt_list_append(&engine->pending, &transfer->pending);
+    atomic_store_explicit(&engine->posts, engine->posts + 1, memory_order_relaxed);
     if (engine->trace.on)
         rt_trace_transfer(engine, transfer, RT_PENDING);
 }
