@@ -1,8 +1,9 @@
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, final
+from typing import Any, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import disjoint_base
 
 from rdma_transport._diagnosis import Diagnosis, Ending, Subject
 from rdma_transport._keys import Key
@@ -14,6 +15,7 @@ PROTOCOL_VERSION: int
 
 @final
 class Transfer:
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
     @property
     def key(self) -> str | Key: ...
     @property
@@ -30,6 +32,7 @@ class Transfer:
 def wait_all(transfers: Iterable[Transfer], timeout: float | None = None) -> list[Any]: ...
 def wait_any(transfers: Iterable[Transfer], timeout: float | None = None) -> Transfer: ...
 
+@disjoint_base
 class Scope:
     def __init__(self, engine: Engine, label: str) -> None: ...
     def send(
@@ -70,7 +73,7 @@ class Scope:
 @final
 class Engine:
     on_abort: Callable[[], None] | None
-    def __init__(self, members: Members, settings: Settings) -> None: ...
+    def __new__(cls, members: Members, settings: Settings) -> Self: ...
     @property
     def members(self) -> Members: ...
     @property
@@ -106,7 +109,18 @@ class Link:
     def address(self) -> Any: ...
     def close(self) -> None: ...
     def connect_shm(self, segment: int, heap: int, cookie_address: int) -> int: ...
-    def connect_verbs(self, **address: object) -> None: ...
+    def connect_verbs(
+        self,
+        *,
+        queue_pair: int,
+        first_packet: int,
+        lid: int,
+        mtu: int,
+        receives: int,
+        ethernet: bool,
+        global_route: bool,
+        gid: bytes,
+    ) -> None: ...
     def probe_verbs(self) -> bool: ...
 
 def open_tcp(socket: int) -> Link: ...
@@ -116,20 +130,19 @@ def list_verbs_ports() -> list[dict[str, Any]]: ...
 
 @final
 class Adoption:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         address: int,
         size: int,
         writable: bool,
         anchors: tuple[object, ...],
         in_place: Callable[[], bool] | None,
-    ) -> None: ...
+    ) -> Self: ...
     def close(self) -> None: ...
 
 def as_array(tensor: Any, writing: bool) -> NDArray[Any]: ...
 def share(size: int) -> NDArray[np.uint8]: ...
 def count_pins() -> int: ...
-
 def function_table() -> object: ...
 def engine_handle(engine: Engine) -> object: ...
 def resolve_transfer(

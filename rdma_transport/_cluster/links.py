@@ -7,6 +7,7 @@ import secrets
 import socket
 import struct
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from rdma_transport import _core
 from rdma_transport._addresses import require_same_user
@@ -177,7 +178,7 @@ class Negotiation:
             await asyncio.sleep(0.001)
 
 
-def _read_verbs_address(note: Note) -> dict[str, object]:
+def _read_verbs_address(note: Note) -> dict[str, Any]:
     numbers = ("queue_pair", "first_packet", "lid", "mtu", "receives")
     return {
         **{name: note.count(name, 2**32) for name in numbers},
