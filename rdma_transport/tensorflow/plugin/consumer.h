@@ -22,6 +22,7 @@ struct Fetch {
     tf::Device *device;
     Done done;
 
+    bool started = false;
     std::optional<Channel> asked_on;
     std::unique_ptr<tf::CancellationManager> by_grpc;
     Status cancellation;
@@ -46,9 +47,11 @@ class Consumer
     void Start(std::shared_ptr<Fetch> fetch)
     {
         pump_->Post([this, fetch] {
-            if (fetch->done)
-                directory_->Find(fetch->key, fetch->session,
-                                 [this, fetch](const auto &peer) { Route(fetch, peer); });
+            fetch->started = true;
+            if (!fetch->cancellation.ok())
+                return fetch->Finish(fetch->cancellation);
+            directory_->Find(fetch->key, fetch->session,
+                             [this, fetch](const auto &peer) { Route(fetch, peer); });
         });
     }
 
@@ -59,6 +62,9 @@ class Consumer
             if (!fetch->done)
                 return;
             fetch->cancellation.Update(cause);
+            // Until Start, the caller is still inside the step, which finishing may free.
+            if (!fetch->started)
+                return;
             if (fetch->by_grpc)
                 return fetch->by_grpc->StartCancel();
             if (fetch->asked_on)
