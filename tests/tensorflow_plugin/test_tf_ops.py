@@ -124,6 +124,12 @@ def test_failures_become_statuses_and_lose_nothing():
         a.send("x", unheld)
         with pytest.raises(tf.errors.InvalidArgumentError, match=f"what came is {name}"):
             receive()
+    hollow = tf.make_tensor_proto(0.0, shape=[1 << 20]).SerializeToString()
+    a.send("x", {"TensorProto": np.frombuffer(hollow, np.uint8)})
+    a.send("x", np.float32(1))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="TensorProto that cannot be read"):
+        receive(tf.string)
+    assert receive() == 1
 
     a.abort(5, "a bad batch")
     with pytest.raises(tf.errors.AbortedError, match="a bad batch"):

@@ -252,9 +252,13 @@ class Arrival
     absl::StatusOr<tf::Tensor> ParseProto() const
     {
         tf::TensorProto proto;
+        tf::TensorShape shape;
         tf::Tensor tensor;
+        // TensorFlow would fill in any number of missing elements. A real one takes a byte or more.
         if (reader_.size > INT32_MAX || !proto.ParseFromArray(bytes().data(), reader_.size) ||
-            !tensor.FromProto(proto))
+            !tf::TensorShape::IsValid(proto.tensor_shape()) ||
+            !tf::TensorShape::BuildTensorShape(proto.tensor_shape(), &shape).ok() ||
+            uint64_t(shape.num_elements()) > reader_.size || !tensor.FromProto(proto))
             return absl::InvalidArgumentError("what came is a TensorProto that cannot be read");
         return tensor;
     }
