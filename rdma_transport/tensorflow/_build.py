@@ -81,6 +81,17 @@ def _cache() -> Path:
     return Path(folder, "rdma_transport/tensorflow")
 
 
+def _check_owners(cached: Path) -> None:
+    """Under a shared folder such as /tmp, anyone could have left code under this name."""
+    base = cached.parents[2]
+    for path in (cached.parents[1], cached.parent, cached):
+        if path.lstat().st_uid not in (0, os.geteuid(), base.stat().st_uid):
+            raise MissingError(
+                f"{path} belongs to another user, so no code is loaded from it. Set XDG_CACHE_HOME "
+                "to a folder of your own"
+            )
+
+
 def _compiler() -> list[str]:
     try:
         named = shlex.split(os.environ.get("CXX", ""))
@@ -143,16 +154,19 @@ def _make_once(library: Path, make: Callable[[Path], object]) -> Path:
 def find_or_build(tensorflow: TensorFlow) -> Path:
     _check(tensorflow)
     name = _file_name(tensorflow)
-    for folder in (PACKAGE, _cache()):
-        if os.path.exists(folder / name):
-            return folder / name
+    if os.path.exists(PACKAGE / name):
+        return PACKAGE / name
+    cached = _cache() / name
     try:
-        return _make_once(_cache() / name, lambda draft: _compile(tensorflow, draft))
+        if not os.path.exists(cached):
+            _make_once(cached, lambda draft: _compile(tensorflow, draft))
     except OSError as error:
         raise MissingError(
             f"grpc+verbs cannot be compiled into {_cache()}: {error}. Set XDG_CACHE_HOME to a "
             "folder that can be written"
         ) from None
+    _check_owners(cached)
+    return cached
 
 
 def install(tensorflow: TensorFlow) -> Path:
@@ -163,6 +177,7 @@ def install(tensorflow: TensorFlow) -> Path:
     library = PACKAGE / _file_name(tensorflow)
     cached = _cache() / library.name
     if os.path.exists(cached):
+        _check_owners(cached)
         _make_once(library, lambda draft: shutil.copyfile(cached, draft))
     else:
         _make_once(library, lambda draft: _compile(tensorflow, draft))
