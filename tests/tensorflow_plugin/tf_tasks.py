@@ -30,7 +30,7 @@ class _Imported:
 
     def __getattr__(self, name):
         # pytest looks at everything in a module.
-        if name.startswith(("__", "pytestmark", "_pytest")):
+        if name.startswith(("_", "pytestmark")):
             raise AttributeError(name)
         return getattr(importlib.import_module(self._name), name)
 
