@@ -25,7 +25,7 @@ dist.recv(torch.ones(1), 0)
 
 
 def test_ddp_fsdp2_and_a_pipeline_give_the_gradients_of_one_process(node):
-    status, printed = output_of(node.start(*TORCHRUN, HERE / "training.py"), 280)
+    status, printed = output_of(node.start(*TORCHRUN, HERE / "three_ways.py"), 280)
     assert status == 0, printed
     for name in ("DDP", "DDP beside Gloo", "FSDP2", "1F1B", "sparse DDP"):
         assert sorted(re.findall(rf"^{name} agrees on rank (\d)", printed, re.M)) == ["0", "1"]
