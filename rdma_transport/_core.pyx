@@ -24,12 +24,13 @@ from time import monotonic
 
 import numpy as np
 
-from rdma_transport import _arguments, _awaiting, _frameworks, _tensors
+from rdma_transport import _arguments, _awaiting, _frameworks, _gpu, _tensors
 from rdma_transport._diagnosis import Diagnosis, Ending, Subject
 from rdma_transport._errors import (
     ConfigError,
     OutOfMemoryError,
     TransferCancelledError,
+    TransportError,
     logger,
 )
 from rdma_transport._tensors import DEAD
@@ -43,6 +44,7 @@ include "_binding/dtypes.pxi"
 include "_binding/memory.pxi"
 include "_binding/dlpack.pxi"
 include "_binding/torch.pxi"
+include "_binding/gpu.pxi"
 include "_binding/tensors.pxi"
 include "_binding/links.pxi"
 include "_binding/engine.pxi"

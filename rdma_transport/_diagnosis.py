@@ -25,6 +25,7 @@ class Ending(enum.StrEnum):
     UNREACHABLE = "peer unreachable"
     UNAVAILABLE = "no link"
     NO_MEMORY = "out of memory"
+    GPU_FAILED = "GPU failed"
 
 
 class Subject(NamedTuple):
@@ -136,6 +137,7 @@ class Diagnosis:
             Ending.CLOSED: (_errors.TransferCancelledError, f"was cancelled: {self.closure()}"),
             Ending.UNREACHABLE: (_errors.TransferTimeoutError, f"timed out: {detail}"),
             Ending.UNAVAILABLE: (_errors.ConfigError, f"failed: {detail}"),
+            Ending.GPU_FAILED: (TransportError, f"failed on the GPU: {detail}"),
             Ending.NO_MEMORY: (
                 _errors.OutOfMemoryError,
                 f"failed: no memory for {_show(found) if found else 'it'}",

@@ -129,6 +129,7 @@ class Endpoint(_core.Scope):
             "buffered_bytes": sum(peer["buffered_bytes"] for peer in peers),
             "peers": {
                 name: {field: peer[field] for field in _PEER_STATS}
+                | ({"gpu": peer["gpu"]} if peer["gpu"] else {})
                 for name, peer in zip(names, peers, strict=True)
                 if peer["transport"]
             },

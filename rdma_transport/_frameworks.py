@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +42,14 @@ class Framework:
     def convert(self, array: NDArray[Any]) -> Any:
         return array
 
+    def gpu(self, ordinal: int | None) -> Any:
+        """Its own name for that GPU, or for its current one."""
+        raise TypeError("its results are in host memory; ask for torch, cupy or jax")
+
+    def convert_on(self, gpu: Any, array: NDArray[Any]) -> Any:
+        """The result is safe to use on any stream."""
+        raise NotImplementedError
+
 
 class _Torch(Framework):
     name = "torch"
@@ -58,6 +67,16 @@ class _Torch(Framework):
             return self.module.from_numpy(array)
         bits = self.module.from_numpy(array.view(f"i{array.itemsize}"))
         return bits.view(getattr(self.module, array.dtype.name))
+
+    def gpu(self, ordinal: int | None) -> Any:
+        cuda = self.module.cuda
+        if (ordinal or 0) >= cuda.device_count():
+            raise IndexError("there is no such device")
+        return self.module.device("cuda", cuda.current_device() if ordinal is None else ordinal)
+
+    def convert_on(self, gpu: Any, array: NDArray[Any]) -> Any:
+        # Unless it is told not to block, this waits for its stream.
+        return self.convert(array).to(gpu)
 
 
 class _TensorFlow(Framework):
@@ -87,12 +106,59 @@ class _Jax(Framework):
         return self._all if wide else self._narrow
 
     def convert(self, array: NDArray[Any]) -> Any:
+        return self._put(array, self.module.devices("cpu")[0])
+
+    def gpu(self, ordinal: int | None) -> Any:
+        gpus = self.module.local_devices(backend="cuda")
+        named = [gpu for gpu in gpus if ordinal in (None, gpu.local_hardware_id)]
+        if not named:
+            raise IndexError("there is no such device")
+        return named[0]
+
+    def convert_on(self, gpu: Any, array: NDArray[Any]) -> Any:
+        return self._put(array, gpu).block_until_ready()
+
+    def _put(self, array: NDArray[Any], device: Any) -> Any:
         # The option is per thread, and may have been turned off since the receive began.
         with self._enable_x64(True):
-            return self.module.device_put(_in_native_order(array), self.module.devices("cpu")[0])
+            return self.module.device_put(_in_native_order(array), device)
 
 
-_KINDS = {kind.name: kind for kind in (Framework, _Torch, _TensorFlow, _Jax)}
+class _Cupy(Framework):
+    name = "cupy"
+
+    def dtypes(self) -> frozenset[str]:
+        return frozenset(it for it in _NARROW | _WIDE if not it.startswith(("bfloat", "float8")))
+
+    def gpu(self, ordinal: int | None) -> Any:
+        runtime = self.module.cuda.runtime
+        if ordinal is not None and ordinal >= runtime.getDeviceCount():
+            raise IndexError("there is no such device")
+        return runtime.getDevice() if ordinal is None else ordinal
+
+    def convert_on(self, gpu: Any, array: NDArray[Any]) -> Any:
+        with self.module.cuda.Device(gpu):
+            tensor = self.module.asarray(_in_native_order(array))
+            self.module.cuda.get_current_stream().synchronize()
+        return tensor
+
+
+class _OnGpu(Framework):
+    """The framework's own allocator must make the result, so the framework copies it."""
+
+    def __init__(self, framework: Framework, gpu: Any) -> None:
+        self.name, self.advice = framework.name, framework.advice
+        self._framework = framework
+        self._gpu = gpu
+
+    def dtypes(self) -> frozenset[str] | None:
+        return self._framework.dtypes()
+
+    def convert(self, array: NDArray[Any]) -> Any:
+        return self._framework.convert_on(self._gpu, array)
+
+
+_KINDS = {kind.name: kind for kind in (Framework, _Torch, _Cupy, _TensorFlow, _Jax)}
 
 
 @functools.cache
@@ -103,11 +169,28 @@ def _load(name: str) -> Framework:
         raise ConfigError(f"framework={name!r} cannot be imported: {error}") from error
 
 
+def _ordinal(device: object) -> int | None:
+    """None for the current one. CuPy's devices print as <CUDA Device 1>."""
+    device = getattr(device, "local_hardware_id", device)
+    text = show(device) if isinstance(device, int) else str(device).strip().lower()
+    found = re.fullmatch(r"(?:cuda|gpu)|(?:cuda:|gpu:|<cuda device )?(\d{1,4})>?", text, re.ASCII)
+    if not found:
+        raise ConfigError(f"device must be 'cpu', 'cuda' or such as 'cuda:1', not {show(device)}")
+    return int(found[1]) if found[1] else None
+
+
 def find(name: object, device: object) -> Framework:
-    if name == "cupy" or (device is not None and str(device).lower() not in ("cpu", "cpu:0")):
-        raise ConfigError(
-            f"only host memory can be received into, not framework={name!r} on device={device!r}"
-        )
     if not isinstance(name, str) or name not in _KINDS:
         raise ConfigError(f"framework must be one of {', '.join(_KINDS)}, not {show(name)}")
-    return _load(name)
+    named_cpu = not isinstance(device, int) and str(device).strip().lower() in ("cpu", "cpu:0")
+    if name != "cupy" and (device is None or named_cpu):
+        return _load(name)
+    if named_cpu:
+        raise ConfigError("CuPy's arrays are on a GPU; for the CPU, ask for framework='numpy'")
+    ordinal = None if device is None else _ordinal(device)
+    framework = _load(name)
+    try:
+        return _OnGpu(framework, framework.gpu(ordinal))
+    except Exception as error:
+        # Each has errors of its own for a build or a machine without CUDA.
+        raise ConfigError(f"{name} cannot use device={show(device)}: {error}") from error

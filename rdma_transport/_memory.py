@@ -5,6 +5,7 @@ import importlib
 import math
 import operator
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, SupportsIndex
@@ -12,7 +13,7 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rdma_transport import _core, _tensors
+from rdma_transport import _core, _gpu, _tensors
 from rdma_transport._errors import ConfigError, show
 
 _MOST_DIMENSIONS = 64
@@ -80,13 +81,33 @@ def _hold_pages(tensor: Any, anchors: list[object]) -> Callable[[], bool] | None
     return None
 
 
-def _adopt(tensor: Any) -> _core.Adoption:
-    array = _core.as_array(tensor, False)
+def _retire(adoption: _core.GpuAdoption) -> None:
+    """Memory must not be freed while a peer has it open by CUDA IPC."""
+    if seconds := adoption.retire():
+        timer = threading.Timer(seconds, _retire, [adoption])
+        timer.daemon = True
+        timer.start()
+
+
+class _OnGpu:
+    def __init__(self, view: _gpu.View) -> None:
+        start, end = view.bounds()
+        adoption = _core.GpuAdoption(start, end - start, view.writable, view.owner)
+        self.close = weakref.finalize(self, _retire, adoption)
+        self.close.atexit = False
+
+
+def _adopt(tensor: Any) -> _core.Adoption | _OnGpu:
+    # Otherwise a strided one would be gathered, and the copy registered.
+    in_place = _tensors.is_instance(tensor, "cupy", "ndarray") or getattr(tensor, "is_cuda", False)
+    array = _core.memory_of(tensor, in_place is True)
     _check_dtype(array.dtype)
+    if isinstance(array, _gpu.View):
+        return _OnGpu(array)
     anchors: list[object] = [array]
-    in_place = _hold_pages(tensor, anchors)
+    guard = _hold_pages(tensor, anchors)
     start, end = np.lib.array_utils.byte_bounds(array)
-    return _core.Adoption(start, end - start, array.flags.writeable, tuple(anchors), in_place)
+    return _core.Adoption(start, end - start, array.flags.writeable, tuple(anchors), guard)
 
 
 class Registration:
@@ -111,6 +132,6 @@ class Registration:
 def register(tensor: Any) -> Registration:
     """Keeps a long-lived tensor, or each of a mapping's, registered between transfers.
 
-    It cannot be resized meanwhile, and a torch tensor's storage never again.
+    On the host, it cannot be resized meanwhile, and a torch tensor's storage never again.
     """
     return Registration(tensor)

@@ -77,6 +77,13 @@ def _choice(*choices: _Value) -> Callable[[object], _Value]:
     return read
 
 
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower() if isinstance(value, str | numbers.Integral) else ""
+    if word not in ("1", "on", "true", "yes", "0", "off", "false", "no"):
+        raise ValueError("on or off")
+    return word in ("1", "on", "true", "yes")
+
+
 def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("non-empty text")
@@ -140,6 +147,11 @@ class Settings:
         None, _address, "`host:port` at which rank 0 listens for members to check in"
     )
     trace: str | None = _setting(None, _folder, "folder for a timeline of transfers and messages")
+    cuda_ipc: bool = _setting(False, _switch, "copy between GPU tensors on one host by CUDA IPC")
+    gpudirect: bool = _setting(False, _switch, "let the RDMA card read and write GPU memory")
+    cuda_device: int | None = _setting(
+        None, _integer(0, 255), "the GPU whose nearest card `gpudirect` prefers"
+    )
     verbs_device: str | None = _setting(None, _text, "RDMA device", "RDMA_DEVICE")
     verbs_port: int | None = _setting(
         None, _integer(1, 255), "port of that device", "RDMA_DEVICE_PORT"

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-HOST_ONLY = "only tensors in host memory can be transferred; move this one to the CPU"
+from rdma_transport import _gpu
+
+UNKNOWN_DEVICE = "only tensors in host memory or on a CUDA device can be transferred"
 
 
 class Dead(enum.Enum):
@@ -40,7 +42,7 @@ def explain_dtype(dtype: np.dtype[Any]) -> str:
     return f"arrays of dtype {dtype} cannot be transferred; {advice}"
 
 
-def overlaps_itself(array: NDArray[Any]) -> bool:
+def overlaps_itself(array: NDArray[Any] | _gpu.View) -> bool:
     """Also true of a few interleavings that only as_strided can make."""
     span = array.itemsize
     for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
@@ -51,7 +53,7 @@ def overlaps_itself(array: NDArray[Any]) -> bool:
 
 
 def expose(tensor: Any, writing: bool) -> Any:
-    """An array or a DLPack capsule. With `writing`, it is of the tensor's own memory."""
+    """An array, a GPU's view or a DLPack capsule. With `writing`, it is of the tensor's own memory."""
     try:
         return _expose(tensor, writing)
     except (TypeError, MemoryError):
@@ -72,6 +74,8 @@ def _expose(tensor: Any, writing: bool) -> Any:
         if writing:
             raise TypeError(f"out is read-only, as every {type(tensor).__name__} is")
         return _expose_immutable(tensor)
+    if is_instance(tensor, "cupy", "ndarray"):
+        return _gpu.of_cupy(tensor, writing)
     if tensor is DEAD or isinstance(tensor, Mapping):
         raise TypeError("DEAD and mappings cannot be part of a mapping, and DEAD cannot be out")
     return _expose_by_protocol(tensor)
@@ -88,6 +92,8 @@ def _is_immutable(tensor: object) -> bool:
 def _expose_immutable(tensor: Any) -> Any:
     if isinstance(tensor, int) and not -(2**63) <= tensor < 2**64:
         raise TypeError("an integer that does not fit in 64 bits cannot be transferred")
+    if is_instance(tensor, "jax", "Array") and _gpu.exports_from_gpu(tensor):
+        return _export_dlpack(tensor)
     # TensorFlow's __array__ fails for a 0-d bfloat16 or float8.
     if hasattr(tensor, "numpy") and tensor.shape == ():
         tensor = tensor.numpy()
@@ -98,8 +104,8 @@ def _expose_torch(tensor: Any, writing: bool) -> Any:
     torch = sys.modules["torch"]
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError("sparse, nested and quantized tensors cannot be transferred")
-    if not tensor.is_cpu:
-        raise TypeError(f"{HOST_ONLY} from {tensor.device}")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(f"{UNKNOWN_DEVICE}, and this one is on {tensor.device}")
     # These views hold the unchanged values, and a flag that DLPack does not carry.
     if tensor.is_conj() or tensor.is_neg():
         if writing:
@@ -109,6 +115,8 @@ def _expose_torch(tensor: Any, writing: bool) -> Any:
     storage = tensor.untyped_storage()
     if tensor.numel() and storage.nbytes() < _reach(tensor):
         raise TypeError("the tensor has no memory behind it: its storage was resized")
+    if tensor.is_cuda:
+        return _gpu.of_torch(tensor, writing)
     # The detached tensor keeps this storage even if the original is given another.
     return torch.utils.dlpack.to_dlpack(tensor.detach())
 
@@ -122,7 +130,7 @@ def _reach(tensor: Any) -> int:
 
 def _expose_by_protocol(tensor: Any) -> Any:
     if hasattr(tensor, "__cuda_array_interface__"):
-        raise TypeError(HOST_ONLY)
+        return _gpu.of_interface(tensor)
     try:
         view = memoryview(tensor)
     except TypeError:
@@ -137,10 +145,12 @@ def _expose_by_protocol(tensor: Any) -> Any:
 
 
 def _export_dlpack(tensor: Any) -> Any:
+    # The producer makes this stream wait for its own work.
+    options = {"stream": _gpu.DEFAULT_STREAM} if _gpu.exports_from_gpu(tensor) else {}
     try:
-        capsule = tensor.__dlpack__(max_version=(1, 1))
+        capsule = tensor.__dlpack__(max_version=(1, 1), **options)
     except TypeError:
-        capsule = tensor.__dlpack__()
+        capsule = tensor.__dlpack__(**options)
     if type(capsule).__name__ != "PyCapsule":
         raise TypeError(f"the __dlpack__ of this {type(tensor).__name__} did not return a capsule")
     return capsule

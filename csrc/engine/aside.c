@@ -30,6 +30,7 @@ static uint64_t cost_of(const rt_transfer *send)
 static bool can_copy(const rt_transfer *send)
 {
     return is_unclaimed(send) && !send->must_borrow &&
+           (!send->flow || rt_flow_is_readable(send->flow)) &&
            peer_of(send)->stats.buffered_bytes + cost_of(send) <=
                send->engine->options.max_buffered_bytes;
 }
@@ -59,13 +60,17 @@ static rt_region *copy_while_unclaimed(rt_engine *engine, rt_transfer *send)
     uint64_t size = send->op.size;
     uint64_t offset = 0;
     rt_region *copy = NULL;
+    bool on_gpu = send->op.layout.on_gpu;
     rt_expect_delay();
     do {
         size_t length = rt_min(size - offset, COPY_SLICE);
         rt_unlock(engine);
-        if (copy || (copy = rt_pool_allocate(size)))
+        if ((copy || (copy = rt_pool_allocate(size))) && !on_gpu)
             rt_layout_read(&send->op.layout, offset, copy->buffer.data + offset, length);
         rt_lock(engine);
+        /* A failure here withdraws the send, so that it is unclaimed no more. */
+        if (copy && on_gpu && is_unclaimed(send))
+            rt_flow_read(send, offset, copy->buffer.data + offset, length);
         offset += length;
         if (offset < size)
             rt_progress(engine, rt_now());
@@ -105,6 +110,8 @@ bool rt_settle(rt_transfer *send, double timeout)
         return true;
     rt_lock(engine);
     rt_peer_wake(engine, peer_of(send));
+    if (send->flow)
+        rt_flow_settle(send->flow);
     if (!send->lingered)
         linger(send, timeout);
     bool settled = send->op.promised;

@@ -79,16 +79,21 @@ static void *run(void *argument)
     return NULL;
 }
 
-int rt_background_start(rt_engine *engine)
+int rt_thread_start(pthread_t *thread, void *(*body)(void *), void *argument)
 {
     /* Signals are for the application's threads. */
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int code = pthread_create(&engine->background, NULL, run, engine);
+    int code = pthread_create(thread, NULL, body, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return code;
+}
+
+int rt_background_start(rt_engine *engine)
+{
+    return rt_thread_start(&engine->background, run, engine);
 }
 
 void rt_background_stop(rt_engine *engine)

@@ -114,6 +114,8 @@ void rt_host_ended(rt_protocol *protocol, rt_op *op)
     }
     if (!transfer->holds)
         conclude(transfer);
+    else if (transfer->flow)
+        rt_flow_poke(transfer->flow);
 }
 
 void rt_transfer_unhold(rt_transfer *transfer)

@@ -218,6 +218,8 @@ void rt_engine_close(rt_engine *engine)
         rt_lock(engine);
     }
     rt_rouse(&engine->listeners, NULL);
+    if (first)
+        rt_stager_stop(engine);
     rt_unlock(engine);
     if (!first)
         return;

@@ -21,6 +21,8 @@ enum {
 #define RT_POLLER_BELL UINT64_MAX /* its tag in epoll */
 
 typedef struct rt_job rt_job;
+typedef struct rt_flow rt_flow;
+typedef struct rt_stager rt_stager;
 
 /* Work too slow for the lock, done a slice at a time by whoever makes progress. */
 struct rt_job {
@@ -45,6 +47,7 @@ struct rt_transfer {
     int holds; /* threads and jobs that use its memory outside the lock */
     rt_region *region;
     rt_job job;
+    rt_flow *flow; /* with a GPU at either end */
 
     rt_move move;
     rt_list moving;
@@ -86,6 +89,8 @@ typedef struct rt_peer {
     bool spoke;
 
     uint64_t unpinnable; /* the landing whose memory could not be registered */
+    unsigned attachments;
+    int chunks_taken[2]; /* by receives, and by sends */
     size_t undelivered;
     char first_undelivered[400];
 } rt_peer;
@@ -165,6 +170,7 @@ struct rt_engine {
     rt_list ended;
     rt_list listeners; /* asleep in rt_engine_next_ended */
 
+    rt_stager *stager;
     rt_trace trace;
     char scratch[RT_MAX_EAGER];
     char incoming[96 << 10]; /* as long as any link's longest frame */
@@ -249,6 +255,36 @@ void rt_inbox_clear(rt_peer *peer);
 /* pin.c: the paths that need registered memory. */
 bool rt_host_expose(rt_protocol *protocol, int peer, rt_landing *landing);
 void rt_host_push(rt_protocol *protocol, rt_op *send);
+/* NULL if its host memory is not worth registering. */
+rt_region *rt_region_for(rt_transfer *transfer);
+/* Lets go of the lock. NULL, and one warning, if it fails. */
+const rt_pin *rt_pin_unlocked(rt_engine *engine, int peer, rt_region *region, rt_domain *domain);
+void rt_queue_move(rt_transfer *transfer);
+
+/* staging/: transfers with a GPU at either end. */
+/* Without the lock. Gives it a flow if any of it is on a GPU; rt_flow_admit must then succeed. */
+rt_status rt_flow_prepare(rt_transfer *transfer, const rt_tensor *tensor, const uintptr_t *streams,
+                          rt_error *error);
+rt_status rt_flow_admit(rt_transfer *transfer, rt_error *error);
+/* Without the lock. */
+void rt_flow_discard(rt_flow *flow);
+void rt_flow_poke(rt_flow *flow);
+/* Has waiters woken once the send can be read. */
+void rt_flow_settle(rt_flow *flow);
+bool rt_flow_is_readable(const rt_flow *flow);
+/* Lets go of the lock. If it fails, so does the send. */
+void rt_flow_read(rt_transfer *send, uint64_t offset, char *to, size_t length);
+void rt_outflow_start(rt_transfer *send);
+/* The link has taken all of the move; and it has finished the oldest move by RDMA. */
+void rt_outflow_pushed(rt_flow *flow);
+void rt_outflow_written(rt_flow *flow);
+void rt_inflow_expose(rt_transfer *receive, const rt_link *link, rt_place *place);
+/* These return NULL or the peer's offence. */
+const char *rt_pacing_handle(rt_engine *engine, rt_peer *peer, const rt_message *message);
+const char *rt_inflow_on_chunk(rt_engine *engine, rt_peer *peer, const rt_event *event);
+const char *rt_inflow_on_write(rt_engine *engine, rt_peer *peer, uint32_t tag);
+/* Once no transfer is pending. Lets go of the lock. */
+void rt_stager_stop(rt_engine *engine);
 
 /* pull.c: the paths on which the receiver reads. */
 rt_path rt_path_to_offer(const rt_engine *engine, const rt_link *link, uint64_t size);
@@ -300,6 +336,8 @@ void rt_wake_foreign_waiters(void);
 void rt_forget_foreign_waiters(void);
 
 /* background.c. Without the lock. */
+/* With all signals blocked. Returns 0 or an errno. */
+int rt_thread_start(pthread_t *thread, void *(*body)(void *), void *argument);
 int rt_background_start(rt_engine *engine);
 void rt_background_stop(rt_engine *engine);
 

@@ -30,7 +30,8 @@ static const char *on_message(rt_engine *engine, rt_peer *peer, rt_bytes bytes)
         peer->stats.bytes_received += message.size;
         peer->stats.bytes_staged += message.size;
     }
-    return rt_protocol_handle(&engine->protocol, peer->index, &message);
+    offence = rt_protocol_handle(&engine->protocol, peer->index, &message);
+    return offence || message.type < RT_READY ? offence : rt_pacing_handle(engine, peer, &message);
 }
 
 /* The buffer grows only as bytes come, so that a bare claim allocates nothing. */
@@ -97,11 +98,25 @@ static void place_chunk(rt_peer *peer, rt_landing *landing, const rt_event *even
         peer->link->table->sink(peer->link, next);
 }
 
+/* What is streamed without pacing cannot wait for a GPU, so it lands in the pool. */
+static bool keep_off_gpu(rt_landing *landing)
+{
+    if (landing->buffer || !landing->receive || !landing->receive->layout.on_gpu)
+        return true;
+    rt_region *region = rt_pool_allocate(landing->size);
+    landing->buffer = region ? &region->buffer : NULL;
+    return region != NULL;
+}
+
 static const char *on_chunk(rt_engine *engine, rt_peer *peer, const rt_event *event)
 {
     rt_landing *landing = moving_by(engine, peer, event->frame.tag, RT_PATH_STREAM);
-    if (!landing || event->frame.length + event->following > landing->size - landing->landed)
+    if (!landing)
+        return rt_inflow_on_chunk(engine, peer, event);
+    if (event->frame.length + event->following > landing->size - landing->landed)
         return "payload that was not announced";
+    if (!keep_off_gpu(landing))
+        return "a tensor for which this process has no memory";
     rt_expect_delay();
     place_chunk(peer, landing, event);
     landing->landed += event->frame.length;
@@ -131,9 +146,17 @@ static const char *on_landed(rt_engine *engine, rt_peer *peer, uint32_t tag)
 {
     rt_landing *landing = moving_by(engine, peer, tag, RT_PATH_WRITE);
     if (!landing)
-        return "an RDMA write that was not announced";
+        return rt_inflow_on_write(engine, peer, tag);
     rt_inbox_landed(engine, peer, landing);
     return NULL;
+}
+
+static void on_moved(rt_engine *engine, rt_transfer *send)
+{
+    if (send->flow)
+        rt_outflow_written(send->flow);
+    else
+        rt_protocol_moved(&engine->protocol, &send->op);
 }
 
 /* False if the peer was dropped. */
@@ -145,7 +168,7 @@ static bool handle(rt_engine *engine, rt_peer *peer, rt_event_kind kind, const r
     } else if (kind == RT_EVENT_LANDED) {
         offence = on_landed(engine, peer, event->frame.tag);
     } else if (kind == RT_EVENT_MOVED) {
-        rt_protocol_moved(&engine->protocol, &RT_OWNER(event->move, rt_transfer, move)->op);
+        on_moved(engine, RT_OWNER(event->move, rt_transfer, move));
     } else if (kind == RT_EVENT_FAILED) {
         rt_peer_drop(engine, peer, RT_PEER_LOST, peer->link->failure.text);
         return false;

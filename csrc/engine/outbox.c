@@ -108,7 +108,9 @@ static bool push_next(rt_engine *engine, rt_peer *peer, uint64_t *pushed)
     if (move->offset < move->source->size)
         return went;
     rt_list_remove(&transfer->moving);
-    if (move->place.path == RT_PATH_STREAM)
+    if (transfer->flow)
+        rt_outflow_pushed(transfer->flow);
+    else if (move->place.path == RT_PATH_STREAM)
         rt_protocol_moved(&engine->protocol, &transfer->op);
     return true;
 }

@@ -38,6 +38,7 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_link *link,
         rt_protocol_forget(&engine->protocol, peer->index);
     link->holds = 1;
     peer->link = link;
+    peer->attachments++;
     peer->stats.transport = link->table->name;
     peer->same_host = terms->same_host;
     peer->beat_interval = fmax(terms->peer_timeout / BEATS_PER_TIMEOUT, shortest_beat);

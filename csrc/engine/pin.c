@@ -8,7 +8,7 @@ enum {
     WORTH_PINNING = 128 << 10
 };
 
-static rt_region *region_for(rt_transfer *transfer)
+rt_region *rt_region_for(rt_transfer *transfer)
 {
     const rt_layout *layout = &transfer->op.layout;
     if (!rt_layout_is_flat(layout) || layout->size <= RT_SMALL_SIZE)
@@ -18,7 +18,7 @@ static rt_region *region_for(rt_transfer *transfer)
     return transfer->region;
 }
 
-static const rt_pin *pin_unlocked(rt_engine *engine, int peer, rt_region *region, rt_domain *domain)
+const rt_pin *rt_pin_unlocked(rt_engine *engine, int peer, rt_region *region, rt_domain *domain)
 {
     rt_unlock(engine);
     int code = rt_region_pin(region, domain);
@@ -39,7 +39,8 @@ static const rt_pin *pin_unlocked(rt_engine *engine, int peer, rt_region *region
 static bool pin_target(rt_engine *engine, rt_job *job)
 {
     rt_region *region = job->region ? job->region : job->transfer->region;
-    if (rt_job_landing(engine, job) && !pin_unlocked(engine, job->peer, region, job->link->domain))
+    if (rt_job_landing(engine, job) &&
+        !rt_pin_unlocked(engine, job->peer, region, job->link->domain))
         engine->peers[job->peer].unpinnable = job->landing;
     rt_landing *landing = rt_job_landing(engine, job);
     if (landing)
@@ -55,7 +56,9 @@ bool rt_host_expose(rt_protocol *protocol, int index, rt_landing *landing)
     rt_layout target;
     rt_landing_target(landing, &target);
     landing->place.path = RT_PATH_STREAM;
-    if (!rt_layout_is_flat(&target) || target.size <= RT_SMALL_SIZE)
+    if (target.on_gpu)
+        rt_inflow_expose(rt_transfer_of(landing->receive), link, &landing->place);
+    if (target.on_gpu || !rt_layout_is_flat(&target) || target.size <= RT_SMALL_SIZE)
         return true;
     if (link->best_path != RT_PATH_WRITE) {
         landing->place.path = rt_path_to_offer(engine, link, target.size);
@@ -63,7 +66,7 @@ bool rt_host_expose(rt_protocol *protocol, int index, rt_landing *landing)
     }
 
     rt_region *region = landing->buffer ? rt_region_of(landing->buffer)
-                                        : region_for(rt_transfer_of(landing->receive));
+                                        : rt_region_for(rt_transfer_of(landing->receive));
     const rt_pin *pin = region ? rt_region_pinned(region, link->domain) : NULL;
     if (pin) {
         landing->place.path = RT_PATH_WRITE;
@@ -80,8 +83,9 @@ bool rt_host_expose(rt_protocol *protocol, int index, rt_landing *landing)
 
 /* ---- The sender ---- */
 
-static void queue_move(rt_engine *engine, rt_transfer *transfer)
+void rt_queue_move(rt_transfer *transfer)
 {
+    rt_engine *engine = transfer->engine;
     rt_peer *peer = &engine->peers[transfer->op.peer];
     rt_list_append(&peer->moves, &transfer->moving);
     rt_peer_touch(engine, peer);
@@ -92,10 +96,10 @@ static bool pin_source(rt_engine *engine, rt_job *job)
 {
     rt_transfer *transfer = job->transfer;
     if (transfer->op.state == RT_OP_MOVING)
-        transfer->move.pin = pin_unlocked(engine, job->peer, transfer->region,
-                                          engine->peers[job->peer].link->domain);
+        transfer->move.pin = rt_pin_unlocked(engine, job->peer, transfer->region,
+                                             engine->peers[job->peer].link->domain);
     if (transfer->op.state == RT_OP_MOVING)
-        queue_move(engine, transfer);
+        rt_queue_move(transfer);
     return true;
 }
 
@@ -103,12 +107,16 @@ void rt_host_push(rt_protocol *protocol, rt_op *send)
 {
     rt_engine *engine = rt_engine_of(protocol);
     rt_transfer *transfer = rt_transfer_of(send);
-    rt_region *region = send->place.path == RT_PATH_WRITE ? region_for(transfer) : NULL;
+    if (transfer->flow || send->place.path == RT_PATH_PACED) {
+        rt_outflow_start(transfer);
+        return;
+    }
+    rt_region *region = send->place.path == RT_PATH_WRITE ? rt_region_for(transfer) : NULL;
     transfer->move = (rt_move){.source = &send->layout, .place = send->place};
     if (region)
         transfer->move.pin = rt_region_pinned(region, engine->peers[send->peer].link->domain);
     if (region && !transfer->move.pin)
         rt_job_for_transfer(transfer, pin_source);
     else
-        queue_move(engine, transfer);
+        rt_queue_move(transfer);
 }

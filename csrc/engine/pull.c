@@ -25,7 +25,7 @@ rt_path rt_path_to_offer(const rt_engine *engine, const rt_link *link, uint64_t 
 static bool publish(rt_link *link, rt_op *send)
 {
     const rt_layout *source = &send->layout;
-    return link->table->pull && rt_layout_is_flat(source) &&
+    return link->table->pull && rt_layout_is_flat(source) && !source->on_gpu &&
            link->table->pull->publish(link, send->number, source->flat,
                                       rt_transfer_of(send)->region, &send->place);
 }
@@ -33,9 +33,10 @@ static bool publish(rt_link *link, rt_op *send)
 void rt_host_route(rt_protocol *protocol, rt_op *send)
 {
     rt_link *link = rt_engine_of(protocol)->peers[send->peer].link;
+    rt_path path = send->place.path;
     bool possible = send->layout.size > 0 &&
-                    (rt_path_is_pulled(send->place.path) ? publish(link, send)
-                                                         : send->place.path == link->best_path);
+                    (rt_path_is_pulled(path) ? publish(link, send)
+                                             : path == link->best_path || path == RT_PATH_PACED);
     if (!possible)
         send->place.path = RT_PATH_STREAM;
     if (rt_path_is_pulled(send->place.path))

@@ -25,7 +25,7 @@ static void keep(rt_trace *trace, rt_record record)
 
 void rt_trace_message(rt_engine *engine, rt_record_kind kind, int peer, const rt_message *message)
 {
-    static const char *const paths[] = {"eager", "stream", "write", "read", "map"};
+    static const char *const paths[] = {"eager", "stream", "write", "read", "map", "paced", "ipc"};
     bool has_path = message->type == RT_TENSOR_WRITE;
     rt_record record = {
         .kind = kind,

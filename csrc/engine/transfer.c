@@ -1,6 +1,7 @@
 /* Starts and cancels transfers, and tells what became of them. */
 #include "engine/engine.h"
 #include "protocol/description.h"
+#include "rdma_transport_gpu.h"
 
 /* In a larger cluster a receive from anyone would build a full mesh, so only senders dial. */
 enum {
@@ -44,7 +45,8 @@ static void init_op(rt_op *op, bool sending, int peer)
 }
 
 static rt_transfer *make(rt_engine *engine, bool sending, int peer, const rt_key *key,
-                         const rt_tensor *tensor, rt_status *status, rt_error *error)
+                         const rt_tensor *tensor, const uintptr_t *streams, rt_status *status,
+                         rt_error *error)
 {
     size_t length = 0;
     if ((*status = check(engine, peer, key, error)) != RT_OK ||
@@ -69,7 +71,21 @@ static rt_transfer *make(rt_engine *engine, bool sending, int peer, const rt_key
         free(transfer);
         return NULL;
     }
+    if (streams && (*status = rt_flow_prepare(transfer, tensor, streams, error)) != RT_OK) {
+        rt_transfer_free(transfer);
+        return NULL;
+    }
     return transfer;
+}
+
+/* For one that has not begun. Lets go of the lock. */
+static rt_transfer *refuse(rt_transfer *transfer)
+{
+    rt_unlock(transfer->engine);
+    if (transfer->flow)
+        rt_flow_discard(transfer->flow);
+    rt_transfer_free(transfer);
+    return NULL;
 }
 
 void rt_transfer_free(rt_transfer *transfer)
@@ -107,7 +123,7 @@ static void poll_now(rt_engine *engine, rt_peer *peer, double now)
 /* Registering is the caller's work: left to the background, the offer would be late. */
 static void run_own_job(rt_engine *engine, const rt_transfer *transfer)
 {
-    if (transfer->holds)
+    if (transfer->holds && !transfer->flow)
         rt_job_run(engine);
 }
 
@@ -131,6 +147,7 @@ bool rt_send_at_once(rt_engine *engine, int peer, const rt_key *key, const rt_te
     /* The hold keeps it from being published, so of the rest only these fields are read. */
     rt_transfer transfer;
     transfer.holds = 1;
+    transfer.flow = NULL;
     rt_list_init(&transfer.moving);
     rt_op *op = &transfer.op;
     init_op(op, true, peer);
@@ -151,24 +168,29 @@ bool rt_send_at_once(rt_engine *engine, int peer, const rt_key *key, const rt_te
     return tried && op->status == RT_OK;
 }
 
-rt_transfer *rt_send(rt_engine *engine, int index, const rt_key *key, const rt_tensor *tensor,
+rt_transfer *rt_send(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *tensor,
                      rt_status *status, rt_error *error)
+{
+    return rt_gpu_send(engine, peer, key, tensor, NULL, status, error);
+}
+
+rt_transfer *rt_gpu_send(rt_engine *engine, int index, const rt_key *key, const rt_tensor *tensor,
+                         const uintptr_t *streams, rt_status *status, rt_error *error)
 {
     if (index == RT_ANY_PEER) {
         *status = rt_fail(error, RT_INVALID, "a send must name its peer");
         return NULL;
     }
-    rt_transfer *transfer = make(engine, true, index, key, tensor, status, error);
+    rt_transfer *transfer = make(engine, true, index, key, tensor, streams, status, error);
     if (!transfer)
         return NULL;
     rt_peer *peer = &engine->peers[index];
     bool to_self = index == engine->options.rank;
     rt_lock(engine);
-    if (to_self && (*status = link_to_self(engine, error)) != RT_OK) {
-        rt_unlock(engine);
-        rt_transfer_free(transfer);
-        return NULL;
-    }
+    if (to_self && (*status = link_to_self(engine, error)) != RT_OK)
+        return refuse(transfer);
+    if (transfer->flow && (*status = rt_flow_admit(transfer, error)) != RT_OK)
+        return refuse(transfer);
     /* An offer, or room for eager tensors, may be waiting to be read. */
     if (peer->link && !rt_protocol_fits_eager(&engine->protocol, &transfer->op))
         poll_now(engine, peer, transfer->started);
@@ -202,14 +224,17 @@ static void want_sources(rt_engine *engine, int source)
     }
 }
 
-rt_transfer *rt_receive(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *out,
-                        uint64_t dtypes, rt_status *status, rt_error *error)
+static rt_transfer *receive(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *out,
+                            const uintptr_t *streams, uint64_t dtypes, rt_status *status,
+                            rt_error *error)
 {
-    rt_transfer *transfer = make(engine, false, peer, key, out, status, error);
+    rt_transfer *transfer = make(engine, false, peer, key, out, streams, status, error);
     if (!transfer)
         return NULL;
     transfer->op.dtypes = dtypes;
     rt_lock(engine);
+    if (transfer->flow && (*status = rt_flow_admit(transfer, error)) != RT_OK)
+        return refuse(transfer);
     begin(engine, transfer);
     rt_protocol_receive(&engine->protocol, &transfer->op);
     if (transfer->op.state == RT_OP_WAITING)
@@ -222,6 +247,18 @@ rt_transfer *rt_receive(rt_engine *engine, int peer, const rt_key *key, const rt
     else
         rt_unlock(engine);
     return transfer;
+}
+
+rt_transfer *rt_receive(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *out,
+                        uint64_t dtypes, rt_status *status, rt_error *error)
+{
+    return receive(engine, peer, key, out, NULL, dtypes, status, error);
+}
+
+rt_transfer *rt_gpu_receive(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *out,
+                            const uintptr_t *streams, rt_status *status, rt_error *error)
+{
+    return receive(engine, peer, key, out, streams, RT_ALL_DTYPES, status, error);
 }
 
 rt_status rt_abort(rt_engine *engine, rt_bytes scope, uint64_t step, rt_bytes reason)

@@ -35,6 +35,7 @@ typedef enum rt_status {
     RT_NO_MEMORY,
     RT_INVALID,
     RT_UNAVAILABLE, /* a transport cannot be had */
+    RT_GPU_FAILED,  /* CUDA gave an error */
 } rt_status;
 
 typedef struct rt_error {
@@ -193,6 +194,8 @@ typedef struct rt_options {
     int rank;
     double peer_timeout;
     uint64_t max_buffered_bytes;
+    bool cuda_ipc;
+    bool gpudirect;
 } rt_options;
 
 typedef struct rt_attachment {
@@ -301,8 +304,16 @@ void rt_transfer_release(rt_transfer *transfer);
 /* ---- Seeing inside ---- */
 
 enum {
-    RT_MESSAGE_TYPES = 12
+    RT_MESSAGE_TYPES = 15,
+    RT_MAX_WHY = 192,
 };
+
+typedef enum rt_gpu_path {
+    RT_GPU_STAGED,
+    RT_GPU_IPC,
+    RT_GPU_DIRECT,
+    RT_GPU_PATHS,
+} rt_gpu_path;
 
 const char *rt_message_name(unsigned type);
 
@@ -317,6 +328,9 @@ typedef struct rt_peer_stats {
     uint64_t headers_seen;
     uint64_t sent[RT_MESSAGE_TYPES];
     uint64_t received[RT_MESSAGE_TYPES];
+    uint64_t gpu_bytes[RT_GPU_PATHS]; /* from or to this process's GPUs */
+    rt_gpu_path gpu_path;             /* of the latest such tensor */
+    char gpu_why[RT_MAX_WHY];
 } rt_peer_stats;
 
 void rt_engine_peer_stats(rt_engine *engine, int peer, rt_peer_stats *stats);

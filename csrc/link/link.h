@@ -44,6 +44,7 @@ typedef struct rt_move {
     const rt_pin *pin; /* covers a flat source, or is NULL */
     rt_place place;
     uint64_t offset; /* bytes handed to the link */
+    bool partial;    /* more follows, so its last write has no immediate */
 } rt_move;
 
 typedef enum rt_event_kind {
@@ -89,6 +90,8 @@ typedef struct rt_pull_table {
     bool (*advance)(rt_link *, uint64_t number, const rt_place *, rt_claim to);
     /* Outside the lock, one at a time for a link. Returns 0 or an errno. */
     int (*read)(rt_link *, const rt_read *);
+    /* Outside the lock: maps so much of the peer's heap, for writing, until munmap. */
+    bool (*map)(rt_link *, uint64_t offset, rt_buffer *);
 } rt_pull_table;
 
 typedef struct rt_link_table {

@@ -152,11 +152,12 @@ static bool tcp_push(rt_link *link, rt_move *move)
 {
     tcp_link *tcp = tcp_of(link);
     char *data = NULL;
+    uint64_t left = move->source->size - move->offset;
     uint64_t run = rt_layout_run(move->source, move->offset, &data);
     if (!link->inside_chunk) {
-        if (run < DIRECT && run < move->source->size - move->offset)
+        if (run < DIRECT && run < left)
             return push_gathered(tcp, move);
-        tcp->owed_out = (uint32_t)rt_min(run, MAX_CHUNK);
+        tcp->owed_out = (uint32_t)rt_min(rt_min(run, left), MAX_CHUNK);
         uint64_t head = rt_frame_pack(RT_FRAME_CHUNK, tcp->owed_out, (uint32_t)move->place.buffer);
         if (!begin_frame(tcp, head, 0))
             return false;

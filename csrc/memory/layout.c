@@ -128,28 +128,32 @@ static void copy_runs(char *to, int64_t to_stride, const char *from, int64_t fro
         copy_each(to, to_stride, from, from_stride, run, count);
 }
 
+static inline rt_rows rows_at(const rt_piece *piece, uint64_t offset, uint64_t length)
+{
+    uint64_t run_index = offset / piece->run;
+    uint64_t within = offset % piece->run;
+    rt_rows rows = {address_of_run(piece, run_index) + within, rt_min(piece->run - within, length),
+                    1, 0, piece->on_gpu};
+    if (rows.run == piece->run && piece->axis_count) {
+        uint64_t extent = (uint64_t)piece->axes[0].extent;
+        rows.count = rt_min(extent - run_index % extent, length / rows.run);
+        rows.stride = piece->axes[0].stride;
+    }
+    return rows;
+}
+
 static void copy_piece(const rt_piece *piece, uint64_t offset, char *packed, size_t length,
                        bool reading)
 {
     while (length) {
-        uint64_t run_index = offset / piece->run;
-        uint64_t within = offset % piece->run;
-        char *address = address_of_run(piece, run_index) + within;
-        uint64_t run = rt_min(piece->run - within, length);
-        uint64_t count = 1;
-        int64_t stride = 0;
-        if (run == piece->run && piece->axis_count) {
-            uint64_t extent = (uint64_t)piece->axes[0].extent;
-            count = rt_min(extent - run_index % extent, length / run);
-            stride = piece->axes[0].stride;
-        }
+        rt_rows rows = rows_at(piece, offset, length);
         if (reading)
-            copy_runs(packed, (int64_t)run, address, stride, run, count);
+            copy_runs(packed, (int64_t)rows.run, rows.data, rows.stride, rows.run, rows.count);
         else
-            copy_runs(address, stride, packed, (int64_t)run, run, count);
-        packed += run * count;
-        offset += run * count;
-        length -= run * count;
+            copy_runs(rows.data, rows.stride, packed, (int64_t)rows.run, rows.run, rows.count);
+        packed += rows.run * rows.count;
+        offset += rows.run * rows.count;
+        length -= rows.run * rows.count;
     }
 }
 
@@ -206,4 +210,15 @@ uint64_t rt_layout_run(const rt_layout *layout, uint64_t offset, char **data)
         return 0;
     *data = address_of_run(piece, offset / piece->run) + offset % piece->run;
     return piece->run - offset % piece->run;
+}
+
+rt_rows rt_layout_rows(const rt_layout *layout, uint64_t offset, uint64_t length)
+{
+    if (rt_layout_is_flat(layout))
+        return (rt_rows){layout->flat + offset, length, 1, 0, layout->on_gpu};
+    const rt_piece *piece = piece_at(layout, offset);
+    uint64_t end = piece->offset + piece->size;
+    if (offset >= end)
+        return (rt_rows){.run = rt_min(piece[1].offset - offset, length), .count = 1};
+    return rows_at(piece, offset - piece->offset, rt_min(end - offset, length));
 }

@@ -22,6 +22,7 @@ typedef struct rt_piece {
     uint64_t size;
     uint64_t run;
     unsigned axis_count;
+    bool on_gpu;
     rt_axis *axes; /* innermost first */
 } rt_piece;
 
@@ -30,7 +31,17 @@ typedef struct rt_layout {
     char *flat;       /* serves when there are no pieces */
     rt_piece *pieces; /* by offset, with padding between them; one allocation */
     size_t count;
+    bool on_gpu; /* some of it, which the CPU must not touch */
 } rt_layout;
+
+/* Runs of adjacent bytes, evenly spaced. */
+typedef struct rt_rows {
+    char *data; /* NULL in padding */
+    uint64_t run;
+    uint64_t count;
+    int64_t stride;
+    bool on_gpu;
+} rt_rows;
 
 static inline rt_layout rt_layout_flat(void *data, uint64_t size)
 {
@@ -51,5 +62,7 @@ void rt_layout_read(const rt_layout *layout, uint64_t offset, char *to, size_t l
 void rt_layout_write(const rt_layout *layout, uint64_t offset, const char *from, size_t length);
 /* How many bytes from `offset` on are adjacent in memory. 0 in padding. */
 uint64_t rt_layout_run(const rt_layout *layout, uint64_t offset, char **data);
+/* As much from `offset` on as is that regular, up to `length`. */
+rt_rows rt_layout_rows(const rt_layout *layout, uint64_t offset, uint64_t length);
 
 #endif

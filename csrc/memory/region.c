@@ -96,7 +96,7 @@ void rt_region_list(rt_region *region)
     rt_memory_unlock();
 }
 
-static void unlist(rt_region *region)
+void rt_region_unlist(rt_region *region)
 {
     rt_memory_lock();
     if (region->listed) {
@@ -110,33 +110,39 @@ static void unlist(rt_region *region)
     rt_memory_unlock();
 }
 
-static rt_region *covering(const void *data, uint64_t size, bool writing)
+static rt_region *covering(uint64_t allocation, const void *data, uint64_t size, bool writing)
 {
     size_t first = first_at_or_below(data);
     for (size_t index = first; index < listed.count && index < first + NEIGHBOURS_TRIED; index++) {
         rt_region *region = listed.regions[index];
         uint64_t offset = (uintptr_t)data - (uintptr_t)region->buffer.data;
-        if (offset + size <= region->buffer.capacity && (region->writable || !writing))
+        if (offset + size <= region->buffer.capacity && (region->writable || !writing) &&
+            region->allocation == allocation)
             return region;
     }
     return NULL;
 }
 
 /* The caller's tensor keeps the region referenced, or listed, until this returns. */
-rt_region *rt_region_find(const void *data, uint64_t size, bool writing)
+rt_region *rt_region_find_in(uint64_t allocation, const void *data, uint64_t size, bool writing)
 {
     rt_memory_lock();
-    rt_region *region = covering(data, size, writing);
+    rt_region *region = covering(allocation, data, size, writing);
     if (region)
         rt_region_hold(region);
     rt_memory_unlock();
     return region;
 }
 
+rt_region *rt_region_find(const void *data, uint64_t size, bool writing)
+{
+    return rt_region_find_in(0, data, size, writing);
+}
+
 const rt_region *rt_region_peek(const void *data, size_t size, bool writing)
 {
     rt_memory_lock();
-    const rt_region *region = covering(data, size, writing);
+    const rt_region *region = covering(0, data, size, writing);
     rt_memory_unlock();
     return region;
 }
@@ -167,7 +173,7 @@ rt_region *rt_region_adopt(void *data, size_t size, bool writable)
 
 void rt_region_forget(rt_region *region)
 {
-    unlist(region);
+    rt_region_unlist(region);
     rt_region_release(region);
 }
 
@@ -178,7 +184,7 @@ void *rt_region_data(const rt_region *region)
 
 void rt_region_free(rt_region *region)
 {
-    unlist(region);
+    rt_region_unlist(region);
     for (rt_pin *pin = region->pins, *next; pin; pin = next) {
         next = pin->next;
         /* A child shares the device's descriptor, and would take the parent's registration. */
@@ -224,7 +230,8 @@ int rt_region_pin(rt_region *region, rt_domain *domain)
 {
     if (rt_region_pinned(region, domain))
         return 0;
-    if (domain->own_pages_only && region->kind != RT_REGION_POOL && region->kind != RT_REGION_HEAP)
+    if (domain->own_pages_only && region->kind != RT_REGION_POOL &&
+        region->kind != RT_REGION_HEAP && !region->gpu)
         return EOPNOTSUPP;
     rt_pin *pin = malloc(sizeof *pin);
     if (!pin)

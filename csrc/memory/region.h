@@ -13,6 +13,7 @@ enum {
 };
 
 typedef struct rt_domain rt_domain;
+typedef struct rt_gpu rt_gpu;
 
 /* One registration of a region with one device. */
 typedef struct rt_pin {
@@ -21,6 +22,7 @@ typedef struct rt_pin {
     void *handle;
     uint32_t local_key;
     uint32_t remote_key;
+    bool by_dma_buf;
 } rt_pin;
 
 /* A device's protection domain. It lives as long as the process. */
@@ -53,6 +55,12 @@ struct rt_region {
     rt_list by_class; /* these three while it rests in the pool */
     rt_list by_age;
     double idle_since;
+
+    /* Memory on a GPU. */
+    const rt_gpu *gpu;
+    uint64_t allocation; /* CUDA's id, by which a reused address is told apart; 0 on the host */
+    int loans;           /* these two under the memory lock */
+    double lent_until;
 };
 
 static inline rt_region *rt_region_of(rt_buffer *buffer)
@@ -71,6 +79,7 @@ unsigned rt_generation(void);
 
 /* A new reference to the listed region that covers these bytes, or NULL. */
 rt_region *rt_region_find(const void *data, uint64_t size, bool writing);
+rt_region *rt_region_find_in(uint64_t allocation, const void *data, uint64_t size, bool writing);
 rt_region *rt_region_borrow(void *data, uint64_t size, bool writable);
 const rt_pin *rt_region_pinned(const rt_region *region, const rt_domain *domain);
 /* Slow, so never under an engine's lock. Returns 0 or an errno. */
@@ -92,6 +101,7 @@ void rt_memory_lock(void);
 void rt_memory_unlock(void);
 rt_region *rt_region_new(rt_region_kind kind, void *data, uint64_t size, bool writable);
 void rt_region_list(rt_region *region);
+void rt_region_unlist(rt_region *region);
 /* Unlists, unpins and frees the record, but not the memory. */
 void rt_region_free(rt_region *region);
 void rt_pool_return(rt_region *region);

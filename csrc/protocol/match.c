@@ -91,7 +91,7 @@ static void deliver(rt_protocol *protocol, rt_landing *landing)
 bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
                            const rt_message *header)
 {
-    if (!rt_receive_accepts(receive, header->description))
+    if (receive->layout.on_gpu || !rt_receive_accepts(receive, header->description))
         return false;
     rt_buffer *buffer = NULL;
     if (needs_found(receive, header->description) && !keep_found(receive, header->description))

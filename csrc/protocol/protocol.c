@@ -125,6 +125,11 @@ void rt_emit(rt_protocol *protocol, int peer, rt_message *message, const rt_layo
     protocol->host->emit(protocol, peer, message, payload);
 }
 
+void rt_protocol_tell(rt_protocol *protocol, int peer, rt_message *message)
+{
+    rt_emit(protocol, peer, message, NULL);
+}
+
 void rt_protocol_heartbeat(rt_protocol *protocol, int peer)
 {
     rt_member *member = &protocol->members[peer];
@@ -168,6 +173,9 @@ const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message
                    ? NULL
                    : "an ACK that goes back, or beyond what it was sent";
     case RT_BUFFER_REQUEST:
+    case RT_READY:
+    case RT_GRANT:
+    case RT_FILLED:
         break;
     }
     return NULL;

@@ -240,6 +240,10 @@ bool rt_landing_target(const rt_landing *landing, rt_layout *target);
 void rt_protocol_exposed(rt_protocol *protocol, rt_landing *landing);
 void rt_protocol_landed(rt_protocol *protocol, rt_landing *landing);
 void rt_protocol_moved(rt_protocol *protocol, rt_op *send);
+/* For the host's own messages, which pace a payload. */
+void rt_protocol_tell(rt_protocol *protocol, int peer, rt_message *message);
+/* The send whose header has this number, or NULL. */
+rt_op *rt_protocol_sending(rt_protocol *protocol, int peer, uint64_t number);
 
 /* Visits the tensors that wait for a receive. */
 void rt_protocol_unclaimed(rt_protocol *protocol,

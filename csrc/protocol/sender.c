@@ -18,6 +18,11 @@ static rt_op *send_by_number(rt_member *member, uint64_t number)
     return entry ? RT_OWNER(entry, rt_op, by_number) : NULL;
 }
 
+rt_op *rt_protocol_sending(rt_protocol *protocol, int peer, uint64_t number)
+{
+    return send_by_number(&protocol->members[peer], number);
+}
+
 uint64_t *rt_last_header(rt_member *member, const rt_key *key)
 {
     return &member->last_header[rt_key_hash(key) % RT_HEADER_SLOTS];
@@ -112,7 +117,7 @@ static size_t claimed_slot(const rt_op *send, uint16_t *mark)
 bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
 {
     const rt_member *member = &protocol->members[send->peer];
-    if (send->layout.size > member->eager_limit)
+    if (send->layout.size > member->eager_limit || send->layout.on_gpu)
         return false;
     uint32_t needed = member->room_used - member->room_returned +
                       rt_room_cost(&send->key, send->description, send->layout.size);

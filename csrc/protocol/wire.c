@@ -27,6 +27,9 @@ const char *rt_message_name(unsigned type)
         [RT_WITHDRAW] = "WITHDRAW",
         [RT_ABORT] = "ABORT",
         [RT_GOODBYE] = "GOODBYE",
+        [RT_READY] = "READY",
+        [RT_GRANT] = "GRANT",
+        [RT_FILLED] = "FILLED",
     };
     return type < RT_MESSAGE_TYPES ? names[type] : NULL;
 }
@@ -58,7 +61,7 @@ static const char *decode_head(const char *head, rt_message *message)
     uint64_t path = rt_load(head + 2, 1);
     if (!rt_message_name((unsigned)type))
         return "a message of an unknown type";
-    if (flags > ALL_FLAGS || path > RT_PATH_MAP)
+    if (flags > ALL_FLAGS || path > RT_PATH_IPC)
         return "a message with unknown flags or an unknown path";
     *message = (rt_message){
         .type = (rt_message_type)type,

@@ -22,6 +22,9 @@ typedef enum rt_message_type {
     RT_WITHDRAW,
     RT_ABORT,
     RT_GOODBYE,
+    RT_READY, /* these three pace a payload, and are the host's to handle */
+    RT_GRANT,
+    RT_FILLED,
 } rt_message_type;
 
 /* How a payload travels. A receiver names the best it can do; the sender picks. */
@@ -31,6 +34,8 @@ typedef enum rt_path {
     RT_PATH_WRITE,  /* by RDMA write */
     RT_PATH_READ,   /* the receiver reads the sender's memory */
     RT_PATH_MAP,    /* the receiver maps the sender's shared heap */
+    RT_PATH_PACED,  /* a portion at a time, each by the path that its GRANT names */
+    RT_PATH_IPC,    /* in a GRANT: the receiver has copied it from the sender's GPU */
 } rt_path;
 
 typedef struct rt_place {

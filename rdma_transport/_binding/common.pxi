@@ -27,6 +27,8 @@ cdef object refusal(rt_status status, rt_error *error):
         return OutOfMemoryError(text_at(error.text))
     if status == RT_CLOSED:
         return TransferCancelledError(text_at(error.text))
+    if status == RT_GPU_FAILED:
+        return TransportError(f"CUDA failed: {text_at(error.text)}")
     return ConfigError(text_at(error.text))
 
 

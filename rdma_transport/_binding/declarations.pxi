@@ -25,6 +25,7 @@ cdef extern from "rdma_transport.h" nogil:
         RT_NO_MEMORY
         RT_INVALID
         RT_UNAVAILABLE
+        RT_GPU_FAILED
 
     ctypedef struct rt_error:
         char text[512]
@@ -129,6 +130,8 @@ cdef extern from "rdma_transport.h" nogil:
         int rank
         double peer_timeout
         uint64_t max_buffered_bytes
+        bint cuda_ipc
+        bint gpudirect
 
     ctypedef struct rt_attachment:
         double peer_timeout
@@ -206,6 +209,9 @@ cdef extern from "rdma_transport.h" nogil:
         uint64_t headers_seen
         uint64_t sent[RT_MESSAGE_TYPES]
         uint64_t received[RT_MESSAGE_TYPES]
+        uint64_t gpu_bytes[3]
+        int gpu_path
+        char gpu_why[192]
 
     void rt_engine_peer_stats(rt_engine *, int peer, rt_peer_stats *)
 

@@ -24,8 +24,10 @@ cdef enum:
     DL_READ_ONLY = 1
     DL_IS_COPY = 2
     DL_CPU = 1
+    DL_CUDA = 2
     DL_CUDA_HOST = 3
     DL_ROCM_HOST = 11
+    DL_CUDA_MANAGED = 13
 
 cdef dict dlpack_families = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 cdef dict dlpack_bytes = dict(enumerate(
@@ -56,7 +58,7 @@ cdef object find_dlpack_dtype(DLTensor *tensor):
     return dtype
 
 
-cdef cnp.ndarray array_from_capsule(object capsule):
+cdef object array_from_capsule(object capsule):
     cdef DLTensor *tensor
     cdef DLVersioned *versioned
     cdef bint writable = True
@@ -70,12 +72,14 @@ cdef cnp.ndarray array_from_capsule(object capsule):
         tensor = <DLTensor *>PyCapsule_GetPointer(capsule, "dltensor")
     else:
         raise TypeError("__dlpack__ did not return an unused DLPack capsule")
+    if tensor.device_type in (DL_CUDA, DL_CUDA_MANAGED) and 0 <= tensor.ndim <= RT_MAX_DIMENSIONS:
+        return view_of_dlpack(tensor, capsule, writable)
     return array_from_view(tensor, capsule, writable)
 
 
 cdef cnp.ndarray array_from_view(DLTensor *tensor, object owner, bint writable):
     if tensor.device_type not in (DL_CPU, DL_CUDA_HOST, DL_ROCM_HOST):
-        raise TypeError(_tensors.HOST_ONLY)
+        raise TypeError(_tensors.UNKNOWN_DEVICE)
     if not 0 <= tensor.ndim <= RT_MAX_DIMENSIONS:
         raise ConfigError(
             f"a tensor has {tensor.ndim} dimensions; the limit is {RT_MAX_DIMENSIONS}")

@@ -10,6 +10,7 @@ cdef dict endings = {
     RT_UNREACHABLE: Ending.UNREACHABLE,
     RT_NO_MEMORY: Ending.NO_MEMORY,
     RT_UNAVAILABLE: Ending.UNAVAILABLE,
+    RT_GPU_FAILED: Ending.GPU_FAILED,
 }
 cdef dict statuses = {ending: status for status, ending in endings.items()}
 cdef dict notice_kinds = {
@@ -30,6 +31,14 @@ cdef dict record_kinds = {
 
 cdef dict count_messages(const uint64_t *counts):
     return {text_at(rt_message_name(kind)): counts[kind] for kind in range(1, RT_MESSAGE_TYPES)}
+
+
+cdef object gpu_traffic(rt_peer_stats *stats):
+    if not stats.gpu_why[0]:
+        return None
+    paths = ("staged", "ipc", "gpudirect")
+    counts = {path: stats.gpu_bytes[index] for index, path in enumerate(paths)}
+    return {"bytes": counts, "path": paths[stats.gpu_path], "why": text_at(stats.gpu_why)}
 
 
 cdef object subject_of(rt_item *item):
@@ -83,7 +92,8 @@ cdef class Engine:
         self.ranks = {name: rank for rank, name in enumerate(members.names)}
         self.diagnosis = Diagnosis(self)
         cdef rt_options options = rt_options(
-            self.size, self.rank, settings.peer_timeout, settings.max_buffered_bytes)
+            self.size, self.rank, settings.peer_timeout, settings.max_buffered_bytes,
+            settings.cuda_ipc, settings.gpudirect)
         self.handle = rt_engine_open(&options, &error)
         if not self.handle:
             raise refusal(RT_UNAVAILABLE, &error)
@@ -184,6 +194,7 @@ cdef class Engine:
             "headers_seen": stats.headers_seen,
             "sent": count_messages(stats.sent),
             "received": count_messages(stats.received),
+            "gpu": gpu_traffic(&stats),
         }
 
     def subjects(self):

@@ -136,12 +136,15 @@ cdef class Scope:
         cdef rt_error error
         cdef Transfer transfer = self.prepare(True, key, dst, step, &name, &peer)
         transfer.borrowed = fill_tensor(&source, &only, tensor, False)
+        cdef cnp.ndarray streams = streams_of(&source, transfer.borrowed)
+        cdef const uintptr_t *entries = entries_of(streams)
         cdef void *gil
         keep_gil(&gil)
-        transfer.handle = rt_send(self.engine.handle, peer, &name, &source, &status, &error)
+        transfer.handle = rt_gpu_send(
+            self.engine.handle, peer, &name, &source, entries, &status, &error)
         retake_gil(&gil)
         if not transfer.handle:
-            raise refusal(status, &error)
+            raise transfer.refusal(peer, status, &error)
         return transfer
 
     cdef Transfer start_receive(self, key, src, step, out, framework, device):
@@ -161,11 +164,17 @@ cdef class Scope:
             target = &storage
             transfer.out = out
             transfer.borrowed = fill_tensor(target, &only, out, True)
+        cdef cnp.ndarray streams = streams_of(target, transfer.borrowed)
+        cdef const uintptr_t *entries = entries_of(streams)
         cdef void *gil
         keep_gil(&gil)
-        transfer.handle = rt_receive(
-            self.engine.handle, peer, &name, target, allowed, &status, &error)
+        if entries:
+            transfer.handle = rt_gpu_receive(
+                self.engine.handle, peer, &name, target, entries, &status, &error)
+        else:
+            transfer.handle = rt_receive(
+                self.engine.handle, peer, &name, target, allowed, &status, &error)
         retake_gil(&gil)
         if not transfer.handle:
-            raise refusal(status, &error)
+            raise transfer.refusal(peer, status, &error)
         return transfer

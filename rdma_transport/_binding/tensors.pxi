@@ -1,14 +1,19 @@
 # Python's tensors as the core's, and the core's results as arrays.
 
 cdef type capsule_type = type(np.empty(0).__dlpack__())
+cdef type gpu_view = _gpu.View
 
 
-cpdef cnp.ndarray as_array(object tensor, bint writing):
-    """A view of the tensor's memory, or for a source that has none, a copy."""
+cpdef object memory_of(object tensor, bint writing):
+    """An array or a GPU's view of the tensor's memory, or for a source, perhaps of a copy."""
     cdef cnp.ndarray array = tensor if type(tensor) is np_ndarray else view_of_torch(tensor)
     if array is None:
         tensor = _tensors.expose(tensor, writing)
-        array = array_from_capsule(tensor) if type(tensor) is capsule_type else tensor
+        if type(tensor) is capsule_type:
+            tensor = array_from_capsule(tensor)
+        if type(tensor) is gpu_view:
+            return tensor
+        array = tensor
     if writing and not cnp.PyArray_ISWRITEABLE(array):
         raise TypeError("out is read-only")
     if writing and not cnp.PyArray_IS_C_CONTIGUOUS(array) and _tensors.overlaps_itself(array):
@@ -16,8 +21,19 @@ cpdef cnp.ndarray as_array(object tensor, bint writing):
     return array
 
 
-cdef cnp.ndarray fill_part(rt_part *part, object tensor, bint writing):
-    cdef cnp.ndarray array = as_array(tensor, writing)
+cpdef cnp.ndarray as_array(object tensor, bint writing):
+    memory = memory_of(tensor, writing)
+    if type(memory) is gpu_view:
+        raise TypeError("this call takes only tensors in host memory; move this one to the CPU")
+    return memory
+
+
+cdef object fill_part(rt_part *part, object tensor, bint writing):
+    """Returns an array, or for a tensor on a GPU a tuple."""
+    memory = memory_of(tensor, writing)
+    if type(memory) is gpu_view:
+        return fill_gpu_part(part, memory, writing)
+    cdef cnp.ndarray array = <cnp.ndarray>memory
     part.name = rt_bytes(NULL, 0)
     part.dtype = code_of(array)
     if guarded:
@@ -74,6 +90,22 @@ cdef object fill_tensor(rt_tensor *into, rt_part *only, object tensor, bint writ
             return fill_mapping(into, tensor, writing)
     into[0] = rt_tensor(RT_ARRAY, 1, only)
     return fill_part(only, tensor, writing)
+
+
+cdef cnp.ndarray streams_of(const rt_tensor *tensor, object kept):
+    """One for each part, from what fill_tensor returned. None if all are in host memory."""
+    if type(kept) is not tuple:
+        return None
+    cdef tuple parts = (<tuple>kept)[2:] if tensor.form == RT_MAPPING else (kept,)
+    for part in parts:
+        if type(part) is tuple:
+            streams = [it[0].stream if type(it) is tuple else RT_ON_HOST for it in parts]
+            return np.array(streams, np.uintp)
+    return None
+
+
+cdef inline const uintptr_t *entries_of(cnp.ndarray streams) noexcept:
+    return NULL if streams is None else <const uintptr_t *>cnp.PyArray_DATA(streams)
 
 
 cdef object next_array(rt_reader *reader, Block block, object convert):

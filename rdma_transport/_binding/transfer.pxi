@@ -117,9 +117,19 @@ cdef class Transfer:
             return rt_cancel(self.handle)
 
     cdef object subject(self):
-        cdef int peer = rt_transfer_peer(self.handle)
+        return self.subject_with(rt_transfer_peer(self.handle))
+
+    cdef object subject_with(self, int peer):
         return Subject("send" if self.sending else "recv", self.scope.label, self.text, self.step,
                        None if peer == RT_ANY_PEER else peer)
+
+    cdef object refusal(self, int peer, rt_status status, rt_error *error):
+        """For one that could not begin."""
+        if status != RT_GPU_FAILED:
+            return refusal(status, error)
+        return self.engine.diagnosis.failure(self.subject_with(peer), Ending.GPU_FAILED,
+                                             text_at(error.text), found=None, out=None,
+                                             framework=None)
 
     cdef int run_callbacks(self) except -1:
         callbacks, self.callbacks = self.callbacks, None

@@ -129,7 +129,7 @@ class Negotiation:
 
         def list_routes() -> _Fields:
             ports = rdma.by_preference(rdma.usable_ports(self._settings), self._line.here.host)
-            mine.extend(ports[:MOST_ROUTES])
+            mine.extend(rdma.nearest_gpu_first(ports, self._settings)[:MOST_ROUTES])
             return {"routes": [{"gid": it.gid.hex(), "roce": it.roce_version} for it in mine]}
 
         theirs = [

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rdma_transport import _core
+from rdma_transport import _core, _topology
 from rdma_transport._addresses import IP, as_ip, find_interfaces
 from rdma_transport._errors import ConfigError
 from rdma_transport._settings import Settings
@@ -121,6 +121,11 @@ def by_preference(ports: Sequence[Port], local_host: str) -> list[Port]:
     """Among equals, the address that carried the handshake is known to reach the peer."""
     local = as_ip(local_host)
     return sorted(ports, key=lambda port: (port.grade, port.address != local))
+
+
+def nearest_gpu_first(ports: Sequence[Port], settings: Settings) -> list[Port]:
+    """Without `gpudirect`, the order stays."""
+    return sorted(ports, key=lambda port: (port.grade, _topology.distance(port.device, settings)))
 
 
 def pair_up(callers: Sequence[Route], answerers: Sequence[Route]) -> list[tuple[int, int]]:

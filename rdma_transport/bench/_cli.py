@@ -5,7 +5,7 @@ import signal
 import sys
 
 import rdma_transport as rt
-from rdma_transport.bench import _one_host, _options, _two_hosts
+from rdma_transport.bench import _cuda, _one_host, _options, _two_hosts
 from rdma_transport.bench._errors import BenchError
 from rdma_transport.bench._report import Report
 
@@ -39,6 +39,8 @@ def _run(options: _options.Options) -> None:
     report = Report(options.json)
     if options.hosts:
         _two_hosts.lead(options.hosts, options, report)
+    elif options.device == "cuda":
+        _cuda.run(options, report)
     else:
         _one_host.run(options, report)
     report.finish()

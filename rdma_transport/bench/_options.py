@@ -25,6 +25,8 @@ class Options:
     json: str | None
     hosts: list[str] | None
     rank: int | None
+    device: str = "cpu"
+    check: bool = False
 
 
 def _sizes(text: str) -> list[int]:
@@ -73,6 +75,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--transport", choices=LINKS, help="measure only this link")
     parser.add_argument(
+        "--device",
+        choices=("cpu", "cuda"),
+        default="cpu",
+        help="with cuda, measure each path for tensors on a GPU, beside its limit",
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="with --device cuda, fail unless staging and IPC reach 0.8 of their limits",
+    )
+    parser.add_argument(
         "--compare",
         action="store_true",
         help="also measure gRPC and Gloo, if grpcio and torch are installed (on one host only)",
@@ -101,4 +114,8 @@ def parse(argv: list[str] | None) -> Options:
         parser.error("--hosts and --rank go together")
     if options.hosts and options.compare:
         parser.error("--compare runs on one host only, so it cannot go with --hosts")
+    if options.device == "cuda" and (options.hosts or options.compare):
+        parser.error("--device cuda cannot go with --hosts or --compare")
+    if options.check and options.device != "cuda":
+        parser.error("--check needs --device cuda")
     return options

@@ -28,20 +28,21 @@ class Report:
         self._json_file = json_file
         self._emulated = False
         self._left_out: dict[str, str] = {}
+        self.extra: dict[str, Any] = {}
         self.results: dict[str, list[Result]] = {}
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         print(text, file=sys.stderr if self._json_file == "-" else sys.stdout, flush=True)
 
     def begin(self, where: str, emulated: bool) -> None:
         self._emulated = emulated
-        self._say(f"rdma_transport {rt.__version__}, {where}. Latency is half a round trip.")
+        self.say(f"rdma_transport {rt.__version__}, {where}. Latency is half a round trip.")
         if emulated:
-            self._say(EMULATION_NOTICE)
+            self.say(EMULATION_NOTICE)
 
     def leave_out(self, contender: str, reason: str) -> None:
         self._left_out[contender] = " ".join(reason.split())
-        self._say(f"\n{contender} is left out: {self._left_out[contender]}")
+        self.say(f"\n{contender} is left out: {self._left_out[contender]}")
 
     @contextlib.contextmanager
     def section(
@@ -60,10 +61,10 @@ class Report:
 
             yield add
         self.results[contender] = results
-        self._say(f"\n{contender}\n{_tables.describe(results)}")
+        self.say(f"\n{contender}\n{_tables.describe(results)}")
         done = {(result.kind, result.name) for result in results}
         if slow := dict.fromkeys(it.name for it in workloads if (it.kind, it.name) not in done):
-            self._say(f"  Too slow a link to finish in good time: {', '.join(slow)}")
+            self.say(f"  Too slow a link to finish in good time: {', '.join(slow)}")
 
     def finish(self) -> None:
         comparisons = {
@@ -74,9 +75,9 @@ class Report:
         }
         if comparisons:
             columns = {f"{link} vs {rival}": it for (link, rival), it in comparisons.items()}
-            self._say("\nHow many times faster rdma_transport is (the others use TCP)")
-            self._say(_tables.describe_speedups(columns))
-        self._say("\nAll payloads that were checked arrived intact.")
+            self.say("\nHow many times faster rdma_transport is (the others use TCP)")
+            self.say(_tables.describe_speedups(columns))
+        self.say("\nAll payloads that were checked arrived intact.")
         if self._json_file:
             text = json.dumps(self._as_json(comparisons), indent=2) + "\n"
             if self._json_file == "-":
@@ -92,6 +93,7 @@ class Report:
             "emulated": self._emulated,
             "results": {name: [it.as_json() for it in run] for name, run in self.results.items()},
             "left_out": self._left_out,
+            **self.extra,
             "speedups": [
                 {"link": link, "over": rival, "workload": it.kind, "name": it.name, "times": ratio}
                 for (link, rival), column in comparisons.items()

@@ -1,6 +1,5 @@
 """Checks of this host, each with its fix."""
 
-import ctypes
 import os
 import resource
 import subprocess
@@ -10,7 +9,7 @@ from rdma_transport._addresses import find_interfaces, interfaces
 from rdma_transport._cluster import launchers, tf_config
 from rdma_transport._errors import ConfigError
 from rdma_transport._settings import Settings, read_settings
-from rdma_transport.doctor import _verbs
+from rdma_transport.doctor import _cuda, _verbs
 from rdma_transport.doctor._finding import Finding, warnings_as
 
 _OWN_DESCRIPTORS = 32
@@ -90,30 +89,6 @@ def check_reads() -> Finding:
     )
 
 
-def check_cuda() -> Finding:
-    try:
-        cuda = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return Finding("cuda", "ok", "no CUDA driver", facts={"devices": 0})
-    count, version = ctypes.c_int(), ctypes.c_int()
-    code = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
-    if code:
-        name = ctypes.c_char_p()
-        cuda.cuGetErrorName(code, ctypes.byref(name))
-        summary = f"the CUDA driver does not start: {os.fsdecode(name.value or b'error')} ({code})"
-        fix = "see what nvidia-smi says, and check CUDA_VISIBLE_DEVICES; give Docker --gpus"
-        return Finding("cuda", "note", summary, fix, {"devices": 0})
-    cuda.cuDriverGetVersion(ctypes.byref(version))
-    driver = f"{version.value // 1000}.{version.value % 1000 // 10}"
-    return Finding(
-        "cuda",
-        "note",
-        f"CUDA {driver} with {count.value} device(s); only host memory can be transferred",
-        "move tensors to the CPU before sending them",
-        {"devices": count.value, "driver": driver},
-    )
-
-
 def check_launcher() -> Finding:
     try:
         layout = tf_config.read(os.environ.get("TF_CONFIG", ""))
@@ -147,5 +122,5 @@ def examine() -> tuple[list[Finding], int]:
     settings, findings = check_settings()
     launcher = check_launcher()
     members = launcher.facts["size"]
-    findings += [check_network(), *_verbs.examine(settings), check_reads(), check_cuda()]
+    findings += [check_network(), *_verbs.examine(settings), check_reads(), _cuda.check(settings)]
     return [*findings, check_descriptors(members), launcher], members

@@ -1,5 +1,6 @@
 """A worker's tensors: the one place that knows their frameworks, and where their memory is."""
 
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 
 import rdma_transport as rt
+from rdma_transport._mirror import Mirror
+from rdma_transport._tensors import is_instance
 from rdma_transport.ps._layout import DTYPES, Array, Layout, Model, Piece, differences, size_of
 
 
@@ -14,10 +17,21 @@ def _is_torch(tensor: object) -> bool:
     return "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor)
 
 
+def _is_on_gpu(tensor: Any) -> bool:
+    return bool(tensor.is_cuda) if _is_torch(tensor) else is_instance(tensor, "cupy", "ndarray")
+
+
+def _empty_like(tensor: Any) -> Any:
+    if _is_torch(tensor):
+        return tensor.detach().new_empty(tensor.shape)
+    with tensor.device:
+        return sys.modules["cupy"].empty(tensor.shape, tensor.dtype)
+
+
 def _torch_as_array(name: str, tensor: Any) -> Array:
     torch = sys.modules["torch"]
     if not tensor.is_cpu or tensor.layout is not torch.strided:
-        raise TypeError(f"{name!r} must be a dense tensor on the CPU; it is a {tensor.type()}")
+        raise TypeError(f"{name!r} must be a dense tensor on the CPU or a GPU; it is a {tensor.type()}")
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.dtype is torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy()).view(DTYPES["bfloat16"])
@@ -31,19 +45,21 @@ def _array_as_torch(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
-def _as_arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
+def _as_arrays(tensors: Mapping[str, Any], timeout: float) -> dict[str, Array]:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"give a mapping of names to tensors, not a {type(tensors).__name__}")
     arrays = {}
     for name, tensor in tensors.items():
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be text, not {name!r:.80}")
-        if _is_torch(tensor):
+        if _is_on_gpu(tensor):
+            arrays[name] = Mirror(tensor, False, timeout).read()
+        elif _is_torch(tensor):
             arrays[name] = _torch_as_array(name, tensor)
         elif isinstance(tensor, np.ndarray | np.generic) and not hasattr(tensor, "mask"):
             arrays[name] = np.asarray(tensor)
         else:
-            raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a NumPy or torch tensor")
+            raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a NumPy or torch tensor, or CuPy's")
     return arrays
 
 
@@ -54,8 +70,9 @@ def _model_of(arrays: Mapping[str, Array]) -> Model:
 class Replica:
     """`params` are views of one buffer, into which the servers' pieces are received."""
 
-    def __init__(self, tensors: Mapping[str, Any], servers: int) -> None:
-        self.model = _model_of(_as_arrays(tensors))
+    def __init__(self, tensors: Mapping[str, Any], servers: int, timeout: float = math.inf) -> None:
+        self._timeout = timeout
+        self.model = _model_of(_as_arrays(tensors, timeout))
         if not self.model:
             raise rt.ConfigError("there are no parameters")
         for name, (dtype, _) in self.model.items():
@@ -77,6 +94,8 @@ class Replica:
             name: _array_as_torch(array) if _is_torch(tensors[name]) else array
             for name, array in self._arrays.items()
         }
+        self._on_gpu = {name: _empty_like(it) for name, it in tensors.items() if _is_on_gpu(it)}
+        self.params.update(self._on_gpu)
         # Not rt.empty, which a server on this host would map, and keep mapped for every worker.
         self._packs = {
             piece.index: np.empty(piece.size // piece.dtype.itemsize, piece.dtype)
@@ -85,9 +104,15 @@ class Replica:
         }
         self._registration = rt.register({str(it): pack for it, pack in self._packs.items()})
 
+    def upload(self) -> None:
+        """Brings what was received to the parameters that are on a GPU."""
+        mirrors = {name: Mirror(it, True, self._timeout) for name, it in self._on_gpu.items()}
+        for name, mirror in mirrors.items():
+            mirror.write(self._arrays[name])
+
     def sources(self, tensors: Mapping[str, Any]) -> list[Array]:
         """What to send for each piece. Large tensors are borrowed, not copied."""
-        arrays = _as_arrays(tensors)
+        arrays = _as_arrays(tensors, self._timeout)
         if len(arrays) != len(self._arrays) or not all(map(self._fits, arrays.items())):
             found = differences(_model_of(arrays), self.model, "the gradients", "the parameters")
             if found:

@@ -51,7 +51,7 @@ class Worker:
         The result is the worker's own buffers, which every step overwrites.
         """
         self._check_open()
-        replica = Replica(params, len(self._servers))
+        replica = Replica(params, len(self._servers), self._endpoint.timeout)
         self._replica = self._job = None
         self._deadline = time.monotonic() + self._endpoint.timeout
         self._link()
@@ -137,6 +137,7 @@ class Worker:
             if isinstance(trouble, rt.PeerLostError):
                 time.sleep(_PAUSE)
             kind = {"done": "pull", "late": "pull", "seed": "seed", "again": kind}[reply["kind"]]
+        replica.upload()
         self._global_step, self._local_step = reply["step"], reply["applied"]
         self._replica = replica
 

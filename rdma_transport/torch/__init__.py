@@ -16,7 +16,7 @@ def _register() -> None:
     import torch.distributed as dist
 
     if dist.is_available():
-        dist.Backend.register_backend("rdma", _create, extended_api=True, devices=["cpu"])
+        dist.Backend.register_backend("rdma", _create, extended_api=True, devices=["cpu", "cuda"])
 
 
 _register()

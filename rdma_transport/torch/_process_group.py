@@ -13,8 +13,8 @@ import torch.distributed as dist
 import rdma_transport as rt
 from rdma_transport.collectives import _operations
 from rdma_transport.collectives._group import Group
-from rdma_transport.collectives._staging import readable, writable
-from rdma_transport.torch import _forms
+from rdma_transport.collectives._staging import WriteBack, readable, writable
+from rdma_transport.torch import _cuda, _forms
 from rdma_transport.torch._forms import name_of, only
 from rdma_transport.torch._links import Links
 from rdma_transport.torch._turns import Turns
@@ -144,9 +144,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # As with Gloo, the two ends may differ in shape, so tensors travel flat.
     def send(self, tensors: list[Any], dstRank: int, tag: int) -> Work:
-        flat = readable(only(tensors)).ravel()
+        tensor = only(tensors)
+        flat = tensor.detach().reshape(-1) if tensor.is_cuda else readable(tensor).ravel()
         key, peer = f"tag {tag}", self._peer(dstRank)
-        if flat.nbytes > _COPIED:
+        if flat.nbytes > _COPIED or tensor.is_cuda:
             return TransferWork([], self._tags.isend(key, flat, peer, step=_STEP), None, self)
         try:
             self._tags.send(key, flat, peer, step=_STEP, timeout=self._timeout)
@@ -155,9 +156,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._sent
 
     def recv(self, tensors: list[Any], srcRank: int | None, tag: int) -> Work:
-        array, write_back = writable(only(tensors), False)
+        tensor = only(tensors)
+        write_back: WriteBack | None
+        if tensor.is_cuda:
+            flat, write_back = _cuda.flat_target(tensor, self._timeout)
+        else:
+            array, write_back = writable(tensor, False)
+            flat = array.ravel()
         source = None if srcRank is None else self._peer(srcRank)
-        transfer = self._tags.irecv(f"tag {tag}", source, step=_STEP, out=array.ravel())
+        transfer = self._tags.irecv(f"tag {tag}", source, step=_STEP, out=flat)
         return TransferWork(tensors, transfer, write_back, self)
 
     def recv_anysource(self, tensors: list[Any], tag: int) -> Work:
@@ -168,6 +175,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _start(self, name: str, opts: Any, results: list[Any], *arguments: Any) -> Work:
         timeout = seconds_of(getattr(opts, "timeout", None)) or self._timeout
         blocking = not getattr(opts, "asyncOp", True)
+        if _cuda.in_use() and _cuda.holds_cuda(arguments):
+            arguments = (_cuda.Staged(name, timeout, results, arguments),)
         return self._turns.take(name, timeout, blocking, results, *arguments)
 
     def barrier(self, opts: Any = None) -> Work:

@@ -177,6 +177,21 @@ static int read_published(rt_link *link, const rt_read *read)
     return rt_crew_run(&self.chore);
 }
 
+static bool map_heap(rt_link *link, uint64_t offset, rt_buffer *memory)
+{
+    int heap = rt_shm_of(link)->peer_heap;
+    struct stat status;
+    if (fstat(heap, &status) != 0 || offset > (uint64_t)status.st_size ||
+        memory->capacity > (uint64_t)status.st_size - offset)
+        return false;
+    memory->data =
+        mmap(NULL, memory->capacity, PROT_READ | PROT_WRITE, MAP_SHARED, heap, (off_t)offset);
+    if (memory->data == MAP_FAILED)
+        return false;
+    madvise(memory->data, memory->capacity, MADV_DONTFORK);
+    return true;
+}
+
 void rt_shm_unmap_windows(rt_shm *shm)
 {
     for (int index = 0; index < RT_SHM_WINDOWS; index++) {
@@ -190,4 +205,5 @@ const rt_pull_table rt_shm_pull_table = {
     .retract = retract,
     .advance = advance,
     .read = read_published,
+    .map = map_heap,
 };

@@ -3,8 +3,10 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "link/verbs/verbs.h"
+#include "memory/cuda/gpu.h"
 #include "util/error.h"
 
 enum {
@@ -21,21 +23,38 @@ static bool leaves_room_for_links(uint64_t size)
     return size + rt_min(memlock.limit / 8, MOST_KEPT_FOR_LINKS) <= memlock.left;
 }
 
+static struct ibv_mr *register_dma_buf(rt_device *device, const rt_region *region, unsigned access)
+{
+    uint64_t offset;
+    int descriptor = rt_gpu_dma_buf(region, &offset);
+    if (descriptor < 0)
+        return NULL;
+    struct ibv_mr *key =
+        rt_ibv.reg_dmabuf_mr(device->protection, offset, region->buffer.capacity,
+                             (uintptr_t)region->buffer.data, descriptor, (int)access);
+    close(descriptor);
+    return key;
+}
+
 static int pin_region(rt_domain *domain, const rt_region *region, rt_pin *pin)
 {
-    if (!leaves_room_for_links(region->buffer.capacity))
+    if (!region->gpu && !leaves_room_for_links(region->buffer.capacity))
         return ENOMEM;
     rt_device *device = RT_OWNER(domain, rt_device, domain);
     /* Completions, never payload bytes, tell us what has arrived, so ordering may be relaxed. */
     unsigned access = IBV_ACCESS_RELAXED_ORDERING;
     if (region->writable)
         access |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
-    struct ibv_mr *key =
-        rt_ibv.reg_mr(device->protection, region->buffer.data, region->buffer.capacity,
-                      (uintptr_t)region->buffer.data, access);
+    struct ibv_mr *key = region->gpu ? register_dma_buf(device, region, access) : NULL;
+    bool by_dma_buf = key != NULL;
+    /* With nvidia-peermem loaded, this takes a GPU's addresses too. */
+    if (!key)
+        key = rt_ibv.reg_mr(device->protection, region->buffer.data, region->buffer.capacity,
+                            (uintptr_t)region->buffer.data, access);
     if (!key)
         return errno ? errno : ENOMEM;
-    *pin = (rt_pin){.handle = key, .local_key = key->lkey, .remote_key = key->rkey};
+    *pin = (rt_pin){
+        .handle = key, .local_key = key->lkey, .remote_key = key->rkey, .by_dma_buf = by_dma_buf};
     return 0;
 }
 

@@ -20,6 +20,7 @@
     X(fork_init, ibv_fork_init, "1.1")                                                             \
     X(alloc_pd, ibv_alloc_pd, "1.1")                                                               \
     X(reg_mr, ibv_reg_mr_iova2, "1.8")                                                             \
+    X(reg_dmabuf_mr, ibv_reg_dmabuf_mr, "1.12")                                                    \
     X(dereg_mr, ibv_dereg_mr, "1.1")                                                               \
     X(create_comp_channel, ibv_create_comp_channel, "1.0")                                         \
     X(destroy_comp_channel, ibv_destroy_comp_channel, "1.0")                                       \

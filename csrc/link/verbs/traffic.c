@@ -164,7 +164,7 @@ static bool push_write(rt_pair *pair, rt_move *move)
     struct ibv_sge span = next_span(pair, move);
     bool last = move->offset + span.length == move->source->size;
     struct ibv_send_wr request = {
-        .opcode = last ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE,
+        .opcode = last && !move->partial ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE,
         .send_flags = last || move->pin ? IBV_SEND_SIGNALED : 0,
         .imm_data = htonl((uint32_t)move->place.buffer),
         .wr.rdma = {move->place.address + move->offset, (uint32_t)move->place.token},
