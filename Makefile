@@ -20,14 +20,14 @@ SOURCES := $(shell find csrc rdma_transport -name '*.[ch]' -o -name '*.pyx' -o -
 C_FILES := $(shell find csrc rdma_transport tests benchmarks -name '*.[ch]' -type f -o -name '*.cc')
 
 .PHONY: run test test-fast test-host test-verbs test-torch-suite test-tensorflow-verbs
-.PHONY: lint format build tools clean
+.PHONY: test-cuda lint format build tools clean
 
 run: build
 	$(BIN)/python -m rdma_transport.bench
 
 # The guest has one processor, so the two halves run side by side.
 test: $(VENV)/frameworks.done test-packages
-	$(MAKE) --jobs=2 --keep-going --output-sync=target --assume-old=test-packages test-host test-verbs
+	$(MAKE) --jobs=2 --keep-going --output-sync=target --assume-old=test-packages test-host test-verbs test-cuda
 
 test-fast: tools
 	$(PYTEST) -m "not (verbs or guest or framework or slow)"
@@ -35,6 +35,18 @@ test-fast: tools
 test-host: $(VENV)/frameworks.done test-packages
 	$(PYTEST) -m "not verbs"
 	$(BIN)/python tests/failure/as_in_a_container.py $(PYTEST) -k shm -m "not (verbs or guest)"
+
+# On a GPU if there is one, and otherwise on a double of libcuda. See docs/gpu.md.
+CUDA_SUITE := $(BIN)/python tests/cuda/run.py -p no:cacheprovider $(if $(CI),--no-skips)
+test-cuda: $(if $(REQUIRE_GPU),tools,$(VENV)/frameworks.done test-packages)
+	PYTHONDONTWRITEBYTECODE= $(CUDA_SUITE) tests/cuda -m "not verbs"
+	@if $(SOFTROCE) --check; then \
+	    set -x; $(SOFTROCE) -- env -u REQUIRE_GPU $(CUDA_SUITE) tests/cuda/test_gpu_verbs.py; \
+	else \
+	    echo "LEFT OUT: GPU tensors over verbs, for the reason above."; \
+	    test -z "$(CI)"; \
+	fi
+	$(if $(REQUIRE_GPU),$(BIN)/python -m rdma_transport.bench --device cuda --check)
 
 # PyTorch's own distributed tests, with more ranks than the 2 of `make test`.
 WORLD_SIZES ?= 3 4

@@ -105,7 +105,9 @@ cdef cnp.ndarray streams_of(const rt_tensor *tensor, object kept):
 
 
 cdef inline const uintptr_t *entries_of(cnp.ndarray streams) noexcept:
-    return NULL if streams is None else <const uintptr_t *>cnp.PyArray_DATA(streams)
+    if streams is None:
+        return NULL
+    return <const uintptr_t *>cnp.PyArray_DATA(streams)
 
 
 cdef object next_array(rt_reader *reader, Block block, object convert):

@@ -50,7 +50,9 @@ class OnGpu(Ours):
 
     def _wrap(self, make: Any, outgoing: list[Array], incoming: list[Array]) -> Loop:
         twins, self._twins = self._twins, {}
-        loop: Loop = make(*([twins.get(id(it), it) for it in side] for side in (outgoing, incoming)))
+        loop: Loop = make(
+            *([twins.get(id(it), it) for it in side] for side in (outgoing, incoming))
+        )
         if not twins:
             return loop
         registration = rt.register({str(name): twin for name, twin in twins.items()})

@@ -31,7 +31,9 @@ def _empty_like(tensor: Any) -> Any:
 def _torch_as_array(name: str, tensor: Any) -> Array:
     torch = sys.modules["torch"]
     if not tensor.is_cpu or tensor.layout is not torch.strided:
-        raise TypeError(f"{name!r} must be a dense tensor on the CPU or a GPU; it is a {tensor.type()}")
+        raise TypeError(
+            f"{name!r} must be a dense tensor on the CPU or a GPU; it is a {tensor.type()}"
+        )
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.dtype is torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy()).view(DTYPES["bfloat16"])
@@ -59,7 +61,9 @@ def _as_arrays(tensors: Mapping[str, Any], timeout: float) -> dict[str, Array]:
         elif isinstance(tensor, np.ndarray | np.generic) and not hasattr(tensor, "mask"):
             arrays[name] = np.asarray(tensor)
         else:
-            raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a NumPy or torch tensor, or CuPy's")
+            raise TypeError(
+                f"{name!r} is a {type(tensor).__name__}, not a NumPy or torch tensor, or CuPy's"
+            )
     return arrays
 
 

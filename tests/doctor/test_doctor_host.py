@@ -2,7 +2,6 @@
 
 import json
 import resource
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,14 +13,6 @@ from rdma_transport.doctor import _host
 
 CONTAINER = [sys.executable, str(Path(__file__).parents[1] / "failure/as_in_a_container.py")]
 CHECKS = {"settings", "network", "verbs", "memlock", "reads", "cuda", "files", "launcher"}
-
-DRIVER = """
-#include <stdlib.h>
-int cuInit(unsigned flags) { return atoi(getenv("FAKE_CUDA_ERROR")); }
-int cuDeviceGetCount(int *count) { *count = 2; return 0; }
-int cuDriverGetVersion(int *version) { *version = 12040; return 0; }
-int cuGetErrorName(int code, const char **name) { *name = "CUDA_ERROR_NO_DEVICE"; return 0; }
-"""
 
 
 def test_the_text_and_the_json_file_tell_the_same(capsys, tmp_path):
@@ -108,14 +99,3 @@ def test_refused_reads_are_noted_with_both_ways_out():
     assert "Operation not permitted" in finding["summary"]
     assert "rdma_transport.empty" in finding["fix"]
     assert "ptrace_scope" in finding["fix"]
-
-
-@pytest.mark.slow
-def test_a_stand_in_for_the_cuda_driver_is_described(tmp_path):
-    build = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(build, input=DRIVER, text=True, check=True)
-    working = finding_of(run(LD_LIBRARY_PATH=str(tmp_path), FAKE_CUDA_ERROR="0"), "cuda")
-    assert working["facts"] == {"devices": 2, "driver": "12.4"}
-    broken = finding_of(run(LD_LIBRARY_PATH=str(tmp_path), FAKE_CUDA_ERROR="100"), "cuda")
-    assert "CUDA_ERROR_NO_DEVICE (100)" in broken["summary"]
-    assert "nvidia-smi" in broken["fix"]

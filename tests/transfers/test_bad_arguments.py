@@ -88,7 +88,7 @@ def test_bad_scopes_frameworks_and_devices_are_refused(loaded):
     for framework in ("pytorch", "", None, np, ["numpy"]):
         with pytest.raises(rt.ConfigError, match="framework"):
             loaded.b.recv("w", framework=framework)
-    with pytest.raises(rt.ConfigError, match="host memory"):
+    with pytest.raises(rt.ConfigError, match="host memory; ask for torch, cupy or jax"):
         loaded.b.recv("w", device="cuda:0")
 
 
