@@ -53,7 +53,7 @@ def overlaps_itself(array: NDArray[Any] | _gpu.View) -> bool:
 
 
 def expose(tensor: Any, writing: bool) -> Any:
-    """An array, a GPU's view or a DLPack capsule. With `writing`, it is of the tensor's own memory."""
+    """An array, a GPU's view or a DLPack capsule. With `writing`, of the tensor's own memory."""
     try:
         return _expose(tensor, writing)
     except (TypeError, MemoryError):

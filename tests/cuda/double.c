@@ -19,8 +19,7 @@ enum {
     PAGE = 4096,
     GRANULE = 2 << 20,
     BLOCKS = 1024,
-    LOCKS = 512,
-    STREAMS = 256
+    LOCKS = 512
 };
 enum {
     PLAIN,
@@ -67,8 +66,7 @@ struct CUevent_st {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static block blocks[BLOCKS];
 static span locked[LOCKS];
-static struct CUstream_st streams[STREAMS] = {{.users = true}};
-static int stream_count = 1;
+static struct CUstream_st default_stream = {.users = true};
 static long last_id;
 static _Thread_local int depth;
 static const CUcontext primary = (CUcontext)blocks;
@@ -323,7 +321,7 @@ CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget target,
 
 static CUstream stream_of(CUstream stream)
 {
-    return (uintptr_t)stream <= 2 ? streams : stream;
+    return (uintptr_t)stream <= 2 ? &default_stream : stream;
 }
 
 /* Locked pages have the id -1, and other host memory 0. */
@@ -403,9 +401,9 @@ void double_launch(CUstream stream, double seconds, char *to, char *from, size_t
 
 CUstream double_stream(bool users)
 {
-    LOCK;
-    streams[stream_count].users = users;
-    return &streams[stream_count++];
+    CUstream stream = calloc(1, sizeof *stream);
+    stream->users = users;
+    return stream;
 }
 
 void double_capture(CUstream stream, bool capturing)

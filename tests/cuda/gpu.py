@@ -22,7 +22,9 @@ _KERNELS = """
 extern "C" __global__ void work(unsigned long long nanoseconds, int faults) {
     unsigned long long start, now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-    do { asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); } while (now - start < nanoseconds);
+    do {
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    } while (now - start < nanoseconds);
     if (faults) *(volatile int *)8 = 0;
 }
 """

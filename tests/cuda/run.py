@@ -1,6 +1,6 @@
 """Runs this folder's suite on a GPU, or else on the double: run.py tests/cuda [options].
 
-It needs a process of its own, since a process has one libcuda. With REQUIRE_GPU=1 there is no double.
+It needs a process of its own, since a process has one libcuda. REQUIRE_GPU=1 forbids the double.
 """
 
 import ctypes

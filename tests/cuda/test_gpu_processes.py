@@ -135,7 +135,7 @@ def _fault(parent, me):
     tensor = put(pattern(MIB))
     slow_kernel(faults=True)
     for _ in range(2):
-        with pytest.raises(rt.TransportError, match="'w'.*CUDA_ERROR_ILLEGAL_ADDRESS"):
+        with pytest.raises(rt.TransportError, match=r"'w'.*CUDA_ERROR_ILLEGAL_ADDRESS"):
             me.isend("w", tensor).wait()
     parent.say("survived")
     parent.hear()

@@ -18,10 +18,13 @@ DECLARATIONS = """
 #include "memory/cuda/driver.h"
 #define SAME(name, value) _Static_assert(name == value, #name);
 RT_CUDA_CONSTANTS(SAME)
-#define AT(ours, theirs) _Static_assert(offsetof(rt_cu_rows, ours) == offsetof(CUDA_MEMCPY2D, theirs) \\
+#define AT(ours, theirs) \\
+    _Static_assert(offsetof(rt_cu_rows, ours) == offsetof(CUDA_MEMCPY2D, theirs) \\
     && sizeof ((rt_cu_rows *)0)->ours == sizeof ((CUDA_MEMCPY2D *)0)->theirs, #theirs);
-#define SIDE(side, p) AT(side.x, p##XInBytes) AT(side.y, p##Y) AT(side.memory_type, p##MemoryType) \\
-    AT(side.host, p##Host) AT(side.device, p##Device) AT(side.array, p##Array) AT(side.pitch, p##Pitch)
+#define SIDE(side, p) \\
+    AT(side.x, p##XInBytes) AT(side.y, p##Y) AT(side.memory_type, p##MemoryType) \\
+    AT(side.host, p##Host) AT(side.device, p##Device) \\
+    AT(side.array, p##Array) AT(side.pitch, p##Pitch)
 SIDE(from, src) SIDE(to, dst) AT(width, WidthInBytes) AT(height, Height)
 _Static_assert(sizeof(rt_cu_rows) == sizeof(CUDA_MEMCPY2D), "rows");
 _Static_assert(sizeof(rt_cu_handle) == sizeof(CUipcMemHandle), "handle");

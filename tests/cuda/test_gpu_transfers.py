@@ -224,7 +224,7 @@ def test_the_driver_is_never_called_under_the_lock(pair, state):
 def test_a_failed_copy_is_an_exception_and_the_link_goes_on(pair, state):
     state.failing = b"cuMemcpyAsync"
     for size in (100, LARGE):
-        with pytest.raises(rt.TransportError, match="'w'.* failed on the GPU: cuMemcpyAsync"):
+        with pytest.raises(rt.TransportError, match=r"'w'.* failed on the GPU: cuMemcpyAsync"):
             move(pair, pattern(size), blank(size))
         with pytest.raises(rt.TransportError, match="failed on the GPU: cuMemcpyAsync"):
             pair.a.send("x", blank(size))
