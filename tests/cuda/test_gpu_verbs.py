@@ -22,11 +22,11 @@ def move(a, b, tensor, expected, out=None):
 def test_staging_with_any_mix_of_ends(members):
     a, b = members()
     host = pattern(2 * MIB + 5000)
+    move(a, b, put(host[:100]), host[:100])
     move(a, b, put(host), host)
     move(a, b, host, host)
     move(a, b, host[:200_000:2], host[:200_000:2].copy())
     move(a, b, put(host), host, np.zeros_like(host))
-    move(a, b, put(host[:100]), host[:100])
     assert traffic(a)["why"] == traffic(b)["why"] == "the gpudirect setting is off"
 
 
