@@ -78,7 +78,7 @@ def _choice(*choices: _Value) -> Callable[[object], _Value]:
 
 
 def _switch(value: object) -> bool:
-    word = str(value).strip().lower() if isinstance(value, str | numbers.Integral) else ""
+    word = (value.strip() if isinstance(value, str) else show(value)).lower()
     if word not in ("1", "on", "true", "yes", "0", "off", "false", "no"):
         raise ValueError("on or off")
     return word in ("1", "on", "true", "yes")
