@@ -80,7 +80,7 @@ def _choice(*choices: _Value) -> Callable[[object], _Value]:
 def _switch(value: object) -> bool:
     word = (value.strip() if isinstance(value, str) else show(value)).lower()
     if word not in ("1", "on", "true", "yes", "0", "off", "false", "no"):
-        raise ValueError("on or off")
+        raise ValueError("one of on, off")
     return word in ("1", "on", "true", "yes")
 
 

@@ -95,7 +95,9 @@ def test_nothing_given_means_the_defaults():
 @pytest.mark.parametrize("name", FIELDS)
 def test_a_keyword_wins_over_its_variable_which_wins_over_the_default(name):
     value, from_keyword, text, from_variable = GOOD[name]
-    assert len({from_keyword, from_variable, FIELDS[name].default}) == 3
+    assert len({from_keyword, from_variable, FIELDS[name].default}) == (
+        2 if isinstance(value, bool) else 3
+    )
     environment = {variable_of(name): text}
     assert read_settings({name: value}, {}) == Settings(**{name: from_keyword})
     assert read_settings({}, environment) == Settings(**{name: from_variable})
