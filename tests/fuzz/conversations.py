@@ -5,11 +5,11 @@ import struct
 
 MESSAGE, FRAGMENT, CHUNK, PADDING = range(1, 5)
 SEND, RECEIVE, CANCEL_OWN, ABORT_OWN, CLOSE, RELINK, HABITS, WORK = range(0xF0, 0xF8)
-SCRIBBLE_ON_OURS, SCRIBBLE_ON_THEIRS, FLICKER = range(0xF8, 0xFB)
+SCRIBBLE_ON_OURS, SCRIBBLE_ON_THEIRS, FLICKER, AWAIT_READY, AWAIT_END = range(0xF8, 0xFD)
 TENSOR_REQUEST, BUFFER_REQUEST, BUFFER_RESPONSE, TENSOR_WRITE, BUFFER_IDLE, ACK = range(1, 7)
-CANCEL, CANCEL_ACK, WITHDRAW, ABORT, GOODBYE = range(7, 12)
+CANCEL, CANCEL_ACK, WITHDRAW, ABORT, GOODBYE, READY, GRANT, FILLED = range(7, 15)
 STEP, OFFERED, LAST, LOST = 1, 2, 4, 8
-EAGER, STREAM, WRITE, READ, MAP = range(5)
+EAGER, STREAM, WRITE, READ, MAP, PACED, IPC = range(7)
 FLOAT32 = 10
 DEAD = struct.pack("<II", 2, 0)
 
@@ -79,6 +79,15 @@ def small(name, number=1):
     return body(TENSOR_WRITE, name, array((2, 2)), bytes(16), number=number)
 
 
+def grant(size, path=STREAM, **fields):
+    return message(GRANT, **{"number": 1, "buffer": 1, "size": size, "path": path, **fields})
+
+
+def paced(size):
+    """Takes the victim's first send, which is then ready for grants."""
+    return message(BUFFER_RESPONSE, number=1, size=size, path=PACED, buffer=1) + head(AWAIT_READY)
+
+
 def honest(shape):
     """Name: what a lawful peer says, and which of the victim's transfers that delivers."""
     size = 4 * math.prod(shape)
@@ -102,6 +111,8 @@ def honest(shape):
     offer = message(
         TENSOR_REQUEST, FLAT_OUT, array(shape), number=3, size=size, path=STREAM, buffer=9
     )
+    sent = head(AWAIT_END, 0, 5)
+    mapped = grant(7, MAP) + grant(9) + grant(size - 16, MAP, address=2 << 20)
     tombstone = message(BUFFER_REQUEST, POOL, DEAD, flags=LOST, number=1)
     return {
         "eager": (frame(small(SMALL_OUT)) + frame(small(ANY_SOURCE, 2)), {3, 4}),
@@ -125,6 +136,9 @@ def honest(shape):
             announce(POOL) + message(GOODBYE) + write + chunks(3) + message(GOODBYE, flags=LAST),
             {2},
         ),
+        "paced": (paced(size) + grant(1) * 3 + grant(size - 3) + sent, {5}),
+        "paced halfway": (paced(size) + grant(size // 2), set()),
+        "shm paced": (paced(size) + mapped + sent, {5}),
         "shm map": (into_offer(FLAT_OUT, 1, path=MAP, address=64, token=1), {0}),
         "shm read": (respond(1, READ) + message(BUFFER_IDLE, number=1), {5}),
     }

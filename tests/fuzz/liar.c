@@ -1,13 +1,23 @@
 #include "liar.h"
 
 #include <time.h>
+#include <unistd.h>
+
+#include "protocol/wire.h"
+#include "util/clock.h"
 
 enum {
     FLOAT32 = 10,
     LARGE = 4100, /* columns, in four rows: just too many to go eagerly */
     HONEST_ROWS = 70,
     TURNS = 4,
+
+    /* Another thread takes a paced send's steps, and a GRANT is due only after its READY. */
+    TRICK_AWAIT_READY = FIRST_TRICK + 11,
+    TRICK_AWAIT_END, /* of the transfer that the tag counts to */
 };
+
+double reply_time = 0.01;
 
 typedef struct pending {
     bool sending;
@@ -67,10 +77,24 @@ void meet_liar(bool shm)
     honest_receive = post_receive(VICTIM, BYSTANDER, key_named("honest"), HONEST_ROWS);
 }
 
+static bool is_awaited(const input *trick)
+{
+    if (trick->kind != TRICK_AWAIT_READY && trick->kind != TRICK_AWAIT_END)
+        return false;
+    if (rt_wait(&transfers[trick->tag % COUNT(plan)], 1, RT_UNTIL_ALL, 1e-9))
+        return false;
+    rt_peer_stats stats;
+    rt_engine_peer_stats(engines[VICTIM], LIAR, &stats);
+    return trick->kind == TRICK_AWAIT_END || stats.sent[RT_READY] == 0;
+}
+
 void lie(const uint8_t *data, size_t size)
 {
-    for (input in = {.cursor = data, .end = data + size}; input_next(&in);)
+    for (input in = {.cursor = data, .end = data + size}; input_next(&in);) {
         mouth_say(&in);
+        for (double began = rt_now(); is_awaited(&in) && rt_now() - began < reply_time;)
+            usleep(50);
+    }
     /* Lets payloads move before the link ends. Flickering needs another thread to do the reading.
      */
     for (int turn = 0; turn < TURNS && !mouth_flickers(); turn++) {

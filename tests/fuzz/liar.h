@@ -21,6 +21,8 @@ bool mouth_linger(void);
 void mouth_close(void);
 
 /* liar.c */
+/* Seconds for which it awaits a reply. After a mutation, there may be none. */
+extern double reply_time;
 void meet_liar(bool shm);
 void lie(const uint8_t *data, size_t size);
 /*

@@ -15,7 +15,7 @@ enum {
     RING_AT = 36864,
     RING = 512 << 10,
     SEGMENT = RING_AT + RING,
-    HEAP = 128 << 10,
+    HEAP = 4 << 20, /* holds two grants */
     LONGEST_CHUNK = 128 << 10,
 
     /* The tag is an offset, and the length's low byte says which bits to flip there. */

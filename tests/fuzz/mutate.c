@@ -63,7 +63,7 @@ static void alter_field(uint8_t *frame, size_t length)
     uint64_t value = 0;
     memcpy(&value, frame + at, width);
     uint64_t bit = (uint64_t)1 << below(8 * width);
-    uint64_t choices[] = {below(12), value + 1, value - 1, value ^ bit, bit, bit - 1, UINT64_MAX};
+    uint64_t choices[] = {below(16), value + 1, value - 1, value ^ bit, bit, bit - 1, UINT64_MAX};
     memcpy(frame + at, &choices[below(sizeof choices / sizeof *choices)], width);
 }
 

@@ -58,6 +58,7 @@ int main(int argc, char **argv)
     fclose(file);
     meet_liar(strcmp(argv[1], "shm") == 0);
     largest = 0;
+    reply_time = PATIENCE;
     lie(bytes, size);
     if (argc > 3)
         mouth_hang_up();

@@ -3,6 +3,7 @@
 FUZZ_SECONDS=60 has libFuzzer drive each target for that long instead, and needs clang.
 """
 
+import math
 import os
 import re
 from pathlib import Path
@@ -56,6 +57,13 @@ def test_a_description_that_changes_in_the_ring_harms_nothing(tmp_path):
     run(build_target("shm", "address", HERE / "mutate.c"), 0, 1, *seeds)
 
 
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_the_thread_of_a_paced_send_has_no_race(transport, tmp_path):
+    said = [content for name, (content, _) in c.honest(c.ENGINE_LARGE).items() if "paced" in name]
+    seeds = write_all(tmp_path, said * 10)
+    run(build_target(transport, "thread", HERE / "mutate.c"), 0, 1, *seeds)
+
+
 @pytest.fixture
 def replay(tmp_path):
     """Its program also checks that transfers to and from another peer go on, byte for byte."""
@@ -101,6 +109,15 @@ def fragments(first):
 
 
 HUGE_ARRAY = c.array((HUGE // 4,))
+LARGE = 4 * math.prod(c.ENGINE_LARGE)
+PACED = c.paced(LARGE)
+
+
+def into_offer(path):
+    fields = {"flags": c.OFFERED, "path": path, "number": 1, "size": LARGE, "buffer": 1}
+    return c.message(c.TENSOR_WRITE, c.FLAT_OUT, c.array(c.ENGINE_LARGE), **fields)
+
+
 OFFENCES = {
     "text": (b"GET / HTTP/1.1\r\n\r\n", "a frame"),
     "frame of an unknown kind": (c.frame(b"abc", 9), "unknown kind"),
@@ -142,6 +159,24 @@ OFFENCES = {
         fragments(c.body(c.ACK, description_length=1 << 30)),
         "beyond the limits",
     ),
+    "pacing that was not offered": (into_offer(c.PACED), "not offered"),
+    "loan that was not offered": (into_offer(c.IPC), "not offered"),
+    "READY for an offer": (c.message(c.READY, buffer=1), "READY"),
+    "READY for a stream": (into_offer(c.STREAM) + c.message(c.READY, buffer=1), "READY"),
+    "FILLED for a stream": (
+        into_offer(c.STREAM) + c.message(c.FILLED, buffer=1, size=LARGE),
+        "FILLED",
+    ),
+    "GRANT for no send": (c.grant(1, number=99), "not due"),
+    "GRANT before a response": (c.grant(1), "not due"),
+    "empty GRANT": (PACED + c.grant(0), "not due"),
+    "GRANT beyond the tensor": (PACED + c.grant(LARGE + 1), "not due"),
+    "GRANTs that wrap around": (PACED + c.grant(2) + c.grant(2**64 - 1), "not due"),
+    "GRANTs that add up to too much": (PACED + c.grant(LARGE - 1) + c.grant(2), "not due"),
+    **{
+        f"GRANT by {name}": (PACED + c.grant(LARGE, getattr(c, name)), "cannot be taken")
+        for name in ("EAGER", "WRITE", "READ", "PACED", "IPC")
+    },
 }
 
 
@@ -153,3 +188,11 @@ def test_an_offence_drops_that_peer_alone_without_a_large_allocation(replay, tra
     assert re.search(rf"notice: it (sent|wrote) .*{words}", report)
     assert delivered(report) == set()
     assert largest_allocation(report) < 1 << 20
+
+
+@pytest.mark.parametrize("address", [1, 3 << 20, HUGE, 1 << 63, 2**64 - 4096])
+@pytest.mark.parametrize(("transport", "words"), [("shm", "be mapped"), ("tcp", "be taken")])
+def test_a_grant_of_memory_that_is_not_there_drops_that_peer(replay, transport, words, address):
+    report = replay(transport, PACED + c.grant(LARGE, c.MAP, address=address))
+    assert re.search(rf"notice: .*cannot {words}", report)
+    assert delivered(report) == set()

@@ -99,7 +99,8 @@ static void pull(rt_protocol *protocol, int peer, rt_landing *landing)
 static void route(rt_protocol *protocol, rt_op *send)
 {
     (void)protocol;
-    if (send->layout.size == 0 || chance(world.habits.stream))
+    /* This host does not pace, which the protocol allows. */
+    if (send->layout.size == 0 || chance(world.habits.stream) || send->place.path >= RT_PATH_PACED)
         send->place.path = RT_PATH_STREAM;
     if (!rt_path_is_pulled(send->place.path))
         return;
