@@ -171,7 +171,9 @@ def _load(name: str) -> Framework:
 
 def _ordinal(device: object) -> int | None:
     """None for the current one. CuPy's devices print as <CUDA Device 1>."""
-    device = getattr(device, "local_hardware_id", device)
+    # JAX numbers its CPUs and TPUs in the same way.
+    if getattr(device, "platform", None) in ("gpu", "cuda"):
+        device = getattr(device, "local_hardware_id", device)
     text = show(device) if isinstance(device, int) else str(device).strip().lower()
     found = re.fullmatch(r"(?:cuda|gpu)|(?:cuda:|gpu:|<cuda device )?(\d{1,4})>?", text, re.ASCII)
     if not found:

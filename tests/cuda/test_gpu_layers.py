@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 from gpu import put, side_stream, slow_kernel
 
+import rdma_transport as rt
 from rdma_transport import ps
 from support import free_ports
+from support.traffic import without_verbs
 
 COUNT = 50_000
 
@@ -82,6 +84,30 @@ def _rank(parent, rank, path):
 def test_the_torch_backend_follows_the_current_stream(remote, tmp_path):
     ranks = [remote(_rank, rank, str(tmp_path / "store")) for rank in range(2)]
     assert [rank.hear(90) for rank in ranks] == [[{3}, {5}, {7}, {7}]] * 2
+
+
+@without_verbs
+@pytest.mark.framework
+def test_torch_results_are_moved_to_the_device_asked_for(members, monkeypatch):
+    """On the double this shows what torch is asked to do, and not that it does it."""
+    import torch
+
+    moves = []
+    if not gpu.REAL:
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+        # It takes no non_blocking, after which the result would not be safe on every stream.
+        monkeypatch.setattr(torch.Tensor, "to", lambda it, device: moves.append(device) or it)
+    a, b = members()
+    sent = torch.arange(200, dtype=torch.bfloat16)
+    current = torch.cuda.current_device()
+    for device, ordinal in (("cuda", current), (torch.device("cuda"), current), ("cuda:0", 0)):
+        a.send("w", sent)
+        got = b.recv("w", framework="torch", device=device)
+        assert (got.device if gpu.REAL else moves.pop()) == torch.device("cuda", ordinal)
+        assert (got.dtype, got.tolist()) == (sent.dtype, sent.tolist())
+    with pytest.raises(rt.ConfigError, match="no such device"):
+        b.recv("w", framework="torch", device=torch.cuda.device_count())
 
 
 def test_a_worker_keeps_its_parameters_on_the_gpu(endpoint):

@@ -1,6 +1,7 @@
 """Tensors on a GPU at either end, within one process."""
 
 import time
+from types import SimpleNamespace
 
 import cupy
 import gpu
@@ -40,6 +41,15 @@ def test_any_mix_of_ends_in_either_order(pair, ends):
         pair.a.send("w", source(pattern(size, 1)))
         assert pair.b.recv("w", out=out) is out
         assert_same(values(out), pattern(size, 1))
+
+
+@sizes
+def test_a_member_sends_to_itself(pair, size):
+    me = pair.a
+    for source in PLACES.values():
+        out = blank(size)
+        rt.wait_all([me.irecv("w", 0, out=out), me.isend("w", source(pattern(size)), 0)])
+        assert_same(values(out), pattern(size))
 
 
 @sizes
@@ -102,14 +112,17 @@ def test_a_mapping_may_mix_host_and_gpu(pair):
 
 
 def test_results_are_made_on_the_device_asked_for(pair):
-    for device in (None, "cuda", "cuda:0", " GPU:0", 0):
+    of_jax = SimpleNamespace(local_hardware_id=0, platform="gpu")
+    for device in (None, "cuda", "cuda:0", " GPU:0", 0, of_jax):
         pair.a.send("w", {"x": pattern(1000)})
         got = pair.b.recv("w", framework="cupy", device=device)["x"]
         assert isinstance(got, cupy.ndarray)
         assert_same(values(got), pattern(1000))
-    for device in ("cuda:99", "cpu", "tpu", -1, True):
+    # As JAX's devices are, whatever their kind.
+    others = [SimpleNamespace(local_hardware_id=0, platform=it) for it in ("cpu", "tpu")]
+    for device in ("cuda:99", "cpu", "tpu", -1, True, *others):
         with pytest.raises(rt.ConfigError):
-            pair.b.recv("w", framework="cupy", device=device)
+            pair.b.recv("w", framework="cupy", device=device, timeout=1)
 
 
 def test_jax_arrays(pair):
