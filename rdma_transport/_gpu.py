@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+
+from rdma_transport._dtypes import find_dtype
 
 # CUDA's handle for the legacy default stream, which DLPack and the array interface use too.
 DEFAULT_STREAM = 1
@@ -100,7 +101,7 @@ def of_torch(tensor: Any, in_place: bool) -> Any:
     if torch.version.hip:
         raise TypeError("a tensor on a ROCm device cannot be transferred; move it to the CPU")
     name = str(tensor.dtype).removeprefix("torch.")
-    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    dtype = find_dtype(name)
     if not (in_place or tensor.is_contiguous()):
         tensor = tensor.detach().contiguous()
     strides = [stride * dtype.itemsize for stride in tensor.stride()]

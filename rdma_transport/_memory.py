@@ -1,7 +1,6 @@
 """Memory that stays registered between transfers."""
 
 import contextlib
-import importlib
 import math
 import operator
 import sys
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rdma_transport import _core, _gpu, _tensors
+from rdma_transport._dtypes import find_dtype
 from rdma_transport._errors import ConfigError, show
 
 _MOST_DIMENSIONS = 64
@@ -37,21 +37,12 @@ def _check_dtype(dtype: np.dtype[Any]) -> None:
         raise TypeError(_tensors.explain_dtype(dtype))
 
 
-def _find_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    try:
-        return np.dtype(dtype)
-    except TypeError:
-        # That teaches NumPy names such as bfloat16.
-        importlib.import_module("ml_dtypes")
-        return np.dtype(dtype)
-
-
 def empty(
     shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = "float32"
 ) -> NDArray[Any]:
     """An uninitialised array that is registered once, and that peers on this host can map."""
     extents = _extents(shape)
-    kind = _find_dtype(dtype)
+    kind = find_dtype(dtype)
     _check_dtype(kind)
     size = min(math.prod(extents) * kind.itemsize, 1 << 62)
     return np.ndarray(extents, kind, buffer=_core.share(size))
