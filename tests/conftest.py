@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import signal
 import subprocess
 import sys
 
@@ -15,6 +16,11 @@ from rdma_transport._settings import read_settings
 from support import SLOWNESS, Pair, Remote, loopback_cluster
 
 TEST_TIME = 120
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, which the tests' children inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
