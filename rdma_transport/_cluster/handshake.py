@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rdma_transport import _core
 from rdma_transport._cluster.line import MAX_NOTE, Garbled, Line, Note
+from rdma_transport._settings import TRANSPORTS, Settings
 
 _LONGEST_TIMEOUT = 1e9
 _ADVICE = "set RDMA_TRANSPORT_SECRET to the same value on every member"
@@ -113,6 +114,12 @@ class Introduction:
     incarnation: str
     transports: tuple[str, ...]
     peer_timeout: float
+
+    @classmethod
+    def new(cls, name: str, settings: Settings) -> "Introduction":
+        """This process's own, with a fresh incarnation."""
+        transports = TRANSPORTS if settings.transport == "auto" else (settings.transport,)
+        return cls(name, secrets.token_hex(16), transports, settings.peer_timeout)
 
     def fields(self) -> dict[str, object]:
         return {

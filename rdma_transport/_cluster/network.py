@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import secrets
 import threading
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
@@ -23,7 +22,7 @@ from rdma_transport._cluster.reception import (
 from rdma_transport._cluster.roster import Entry, Joined
 from rdma_transport._diagnosis import Ending
 from rdma_transport._errors import logger
-from rdma_transport._settings import TRANSPORTS, Settings
+from rdma_transport._settings import Settings
 
 FIRST_DELAY = 0.005
 LONGEST_DELAY = 0.25
@@ -46,12 +45,7 @@ class Network:
         self._names = layout.members.names
         self._settings = settings
         self._greeter = Greeter(settings.secret)
-        self._me = Introduction(
-            layout.members.name,
-            secrets.token_hex(16),
-            TRANSPORTS if settings.transport == "auto" else (settings.transport,),
-            settings.peer_timeout,
-        )
+        self._me = Introduction.new(layout.members.name, settings)
         self._greeting_time = greeting_time(settings)
         self._obstacles = engine.diagnosis.obstacles
 

@@ -31,7 +31,7 @@ from rdma_transport._cluster.reception import (
 )
 from rdma_transport._errors import logger
 from rdma_transport._members import Members
-from rdma_transport._settings import TRANSPORTS, Settings
+from rdma_transport._settings import Settings
 from rdma_transport._tracing import Tracer
 
 # Beyond twice the members that are known at the start.
@@ -54,12 +54,7 @@ class Switchboard:
         self._listener = listener
         self._settings = settings
         self._greeter = Greeter(settings.secret)
-        self._me = Introduction(
-            known.name,
-            secrets.token_hex(16),
-            TRANSPORTS if settings.transport == "auto" else (settings.transport,),
-            settings.peer_timeout,
-        )
+        self._me = Introduction.new(known.name, settings)
         self.card = f"{listener.getsockname()[1]} {self._me.incarnation}"
 
         # Oldest first, so that whoever used a rank has long since heard of its loss.
