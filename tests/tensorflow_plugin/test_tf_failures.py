@@ -219,11 +219,22 @@ def fail_eagerly():
         tf.debugging.check_numerics(tf.fill([2], np.nan), "not a number").numpy()
 
 
+def finish_eager_ops():
+    """TensorFlow's executor hears of a remote failure later, and would give it to the next op."""
+    from tensorflow.python.eager import context
+
+    try:
+        context.async_wait()
+    except tf.errors.InvalidArgumentError as error:
+        assert "not a number" in error.message
+
+
 def test_the_step_that_eager_ops_share_outlives_errors_and_updates(lone_receiver):
     tasks, client = lone_receiver
     assert client.run(copy_from_ps, 1.0) == 1
     with pytest.raises(Failed, match="not a number"):
         client.run(fail_eagerly)
+    client.run(finish_eager_ops)
     assert client.run(copy_from_ps, 2.0) == 2
     client.run(connect_eagerly, tasks.spec)
     assert client.run(copy_from_ps, 3.0) == 3
