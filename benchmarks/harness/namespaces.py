@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 
 from rdma_transport.bench._errors import BenchError
@@ -15,15 +16,17 @@ VETH = "veth0"
 VETH_HOSTS = ("192.0.2.1", "192.0.2.2")
 
 _INSIDE = "RDMA_BENCHMARK_NAMESPACE"
+_CARRIER_PATIENCE = 10
 
 
-def _run(*command: str) -> None:
+def _run(*command: str) -> str:
     try:
         outcome = subprocess.run(command, capture_output=True, text=True)
     except FileNotFoundError:
         raise BenchError(f"{command[0]} is missing; install util-linux and iproute2") from None
     if outcome.returncode:
         raise BenchError(f"'{' '.join(command)}' failed: {outcome.stderr.strip()}")
+    return outcome.stdout
 
 
 def _ip() -> str:
@@ -40,6 +43,15 @@ def isolate() -> None:
     sys.stdout.flush()
     environment = {**os.environ, _INSIDE: str(os.getpid())}
     os.execvpe("unshare", [*unshare, sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def _await_carrier(prefix: Command) -> None:
+    """The kernel reports it up to a second late, and until then UCX finds no device."""
+    deadline = time.monotonic() + _CARRIER_PATIENCE
+    while "state UP" not in _run(*prefix, _ip(), "link", "show", VETH):
+        if time.monotonic() > deadline:
+            raise BenchError(f"{VETH} has no carrier after {_CARRIER_PATIENCE} s")
+        time.sleep(0.02)
 
 
 @contextlib.contextmanager
@@ -59,6 +71,8 @@ def veth_pair() -> Iterator[Command]:
             _run(*prefix, _ip(), "address", "add", f"{host}/24", "dev", VETH)
             _run(*prefix, _ip(), "link", "set", VETH, "up")
             _run(*prefix, _ip(), "link", "set", "lo", "up")
+        for prefix in ([], far):
+            _await_carrier(prefix)
         yield far
         _run(_ip(), "link", "delete", VETH)
 
