@@ -1,8 +1,10 @@
 /* Frames over a stream socket. Large chunks go from and to the tensor's own memory. */
 #include <errno.h>
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -19,6 +21,7 @@ enum {
     PEEK = 512,
     /* Otherwise, enough for any eager tensor or a batch of them. */
     READ_AHEAD = 68 << 10,
+    SHORT_BACKLOG = 128 << 10,
 };
 
 typedef struct queue {
@@ -32,6 +35,7 @@ typedef struct tcp_link {
     bool deaf;         /* a write failed; reading will tell why once all that came is in */
     bool streaming;    /* the last frame in was a chunk */
     bool drained;      /* the last read was short, so the next would find nothing */
+    bool backlog_is_short;
     uint32_t owed_out; /* bytes of the chunk being written */
     uint32_t owed_in;
     uint32_t tag_in;
@@ -67,6 +71,37 @@ static bool make_room(queue *queue, size_t length)
         queue->start = 0;
     }
     return true;
+}
+
+/* ---- The kernel's backlog of unsent bytes ---- */
+
+/*
+ * A long backlog is sent from timers and acknowledgements, which costs far more than sending from
+ * the call, and holds up the messages behind it. What is in flight is not limited by this.
+ */
+static void limit_backlog(tcp_link *tcp, bool limited)
+{
+    int most = limited ? SHORT_BACKLOG : 0;
+    setsockopt(tcp->link.descriptors[0], IPPROTO_TCP, TCP_NOTSENT_LOWAT, &most, sizeof most);
+    tcp->backlog_is_short = limited;
+}
+
+static void limit_backlog_if_drained(tcp_link *tcp)
+{
+    int unsent;
+    if (!tcp->backlog_is_short && ioctl(tcp->link.descriptors[0], SIOCOUTQNSD, &unsent) == 0 &&
+        unsent < SHORT_BACKLOG)
+        limit_backlog(tcp, true);
+}
+
+/* A thread can take milliseconds to wake, so it leaves the kernel enough to send meanwhile. */
+static bool tcp_arm(rt_link *link, bool wants_room)
+{
+    tcp_link *tcp = tcp_of(link);
+    if (!wants_room || !tcp->backlog_is_short)
+        return true;
+    limit_backlog(tcp, false);
+    return false;
 }
 
 /* ---- Writing ---- */
@@ -157,6 +192,7 @@ static bool tcp_push(rt_link *link, rt_move *move)
     if (!link->inside_chunk) {
         if (run < DIRECT && run < left)
             return push_gathered(tcp, move);
+        limit_backlog_if_drained(tcp);
         tcp->owed_out = (uint32_t)rt_min(rt_min(run, left), MAX_CHUNK);
         uint64_t head = rt_frame_pack(RT_FRAME_CHUNK, tcp->owed_out, (uint32_t)move->place.buffer);
         if (!begin_frame(tcp, head, 0))
@@ -290,6 +326,7 @@ static const rt_link_table tcp_table = {
     .flush = tcp_flush,
     .poll = tcp_poll,
     .sink = tcp_sink,
+    .arm = tcp_arm,
     .free = tcp_free,
 };
 
