@@ -15,7 +15,8 @@ enum {
     RT_EAGER_OVERHEAD = 256,  /* charged for each beyond its bytes */
     RT_HEADER_SLOTS = 1024,   /* rule 2 */
     RT_SIZE_HINTS = 8192,     /* keys whose last size is remembered */
-    RT_CLAIMED_KEYS = 16384,
+    RT_CLAIMED_SETS = 2048,
+    RT_CLAIMED_WAYS = 8,
     RT_REMEMBERED_ABORTS = 65536,
     RT_HEADERS_PER_ACK = 256,
 };
@@ -196,7 +197,8 @@ struct rt_protocol {
     rt_table aborts;
     rt_list aborts_by_age;
     rt_size_hint *hints;
-    uint16_t claimed[RT_CLAIMED_KEYS]; /* marks of small tensors' keys that a peer has asked for */
+    /* Marks of small tensors' keys that a peer has asked for, the latest first. */
+    uint16_t claimed[RT_CLAIMED_SETS][RT_CLAIMED_WAYS];
 };
 
 bool rt_protocol_init(rt_protocol *protocol, const rt_host *host, int size, int rank);

@@ -106,11 +106,33 @@ static bool take_offer(rt_protocol *protocol, rt_op *send)
 
 /* ---- Headers and payloads ---- */
 
-static size_t claimed_slot(const rt_op *send, uint16_t *mark)
+static size_t claimed_set(const rt_op *send, uint16_t *mark)
 {
     uint64_t hash = rt_hash_number(rt_text_hash(&send->key), (uint64_t)send->peer);
     *mark = (uint16_t)(hash >> 48) | 1;
-    return hash % RT_CLAIMED_KEYS;
+    return hash % RT_CLAIMED_SETS;
+}
+
+static bool was_claimed(const rt_protocol *protocol, const rt_op *send)
+{
+    uint16_t mark;
+    const uint16_t *marks = protocol->claimed[claimed_set(send, &mark)];
+    for (int way = 0; way < RT_CLAIMED_WAYS; way++) {
+        if (marks[way] == mark)
+            return true;
+    }
+    return false;
+}
+
+/* Two keys that shared one place would push each other out at every step. */
+static void note_claimed(rt_protocol *protocol, const rt_op *send)
+{
+    if (was_claimed(protocol, send))
+        return;
+    uint16_t mark;
+    uint16_t *marks = protocol->claimed[claimed_set(send, &mark)];
+    memmove(marks + 1, marks, (RT_CLAIMED_WAYS - 1) * sizeof *marks);
+    marks[0] = mark;
 }
 
 /* Half the room is kept for keys known to be claimed, so that a backlog does not slow them. */
@@ -121,11 +143,8 @@ bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
         return false;
     uint32_t needed = member->room_used - member->room_returned +
                       rt_room_cost(&send->key, send->description, send->layout.size);
-    if (needed <= protocol->room / 2)
-        return true;
-    uint16_t mark;
-    size_t slot = claimed_slot(send, &mark);
-    return needed <= protocol->room && protocol->claimed[slot] == mark;
+    return needed <= protocol->room / 2 ||
+           (needed <= protocol->room && was_claimed(protocol, send));
 }
 
 static void write_payload(rt_protocol *protocol, rt_op *send, rt_message *message)
@@ -200,11 +219,8 @@ const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_mess
         return NULL;
     if (send->state != RT_OP_ANNOUNCED || message->size != send->layout.size)
         return "a BUFFER_RESPONSE that is repeated or of the wrong size";
-    if (send->layout.size <= protocol->members[peer].eager_limit) {
-        uint16_t mark;
-        size_t slot = claimed_slot(send, &mark);
-        protocol->claimed[slot] = mark;
-    }
+    if (send->layout.size <= protocol->members[peer].eager_limit)
+        note_claimed(protocol, send);
     send->place = message->place;
     write_payload(protocol, send, &(rt_message){0});
     return NULL;

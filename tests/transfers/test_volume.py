@@ -39,17 +39,20 @@ def test_a_tensor_is_one_message_up_to_the_eager_limit(pair):
         assert received(pair.b, "BUFFER_REQUEST") == announcements
 
 
-def test_a_backlog_does_not_slow_a_key_that_is_claimed(pair):
+def test_a_backlog_does_not_slow_the_keys_that_are_claimed(pair):
     size = 8 * KIB if pair.link == "verbs" else 64 * KIB
     for seed in range((9 << 20) // size):
         pair.a.send("backlog", pattern(size, seed))
+    # Enough of them for some to have the same hash.
+    keys = [f"w{index}" for index in range(20 if pair.link == "verbs" else 1000)]
     announced = []
-    for step in range(5):
-        pair.a.send("w", pattern(size, step), step=step)
-        assert_same(pair.b.recv("w", step=step), pattern(size, step))
+    for step in range(3):
+        for key in keys:
+            pair.a.send(key, pattern(size, step), step=step)
+            assert_same(pair.b.recv(key, step=step), pattern(size, step))
         announced.append(received(pair.b, "BUFFER_REQUEST"))
-    assert announced[0] > 1
-    assert announced == announced[:1] * 5
+    assert announced[0] > len(keys)
+    assert announced == announced[:1] * 3
 
 
 def test_small_tensors_beyond_the_receivers_room_wait_at_the_sender(pair):
