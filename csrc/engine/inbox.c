@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "engine/engine.h"
+#include "memory/crew.h"
 
 /* Read in one turn, after which other peers and threads get theirs. */
 enum {
@@ -82,16 +83,19 @@ void rt_inbox_landed(rt_engine *engine, rt_peer *peer, rt_landing *landing)
     rt_protocol_landed(&engine->protocol, landing);
 }
 
-static void place_chunk(rt_peer *peer, rt_landing *landing, const rt_event *event)
+static void place_chunk(rt_engine *engine, rt_peer *peer, rt_landing *landing,
+                        const rt_event *event)
 {
     rt_layout target;
     if (!rt_landing_target(landing, &target))
         return;
     landing->started = true;
-    if (event->data) {
+    if (event->data && rt_layout_is_flat(&target))
+        rt_copy(target.flat + landing->landed, event->data, event->frame.length,
+                rt_member_of(engine, peer)->arriving);
+    else if (event->data)
         rt_layout_write(&target, landing->landed, event->data, event->frame.length);
-        peer->stats.bytes_staged += event->frame.length;
-    }
+    peer->stats.bytes_staged += event->data ? event->frame.length : 0;
     char *next;
     if (event->following &&
         rt_layout_run(&target, landing->landed + event->frame.length, &next) >= event->following)
@@ -118,7 +122,7 @@ static const char *on_chunk(rt_engine *engine, rt_peer *peer, const rt_event *ev
     if (!keep_off_gpu(landing))
         return "a tensor for which this process has no memory";
     rt_expect_delay();
-    place_chunk(peer, landing, event);
+    place_chunk(engine, peer, landing, event);
     landing->landed += event->frame.length;
     if (landing->landed == landing->size)
         rt_inbox_landed(engine, peer, landing);

@@ -7,8 +7,8 @@
 enum {
     /* Long enough for each thread that shares it to have huge pages to itself. */
     READ_SLICE = 8 << 20,
-    /* From here on NumPy asks for huge pages. */
-    ON_HUGE_PAGES = 4 << 20,
+    /* NumPy asks for huge pages from 4 MiB, but an array's two ends stay on small ones. */
+    ON_HUGE_PAGES = 16 << 20,
 };
 
 /*
@@ -69,6 +69,7 @@ static int read_slice(rt_engine *engine, rt_job *job, rt_landing *landing)
         .target = {target.flat, landing->size},
         .offset = job->offset,
         .length = rt_min(landing->size - job->offset, READ_SLICE),
+        .burst = engine->protocol.members[job->peer].arriving,
         .spare_cores = rt_spare_cores(engine),
         .may_take_senders_core = rt_cores_suffice(engine),
     };

@@ -76,6 +76,7 @@ typedef struct rt_read {
     rt_buffer target; /* of the whole payload */
     uint64_t offset;
     size_t length;
+    uint64_t burst; /* as rt_copy's */
     int spare_cores;
     bool may_take_senders_core; /* while it sleeps */
 } rt_read;

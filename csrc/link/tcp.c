@@ -32,9 +32,9 @@ typedef struct queue {
 
 typedef struct tcp_link {
     rt_link link;
-    bool deaf;         /* a write failed; reading will tell why once all that came is in */
-    bool streaming;    /* the last frame in was a chunk */
-    bool drained;      /* the last read was short, so the next would find nothing */
+    bool deaf;      /* a write failed; reading will tell why once all that came is in */
+    bool streaming; /* the last frame in was a chunk */
+    bool drained;   /* the last read was short, so the next would find nothing */
     bool backlog_is_short;
     uint32_t owed_out; /* bytes of the chunk being written */
     uint32_t owed_in;

@@ -34,9 +34,9 @@ __attribute__((target("avx2"))) static void stream(char *to, const char *from, s
     _mm_sfence();
 }
 
-void rt_copy(char *to, const char *from, size_t length, uint64_t total)
+void rt_copy(char *to, const char *from, size_t length, uint64_t burst)
 {
-    if (total < uncached_from || length < 64 * LINE) {
+    if (burst < uncached_from || length < 64 * LINE) {
         memcpy(to, from, length);
         return;
     }
@@ -48,9 +48,9 @@ void rt_copy(char *to, const char *from, size_t length, uint64_t total)
 }
 #else
 /* Arm's cores notice a run of whole lines by themselves. */
-void rt_copy(char *to, const char *from, size_t length, uint64_t total)
+void rt_copy(char *to, const char *from, size_t length, uint64_t burst)
 {
-    (void)total;
+    (void)burst;
     memcpy(to, from, length);
 }
 #endif

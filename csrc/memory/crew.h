@@ -27,7 +27,7 @@ int rt_crew_run(const rt_chore *chore);
 /* Ends the helpers, unless they are at work. The next chore starts new ones. */
 void rt_crew_disband(void);
 
-/* Part of a copy of `total` bytes, which decides whether it should pass through the caches. */
-void rt_copy(char *to, const char *from, size_t length, uint64_t total);
+/* Part of a `burst` of bytes. One too long to stay in the caches does not pass through them. */
+void rt_copy(char *to, const char *from, size_t length, uint64_t burst);
 
 #endif

@@ -9,7 +9,7 @@ static bool path_allowed(rt_path offered, rt_path taken)
 
 static void start_moving(rt_protocol *protocol, rt_landing *landing, const rt_message *write)
 {
-    landing->state = RT_LANDING_MOVING;
+    rt_landing_enter(protocol, landing, RT_LANDING_MOVING);
     landing->place = write->place;
     if (landing->receive)
         rt_receive_stop_asking(protocol, landing->receive);

@@ -103,6 +103,8 @@ void rt_on_cancel(rt_protocol *protocol, int peer, const rt_message *message);
 
 /* landing.c */
 rt_landing *rt_landing_new(rt_protocol *protocol, rt_channel *channel, rt_landing_state state);
+/* For any change to or from RT_LANDING_MOVING. */
+void rt_landing_enter(rt_protocol *protocol, rt_landing *landing, rt_landing_state state);
 bool rt_landing_describe(rt_protocol *protocol, rt_landing *landing, const rt_message *header);
 rt_landing *rt_landing_by_id(rt_protocol *protocol, int peer, uint64_t id);
 void rt_landing_enqueue(rt_landing *landing);

@@ -35,6 +35,16 @@ rt_landing *rt_landing_new(rt_protocol *protocol, rt_channel *channel, rt_landin
     return landing;
 }
 
+void rt_landing_enter(rt_protocol *protocol, rt_landing *landing, rt_landing_state state)
+{
+    rt_member *member = member_of(protocol, landing);
+    if (landing->state == RT_LANDING_MOVING)
+        member->arriving -= landing->size;
+    if (state == RT_LANDING_MOVING)
+        member->arriving += landing->size;
+    landing->state = state;
+}
+
 bool rt_landing_describe(rt_protocol *protocol, rt_landing *landing, const rt_message *header)
 {
     if (!rt_keep(&landing->description, header->description, landing->small_description,
@@ -107,6 +117,7 @@ void rt_room_release(rt_protocol *protocol, int peer, uint32_t room)
 void rt_landing_free(rt_protocol *protocol, rt_landing *landing)
 {
     rt_member *member = member_of(protocol, landing);
+    rt_landing_enter(protocol, landing, RT_LANDING_LOST);
     if (landing->room)
         rt_room_release(protocol, landing->channel->peer, landing->room);
     if (rt_landing_is_offer(landing))

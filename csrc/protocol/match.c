@@ -232,7 +232,7 @@ void rt_protocol_landed(rt_protocol *protocol, rt_landing *landing)
         rt_message idle = {.type = RT_BUFFER_IDLE, .number = landing->number};
         rt_emit(protocol, channel->peer, &idle, NULL);
     }
-    landing->state = RT_LANDING_ARRIVED;
+    rt_landing_enter(protocol, landing, RT_LANDING_ARRIVED);
     if (landing->receive)
         deliver(protocol, landing);
     else if (!rt_landing_is_queued(landing))

@@ -146,6 +146,7 @@ typedef struct rt_member {
     uint32_t room_reported;
     size_t asking;
     size_t matched;
+    uint64_t arriving; /* bytes of the landings that are moving */
     rt_table landings_by_id;
     rt_table landings_by_number;
 } rt_member;

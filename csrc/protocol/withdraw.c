@@ -123,7 +123,7 @@ static void lose_landing(rt_protocol *protocol, rt_landing *landing)
         rt_receive_end(protocol, receive, RT_PEER_LOST,
                        rt_member_loss(&protocol->members[receive->peer]));
     }
-    landing->state = RT_LANDING_LOST;
+    rt_landing_enter(protocol, landing, RT_LANDING_LOST);
     rt_landing_drop_buffer(protocol, landing);
     if (!rt_landing_is_queued(landing))
         rt_landing_free(protocol, landing);

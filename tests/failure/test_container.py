@@ -14,7 +14,7 @@ import shutil, sys
 import rdma_transport as rt
 from support import assert_same, loopback_cluster, pattern
 
-SIZE = 8 << 20
+SIZE = 16 << 20
 cluster = loopback_cluster()
 a, b = (rt.Endpoint(cluster, rank=rank, timeout=20) for rank in (0, 1))
 shareable = rt.empty(SIZE, "uint8")

@@ -150,7 +150,7 @@ void judge_nothing_left(void)
         for (int peer = 0; peer < world.size; peer++) {
             const rt_member *other = &protocol->members[peer];
             EXPECT(!rt_protocol_busy(protocol, peer) && other->held_offers == 0);
-            EXPECT(other->journal.reserved == 0);
+            EXPECT(other->journal.reserved == 0 && other->arriving == 0);
             EXPECT(other->sends_by_number.count == 0 && other->landings_by_id.count == 0 &&
                    other->landings_by_number.count == 0);
             EXPECT(other->state != RT_MEMBER_LINKED || other->room_taken == other->room_released);

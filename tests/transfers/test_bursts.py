@@ -81,3 +81,21 @@ def test_a_long_unaligned_copy_is_exact(pair, make):
     assert_same(fenced[3:-3], source)
     assert not fenced[:3].any()
     assert not fenced[-3:].any()
+
+
+@pytest.mark.parametrize("link", ["shm", "tcp"])
+@pytest.mark.parametrize("make", [np.empty, rt.empty])
+def test_a_long_burst_of_unaligned_copies_is_exact(pair, make):
+    """The first ones pass by the caches, and the last go through them."""
+    count, size = 40, (1 << 20) + 77
+    # A strided source is streamed even between two endpoints of one process.
+    step = 2 if make is np.empty else 1
+    sources = make((count, size * step), np.uint8)[:, ::step]
+    sources[:] = pattern(count * size).reshape(count, size)
+    fenced = np.zeros((count, size + 6), np.uint8)
+    receives = [pair.b.irecv(f"w{row}", 0, out=fenced[row, 3:-3]) for row in range(count)]
+    flush(pair.b, pair.a)
+    rt.wait_all([pair.a.isend(f"w{row}", sources[row]) for row in range(count)] + receives)
+    assert_same(fenced[:, 3:-3], sources)
+    assert not fenced[:, :3].any()
+    assert not fenced[:, -3:].any()

@@ -17,7 +17,7 @@ each_path = pytest.mark.parametrize(
     ("link", "size"),
     [
         ("shm", LARGE),
-        ("shm", 5 << 20),
+        ("shm", 17 << 20),
         ("tcp", LARGE),
         pytest.param("verbs", LARGE, marks=pytest.mark.verbs),
     ],

@@ -121,7 +121,7 @@ typedef struct reading {
     rt_shm *shm;
     uint64_t address; /* in the peer's process, or in ours for a window */
     char *to;
-    uint64_t total;
+    uint64_t burst;
 } reading;
 
 static int copy_from_process(const rt_chore *chore, size_t offset, size_t length)
@@ -134,7 +134,7 @@ static int copy_from_window(const rt_chore *chore, size_t offset, size_t length)
 {
     const reading *self = (const reading *)chore;
     rt_copy(self->to + offset, (const char *)(uintptr_t)self->address + offset, length,
-            self->total);
+            self->burst);
     return 0;
 }
 
@@ -166,7 +166,7 @@ static int read_published(rt_link *link, const rt_read *read)
         .shm = rt_shm_of(link),
         .address = read->place.address + read->offset,
         .to = read->target.data + read->offset,
-        .total = read->target.capacity,
+        .burst = read->burst,
     };
     if (!read->spare_cores && read->may_take_senders_core) {
         self.chore.helpers = 1;
