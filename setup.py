@@ -9,33 +9,46 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError
+from setuptools.errors import CompileError, LinkError
 
 VERBS = Path("csrc/link/verbs")
 WITHOUT_VERBS = VERBS / "absent.c"
 CFLAGS = os.environ.get("CFLAGS", "")
 OPTIMIZATION = [] if any(flag.startswith("-O") for flag in CFLAGS.split()) else ["-O3"]
+# A small message passes through a hundred short functions, in many files.
+WHOLE_PROGRAM = ["-flto=auto", "-fno-plt", "-fno-strict-aliasing"]
 
 
 def files(folder: str | Path, pattern: str) -> list[str]:
     return sorted(map(str, Path(folder).rglob(pattern)))
 
 
-class BuildWithVerbsIfPresent(build_ext):
-    def has_verbs_header(self) -> bool:
+class BuildWithWhatIsPresent(build_ext):
+    def can_build(self, source: str, flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.c")
-            probe.write_text("#include <infiniband/verbs.h>\nenum ibv_fork_status recent_enough;\n")
+            probe.write_text(source)
             try:
-                self.compiler.compile([str(probe)], output_dir=folder)
-            except CompileError:
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=flags)
+                self.compiler.link_shared_object(objects, "probe.so", folder, extra_postargs=flags)
+            except (CompileError, LinkError):
                 return False
         return True
+
+    def has_verbs_header(self) -> bool:
+        source = "#include <infiniband/verbs.h>\nenum ibv_fork_status recent_enough;\n"
+        return self.can_build(source, [])
+
+    def optimize_whole(self, extension: Extension) -> None:
+        """Not every linker can, and whoever gives a level in CFLAGS has chosen already."""
+        if OPTIMIZATION and self.can_build("int probe(void) { return 0; }\n", WHOLE_PROGRAM):
+            extension.extra_compile_args = [*extension.extra_compile_args, *WHOLE_PROGRAM]
+            extension.extra_link_args = [*extension.extra_link_args, *WHOLE_PROGRAM]
 
     def record_choices(self, extension: Extension) -> str:
         """A file that changes with them, so that installing the header later makes a new build."""
         record = Path(self.build_temp, f"{extension.name}.choices")
-        choices = "\n".join([*extension.sources, CFLAGS])
+        choices = "\n".join([*extension.sources, *extension.extra_compile_args, CFLAGS])
         if not record.exists() or record.read_text() != choices:
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(choices)
@@ -49,7 +62,10 @@ class BuildWithVerbsIfPresent(build_ext):
         return verbs
 
     def build_extension(self, extension: Extension) -> None:
-        verbs = self.verbs_sources() if extension.name == core.name else []
+        verbs = []
+        if extension.name == core.name:
+            verbs = self.verbs_sources()
+            self.optimize_whole(extension)
         # Here, and not for every command, since an sdist or the metadata has no use for it.
         [translated] = cythonize([extension], build_dir=os.path.join("build", "cython"))
         extension.sources = sorted({*translated.sources, *verbs})
@@ -90,5 +106,5 @@ kernels = Extension(
 
 setup(
     ext_modules=[core, kernels],
-    cmdclass={"build_ext": BuildWithVerbsIfPresent},
+    cmdclass={"build_ext": BuildWithWhatIsPresent},
 )

@@ -10,6 +10,7 @@ import pytest
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, eventually, loopback_cluster, pattern
+from support.traffic import flush
 
 # Neither a multiple of a batch nor few enough to go at once.
 COUNT = 43
