@@ -2,51 +2,28 @@
 
 import asyncio
 import contextlib
+import functools
 import math
-import threading
-from collections.abc import AsyncIterator, Coroutine
-from typing import Any
 
 from rdma_transport import _core
 from rdma_transport._addresses import Address
-from rdma_transport._cluster import links
-from rdma_transport._cluster.handshake import Greeter, Introduction, Refusal, expect, refuse
-from rdma_transport._cluster.line import Line, Note, lines_to
-from rdma_transport._cluster.reception import (
-    CALL_FAILURES,
-    Reception,
-    greeting_time,
-    new_loop,
-    run_and_close,
-)
+from rdma_transport._cluster.handshake import Introduction, Refusal, expect, refuse
+from rdma_transport._cluster.line import Line, Note
+from rdma_transport._cluster.linking import FIRST_DELAY, LONGEST_DELAY, Linker, call_each_address
 from rdma_transport._cluster.roster import Entry, Joined
 from rdma_transport._diagnosis import Ending
 from rdma_transport._errors import logger
 from rdma_transport._settings import Settings
 
-FIRST_DELAY = 0.005
-LONGEST_DELAY = 0.25
 LONGEST_REDIAL_DELAY = 1.0
-# How long an attempt waits for an address that neither accepts nor refuses.
-CONNECT_TIME = 5.0
 
 
-async def _next_line(lines: AsyncIterator[Line]) -> Line | None:
-    # In Python 3.11, wait_for swallows a cancellation that comes just as its future ends.
-    async with asyncio.timeout(CONNECT_TIME):
-        return await anext(lines, None)
-
-
-class Network:
+class Network(Linker):
     def __init__(self, engine: _core.Engine, joined: Joined, settings: Settings) -> None:
-        self._engine = engine
+        super().__init__(engine, joined.listener, settings)
         self._joined = joined
-        self._layout = layout = joined.layout
-        self._names = layout.members.names
-        self._settings = settings
-        self._greeter = Greeter(settings.secret)
-        self._me = Introduction.new(layout.members.name, settings)
-        self._greeting_time = greeting_time(settings)
+        self._layout = joined.layout
+        self._names = joined.layout.members.names
         self._obstacles = engine.diagnosis.obstacles
 
         self._linked: set[int] = set()
@@ -56,15 +33,6 @@ class Network:
         self._deadlines: dict[int, float] = {}
         self._untried: set[int] = set()
         self._leaving = False
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._loop = new_loop()
-        self._stopping = asyncio.Event()
-        self._thread = threading.Thread(
-            target=run_and_close,
-            args=(self._loop, self._serve()),
-            name="rdma_transport links",
-            daemon=True,
-        )
         self._thread.start()
         if joined.returning:
             self.reach_everyone()
@@ -86,45 +54,13 @@ class Network:
     def leave(self) -> None:
         self._leaving = True
 
-    def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._stopping.set)
-        if self._thread is not threading.current_thread():
-            self._thread.join()
-
-    # ---- The thread ----
-
-    async def _serve(self) -> None:
-        self._loop.add_reader(self._engine.notice_descriptor, self.read_notices)
-        async with contextlib.AsyncExitStack() as serving:
-            if listener := self._joined.listener:
-                serving.enter_context(listener)
-                await serving.enter_async_context(Reception(listener, self._me.name, self._answer))
-            await self._stopping.wait()
-            for task in self._tasks:
-                task.cancel()
-        self._loop.remove_reader(self._engine.notice_descriptor)
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    def read_notices(self) -> None:
-        while notice := self._engine.next_notice():
-            kind, rank, text = notice
-            if kind == "wanted":
-                self._want(rank)
-            elif kind == "warning":
-                logger.warning("%s, with %s: %s", self._me.name, self._names[rank], text)
-            else:
-                log = logger.warning if kind == "lost" else logger.info
-                log("%s lost %s: %s", self._me.name, self._names[rank], text)
-                self._linked.discard(rank)
-                self._obstacles[rank] = text
-                self._dial(rank, math.inf)
-
     # ---- Calling ----
+
+    def _lose(self, rank: int, reason: str) -> bool:
+        self._linked.discard(rank)
+        self._obstacles[rank] = reason
+        self._dial(rank, math.inf)
+        return True
 
     def _want(self, rank: int) -> None:
         self._dial(rank, self._loop.time() + self._settings.connect_timeout)
@@ -133,7 +69,7 @@ class Network:
         if self._stopping.is_set():
             return
         if rank not in self._deadlines:
-            self._start(self._keep_calling(rank))
+            self._cancel_on_stop(self._loop.create_task(self._keep_calling(rank)))
         self._deadlines[rank] = max(deadline, self._deadlines.get(rank, 0))
 
     async def _keep_calling(self, rank: int) -> None:
@@ -158,19 +94,22 @@ class Network:
             f"({self._settings.connect_timeout:g} s): {self._obstacles.get(rank, 'no answer')}. "
             "Was it started?"
         )
-        self._engine.give_up(rank, Ending.UNREACHABLE, reason)
+        self.engine.give_up(rank, Ending.UNREACHABLE, reason)
 
     async def _attempt(self, rank: int) -> bool:
         """False if calling again would not help."""
         failures: list[str] = []
         deadline = self._deadlines[rank]
+        addresses, call = self._layout.addresses[rank], functools.partial(self._call, rank)
         try:
             async with asyncio.timeout_at(None if math.isinf(deadline) else deadline):
-                await self._call_each_address(rank, failures)
+                await call_each_address(
+                    addresses, call, failures, past_strangers=len(addresses) > 1
+                )
         except TimeoutError:
             # An attempt that the deadline cut short knows less than the one before it.
             if self._loop.time() < deadline or rank not in self._obstacles:
-                failures.append(f"{self._layout.addresses[rank][0]}: no answer")
+                failures.append(f"{addresses[0]}: no answer")
         except Refusal as refusal:
             if refusal.cause == "busy":
                 self._obstacles[rank] = str(refusal)
@@ -185,28 +124,15 @@ class Network:
     def _on_refusal(self, rank: int, refusal: Refusal) -> bool:
         self._obstacles[rank] = str(refusal)
         if refusal.cause == "secret":
-            self._engine.give_up(rank, Ending.PEER_LOST, str(refusal))
+            self.engine.give_up(rank, Ending.PEER_LOST, str(refusal))
             self._incarnations.setdefault(rank, "")
             self._deadlines[rank] = math.inf
         else:
             reason = f"there can be no link to {self._names[rank]}: {refusal}"
-            self._engine.give_up(rank, Ending.UNAVAILABLE, reason)
+            self.engine.give_up(rank, Ending.UNAVAILABLE, reason)
         self._untried.discard(rank)
         # Whatever holds a lost member's port now may yet make way for its successor.
         return rank in self._incarnations
-
-    async def _call_each_address(self, rank: int, failures: list[str]) -> None:
-        addresses = self._layout.addresses[rank]
-        async with contextlib.aclosing(lines_to(addresses, failures)) as lines:
-            while line := await _next_line(lines):
-                try:
-                    with line:
-                        return await self._call(rank, line)
-                except CALL_FAILURES as error:
-                    stranger = isinstance(error, Refusal) and error.cause == "stranger"
-                    if isinstance(error, Refusal) and not (stranger and len(addresses) > 1):
-                        raise
-                    failures.append(f"{line.there}: {str(error) or 'no answer'}")
 
     async def _call(self, rank: int, line: Line) -> None:
         if rank in self._linked or rank in self._answering:
@@ -293,16 +219,13 @@ class Network:
 
     async def _link(self, rank: int, line: Line, peer: Introduction, *, calling: bool) -> None:
         restarted = self._incarnations.get(rank, "") not in ("", peer.incarnation)
-        seen = 0 if restarted else self._engine.peer_stats(rank)["headers_seen"]
-        limit = self._greeting_time + links.MOST_ATTEMPTS * links.probe_time(self._settings)
-        async with asyncio.timeout(limit):
+        seen = 0 if restarted else self.engine.peer_stats(rank)["headers_seen"]
+        async with asyncio.timeout(self._linking_time):
             await line.send("resume", seen=seen)
             seen_by_peer = (await expect(line, "resume")).count("seen")
-            kind, link = await links.Negotiation(
-                line, self._settings, self._me, peer, calling
-            ).run()
+            kind, link = await self._negotiate(line, peer, calling)
         self._incarnations[rank] = peer.incarnation
-        self._engine.attach(
+        self.engine.attach(
             rank,
             link,
             peer_timeout=peer.peer_timeout,

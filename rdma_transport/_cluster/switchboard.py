@@ -8,27 +8,19 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rdma_transport import _core
 from rdma_transport._addresses import Address
-from rdma_transport._cluster import links
-from rdma_transport._cluster.handshake import Greeter, Introduction, Refusal, expect, refuse
-from rdma_transport._cluster.line import Line, lines_to
-from rdma_transport._cluster.network import CONNECT_TIME, FIRST_DELAY, LONGEST_DELAY
-from rdma_transport._cluster.reception import (
-    CALL_FAILURES,
-    Reception,
-    greeting_time,
-    new_loop,
-    run_and_close,
-)
+from rdma_transport._cluster.handshake import Introduction, Refusal, expect, refuse
+from rdma_transport._cluster.line import Line
+from rdma_transport._cluster.linking import FIRST_DELAY, LONGEST_DELAY, Linker, call_each_address
 from rdma_transport._errors import logger
 from rdma_transport._members import Members
 from rdma_transport._settings import Settings
@@ -38,41 +30,29 @@ from rdma_transport._tracing import Tracer
 SPARE_RANKS = 1024
 
 
-class Switchboard:
+class Switchboard(Linker):
     """`on_link` is called with each new link's rank, on the switchboard's thread."""
 
     def __init__(self, known: Members, listener: socket.socket, settings: Settings) -> None:
         size = 2 * len(known.names) + SPARE_RANKS
         self.members = Members([known.name] * size, known.rank)
-        self.engine = _core.Engine(self.members, settings)
+        engine = _core.Engine(self.members, settings)
         try:
-            self._tracer = Tracer(self.engine, self.members, settings.trace)
+            self._tracer = Tracer(engine, self.members, settings.trace)
         except BaseException:
-            self.engine.close()
+            engine.close()
             raise
+        super().__init__(engine, listener, settings)
         self.on_link: Callable[[int], object] = lambda rank: None
-        self._listener = listener
-        self._settings = settings
-        self._greeter = Greeter(settings.secret)
-        self._me = Introduction.new(known.name, settings)
         self.card = f"{listener.getsockname()[1]} {self._me.incarnation}"
 
         # Oldest first, so that whoever used a rank has long since heard of its loss.
         self._spare = collections.deque(self.members.others())
         self._tokens: dict[int, str] = {}
-        self._calls: set[asyncio.Task[int]] = set()
         self._calling: set[str] = set()
         self._answering: set[str] = set()
         # The engine counts by rank. Each name that a rank has had, with its counts until then.
         self._tenants: dict[int, list[tuple[str, dict[str, Any]]]] = {}
-        self._loop = new_loop()
-        self._stopping = asyncio.Event()
-        self._thread = threading.Thread(
-            target=run_and_close,
-            args=(self._loop, self._serve()),
-            name="rdma_transport links",
-            daemon=True,
-        )
         self._thread.start()
 
     # ---- From other threads ----
@@ -100,43 +80,29 @@ class Switchboard:
             while time.monotonic() < deadline and not self.engine.drain(0.1):
                 pass
         finally:
-            self._loop.call_soon_threadsafe(self._stopping.set)
-            self._thread.join()
+            self.stop()
             self.engine.close()
             self._tracer.stop()
 
     # ---- The thread ----
 
-    async def _serve(self) -> None:
-        self._loop.add_reader(self.engine.notice_descriptor, self._read_notices)
-        with self._listener:
-            async with Reception(self._listener, self._me.name, self._answer):
-                await self._stopping.wait()
-        self._loop.remove_reader(self.engine.notice_descriptor)
-        for call in self._calls:
-            call.cancel()
-        await asyncio.gather(*self._calls, return_exceptions=True)
+    def _want(self, rank: int) -> None:
+        """A rank means nobody until a card has been used."""
 
-    def _read_notices(self) -> None:
-        while notice := self.engine.next_notice():
-            kind, rank, text = notice
-            if kind == "warning":
-                logger.warning("%s, with %s: %s", self._me.name, self.members.names[rank], text)
-            elif kind != "wanted" and rank in self._tokens:
-                del self._tokens[rank]
-                log = logger.warning if kind == "lost" else logger.info
-                log("%s lost %s: %s", self._me.name, self.members.names[rank], text)
-                self._spare.append(rank)
+    def _lose(self, rank: int, reason: str) -> bool:
+        if self._tokens.pop(rank, None) is None:
+            return False
+        self._spare.append(rank)
+        return True
 
     def _rank_of(self, token: str) -> int | None:
-        self._read_notices()
+        self.read_notices()
         return next((rank for rank, held in self._tokens.items() if held == token), None)
 
     async def _reach(self, name: str, token: str, addresses: list[Address]) -> int:
         task = asyncio.current_task()
         assert task
-        self._calls.add(task)
-        task.add_done_callback(self._calls.discard)
+        self._cancel_on_stop(task)
         deadline = self._loop.time() + self._settings.connect_timeout
         delay = FIRST_DELAY
         while (rank := self._rank_of(token)) is None:
@@ -155,32 +121,23 @@ class Switchboard:
     async def _call_each(self, token: str, addresses: list[Address]) -> int:
         """Its holder listened before giving out the card, so there is no point in trying again."""
         failures: list[str] = []
-        async with contextlib.aclosing(lines_to(addresses, failures)) as lines:
-            while True:
-                try:
-                    async with asyncio.timeout(CONNECT_TIME):
-                        line = await anext(lines, None)
-                except TimeoutError:
-                    failures.append(f"{addresses[0]}: no answer")
-                    line = None
-                if line is None:
-                    raise ConnectionError("; ".join(failures) or "its address is not known")
-                try:
-                    with line:
-                        return await self._call(token, line)
-                except CALL_FAILURES as error:
-                    if isinstance(error, Refusal) and error.cause != "stranger":
-                        raise
-                    failures.append(f"{line.there}: {str(error) or 'no answer'}")
+        call, rank = functools.partial(self._call, token), None
+        try:
+            rank = await call_each_address(addresses, call, failures, past_strangers=True)
+        except TimeoutError:
+            failures.append(f"{addresses[0]}: no answer")
+        if rank is None:
+            raise ConnectionError("; ".join(failures) or "its address is not known")
+        return rank
 
     async def _call(self, token: str, line: Line) -> int:
-        async with asyncio.timeout(greeting_time(self._settings)):
+        async with asyncio.timeout(self._greeting_time):
             hello = await self._greeter.call(line, token=token, **self._me.fields())
             await expect(line, "accept")
         return await self._link(line, Introduction.read(hello), calling=True)
 
     async def _answer(self, line: Line) -> None:
-        async with asyncio.timeout(greeting_time(self._settings)):
+        async with asyncio.timeout(self._greeting_time):
             hello = await self._greeter.hear(line)
             quoted = hello.text("token").encode() if "token" in hello else b""
             if not secrets.compare_digest(quoted, self._me.incarnation.encode()):
@@ -198,10 +155,8 @@ class Switchboard:
             await self._link(line, peer, calling=False)
 
     async def _link(self, line: Line, peer: Introduction, *, calling: bool) -> int:
-        settings = self._settings
-        limit = greeting_time(settings) + links.MOST_ATTEMPTS * links.probe_time(settings)
-        async with asyncio.timeout(limit):
-            kind, link = await links.Negotiation(line, settings, self._me, peer, calling).run()
+        async with asyncio.timeout(self._linking_time):
+            kind, link = await self._negotiate(line, peer, calling)
         if not self._spare:
             link.close()
             raise Refusal("config", f"{self._me.name} has {len(self._tokens)} links, its limit")

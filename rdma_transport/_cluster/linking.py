@@ -1,0 +1,131 @@
+"""The thread on which links are made, and what making one takes wherever the peer was found."""
+
+import abc
+import asyncio
+import contextlib
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from rdma_transport import _core
+from rdma_transport._addresses import Address
+from rdma_transport._cluster import links
+from rdma_transport._cluster.handshake import Greeter, Introduction, Refusal
+from rdma_transport._cluster.line import Line, lines_to
+from rdma_transport._cluster.reception import (
+    CALL_FAILURES,
+    Reception,
+    greeting_time,
+    new_loop,
+    run_and_close,
+)
+from rdma_transport._errors import logger
+from rdma_transport._settings import Settings
+
+FIRST_DELAY = 0.005
+LONGEST_DELAY = 0.25
+# How long an attempt waits for an address that neither accepts nor refuses.
+CONNECT_TIME = 5.0
+
+_Result = TypeVar("_Result")
+
+
+async def call_each_address(
+    addresses: Sequence[Address],
+    call: Callable[[Line], Awaitable[_Result]],
+    failures: list[str],
+    *,
+    past_strangers: bool,
+) -> _Result | None:
+    """None if `failures` tells of them all. Raises a refusal, or TimeoutError on silence."""
+    async with contextlib.aclosing(lines_to(addresses, failures)) as lines:
+        while True:
+            # In Python 3.11, wait_for swallows a cancellation that comes just as its future ends.
+            async with asyncio.timeout(CONNECT_TIME):
+                line = await anext(lines, None)
+            if line is None:
+                return None
+            try:
+                with line:
+                    return await call(line)
+            except CALL_FAILURES as error:
+                final = isinstance(error, Refusal) and not (
+                    past_strangers and error.cause == "stranger"
+                )
+                if final:
+                    raise
+                failures.append(f"{line.there}: {str(error) or 'no answer'}")
+
+
+class Linker(abc.ABC):
+    """A subclass starts the thread, once it is ready for calls and notices."""
+
+    def __init__(
+        self, engine: _core.Engine, listener: socket.socket | None, settings: Settings
+    ) -> None:
+        self.engine = engine
+        self._settings = settings
+        self._greeter = Greeter(settings.secret)
+        self._me = Introduction.new(engine.members.name, settings)
+        self._greeting_time = greeting_time(settings)
+        self._linking_time = self._greeting_time + links.MOST_ATTEMPTS * links.probe_time(settings)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._loop = new_loop()
+        self._stopping = asyncio.Event()
+        self._thread = threading.Thread(
+            target=run_and_close,
+            args=(self._loop, self._serve(listener)),
+            name="rdma_transport links",
+            daemon=True,
+        )
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def read_notices(self) -> None:
+        while notice := self.engine.next_notice():
+            kind, rank, text = notice
+            name = self.engine.members.names[rank]
+            if kind == "wanted":
+                self._want(rank)
+            elif kind == "warning":
+                logger.warning("%s, with %s: %s", self._me.name, name, text)
+            elif self._lose(rank, text):
+                log = logger.warning if kind == "lost" else logger.info
+                log("%s lost %s: %s", self._me.name, name, text)
+
+    @abc.abstractmethod
+    async def _answer(self, line: Line) -> None: ...
+
+    @abc.abstractmethod
+    def _want(self, rank: int) -> None: ...
+
+    @abc.abstractmethod
+    def _lose(self, rank: int, reason: str) -> bool:
+        """Whether that is news."""
+
+    async def _serve(self, listener: socket.socket | None) -> None:
+        self._loop.add_reader(self.engine.notice_descriptor, self.read_notices)
+        async with contextlib.AsyncExitStack() as serving:
+            if listener:
+                serving.enter_context(listener)
+                await serving.enter_async_context(Reception(listener, self._me.name, self._answer))
+            await self._stopping.wait()
+            for task in self._tasks:
+                task.cancel()
+        self._loop.remove_reader(self.engine.notice_descriptor)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _cancel_on_stop(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self._stopping.is_set():
+            task.cancel()
+
+    async def _negotiate(
+        self, line: Line, peer: Introduction, calling: bool
+    ) -> tuple[str, _core.Link]:
+        return await links.Negotiation(line, self._settings, self._me, peer, calling).run()
