@@ -3,23 +3,11 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <netinet/in.h>
-#include <stdarg.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 rt_engine *engines[MEMBERS];
 bool over_shm;
-
-void fail(const char *file, int line, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    fprintf(stderr, "FAILED at %s:%d: ", file, line);
-    vfprintf(stderr, format, arguments);
-    fputc('\n', stderr);
-    va_end(arguments);
-    abort();
-}
 
 /* ---- Threads and chance ---- */
 

@@ -9,21 +9,17 @@
 #include <string.h>
 
 #include "rdma_transport.h"
+#include "support/check.h"
 
 enum {
     MEMBERS = 3,
     PATIENCE = 60, /* seconds, after which a wait counts as a hang */
 };
 
-#define CHECK(condition, ...) ((condition) ? (void)0 : fail(__FILE__, __LINE__, __VA_ARGS__))
-#define EXPECT(condition) CHECK(condition, "expected %s", #condition)
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 extern rt_engine *engines[MEMBERS];
 extern bool over_shm; /* or tcp */
-
-_Noreturn void fail(const char *file, int line, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
 
 /* Each thread has a generator of its own. */
 void seed_random(uint64_t seed);

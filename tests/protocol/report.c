@@ -1,6 +1,4 @@
-/* Traces, failures and the sanitizers' settings. */
-#include <stdarg.h>
-
+/* Traces, and the sanitizers' settings. */
 #include "world.h"
 
 bool tracing;
@@ -14,17 +12,6 @@ const char *__asan_default_options(void)
 const char *__ubsan_default_options(void)
 {
     return "abort_on_error=1:print_stacktrace=1";
-}
-
-void fail(const char *file, int line, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    fprintf(stderr, "FAILED at %s:%d: ", file, line);
-    vfprintf(stderr, format, arguments);
-    fputc('\n', stderr);
-    va_end(arguments);
-    abort();
 }
 
 const char *status_name(rt_status status)

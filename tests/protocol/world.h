@@ -6,6 +6,7 @@
 
 #include "heap.h"
 #include "protocol/internal.h"
+#include "support/check.h"
 #include "tensors.h"
 
 enum {
@@ -164,12 +165,8 @@ extern struct world {
 extern bool tracing;
 
 #define TRACE(...) (tracing ? (void)(fprintf(stderr, __VA_ARGS__), fputc('\n', stderr)) : (void)0)
-#define CHECK(condition, ...) ((condition) ? (void)0 : fail(__FILE__, __LINE__, __VA_ARGS__))
-#define EXPECT(condition) CHECK(condition, "expected %s", #condition)
 
 /* report.c */
-_Noreturn void fail(const char *file, int line, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
 const char *status_name(rt_status status);
 void trace_message(const char *verb, int from, int to, const rt_message *message);
 
