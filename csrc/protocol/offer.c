@@ -1,18 +1,32 @@
 /* The receiver's offers of a buffer, made before the tensor is known to exist. */
 #include "protocol/internal.h"
 
-static rt_size_hint *hint_for(rt_protocol *protocol, const rt_channel *channel, uint64_t *hash)
+static rt_size_hint *set_of(rt_protocol *protocol, const rt_channel *channel, uint64_t *hash)
 {
     *hash = rt_hash_number(channel->topic->text_hash, (uint64_t)channel->peer);
-    return &protocol->hints[*hash % RT_SIZE_HINTS];
+    return &protocol->hints[*hash % (RT_SIZE_HINTS / RT_HINT_WAYS) * RT_HINT_WAYS];
+}
+
+static rt_size_hint *hint_in(rt_size_hint *set, uint64_t hash)
+{
+    for (int way = 0; way < RT_HINT_WAYS; way++) {
+        if (set[way].hash == hash)
+            return &set[way];
+    }
+    return NULL;
 }
 
 void rt_hint_record(rt_protocol *protocol, const rt_channel *channel, uint64_t size)
 {
     uint64_t hash;
-    rt_size_hint *hint = hint_for(protocol, channel, &hash);
+    rt_size_hint *set = set_of(protocol, channel, &hash);
+    rt_size_hint *hint = hint_in(set, hash);
     /* A small tensor needs no offer, so it evicts no other key's hint. */
-    if (hint->hash == hash || size > protocol->members[channel->peer].eager_limit)
+    if (!hint && size > protocol->members[channel->peer].eager_limit) {
+        memmove(set + 1, set, (RT_HINT_WAYS - 1) * sizeof *set);
+        hint = set;
+    }
+    if (hint)
         *hint = (rt_size_hint){hash, size};
 }
 
@@ -21,8 +35,9 @@ static uint64_t expected_size(rt_protocol *protocol, const rt_op *receive)
     if (rt_op_has_out(receive))
         return receive->layout.size;
     uint64_t hash;
-    const rt_size_hint *hint = hint_for(protocol, receive->channel, &hash);
-    return hint->hash == hash ? hint->size : 0;
+    rt_size_hint *set = set_of(protocol, receive->channel, &hash);
+    const rt_size_hint *hint = hint_in(set, hash);
+    return hint ? hint->size : 0;
 }
 
 void rt_offer_send(rt_protocol *protocol, rt_landing *offer)

@@ -15,6 +15,7 @@ enum {
     RT_EAGER_OVERHEAD = 256,  /* charged for each beyond its bytes */
     RT_HEADER_SLOTS = 1024,   /* rule 2 */
     RT_SIZE_HINTS = 8192,     /* keys whose last size is remembered */
+    RT_HINT_WAYS = 4,
     RT_CLAIMED_SETS = 2048,
     RT_CLAIMED_WAYS = 8,
     RT_REMEMBERED_ABORTS = 65536,

@@ -88,6 +88,19 @@ def test_a_result_does_not_keep_the_buffer_of_a_far_larger_tensor(pair, share, r
     assert received(pair.b, "BUFFER_REQUEST") - before == requests
 
 
+@pytest.mark.parametrize("link", ["shm", "tcp"])
+def test_each_of_many_keys_is_offered_a_buffer_of_its_last_size(pair):
+    keys, tensor = [f"w{index}" for index in range(400)], pattern(65 * KIB)
+    for key in keys:
+        pair.a.send(key, tensor)
+        pair.b.recv(key, 0)
+    before = received(pair.a, "TENSOR_REQUEST")
+    receives = [pair.b.irecv(key, 0) for key in keys]
+    flush(pair.b, pair.a)
+    assert received(pair.a, "TENSOR_REQUEST") - before == len(keys)
+    rt.wait_all([pair.a.isend(key, tensor) for key in keys] + receives)
+
+
 def test_thousands_of_small_transfers_can_be_in_flight(pair):
     steps = list(range(5000 // SLOWNESS))
     receives = [pair.b.irecv("w", 0, step=step) for step in steps]
