@@ -1,5 +1,7 @@
 """Transfers with a process that is frozen, killed, or aborts its step."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -128,6 +130,29 @@ def test_a_send_whose_payload_is_moving_cannot_be_cancelled(linked):
     receiver.thaw()
     send.wait()
     assert ask(receiver, check_out, more_than_sockets_hold) == "whole"
+
+
+def longest_send_queue():
+    """In bytes, among this process's TCP sockets."""
+    mine = {it.resolve().name for it in Path("/proc/self/fd").iterdir()}
+    sockets = [line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:]]
+    return max(int(it[4].split(":")[0], 16) for it in sockets if f"socket:[{it[9]}]" in mine)
+
+
+@pytest.mark.parametrize("link", ["tcp"])
+def test_a_sender_that_sleeps_leaves_the_kernel_a_long_backlog(linked):
+    me, receiver = linked
+    size = 48 << 20
+    for _ in range(2):
+        ask(receiver, offer_out, size)
+        ask(receiver, send_pattern, "offered", 1)
+        me.recv("offered")
+        receiver.freeze()
+        send = me.isend("w", pattern(size))
+        eventually(lambda: longest_send_queue() > 512 << 10)
+        receiver.thaw()
+        send.wait()
+        assert ask(receiver, check_out, size) == "whole"
 
 
 @each_path
