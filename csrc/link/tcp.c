@@ -192,11 +192,12 @@ static bool tcp_push(rt_link *link, rt_move *move)
     if (!link->inside_chunk) {
         if (run < DIRECT && run < left)
             return push_gathered(tcp, move);
-        limit_backlog_if_drained(tcp);
         tcp->owed_out = (uint32_t)rt_min(rt_min(run, left), MAX_CHUNK);
         uint64_t head = rt_frame_pack(RT_FRAME_CHUNK, tcp->owed_out, (uint32_t)move->place.buffer);
         if (!begin_frame(tcp, head, 0))
             return false;
+        /* Once for each chunk. On every try, it would undo tcp_arm and keep the thread awake. */
+        limit_backlog_if_drained(tcp);
     }
     size_t written = write_out(tcp, (rt_bytes){data, tcp->owed_out});
     move->offset += written;
