@@ -130,11 +130,19 @@ const char *rt_wire_check_start(rt_bytes bytes)
     return problem || bytes.length <= whole_length(&message) ? problem : wrong_length;
 }
 
+/* A compiler that knew where the copy came from could read the original again. */
+static const char *snapshot(char *spare, const char *shared, size_t length)
+{
+    memcpy(spare, shared, length);
+    __asm__ volatile("" : : "r"(spare) : "memory");
+    return spare;
+}
+
 static const char *decode(rt_bytes bytes, char *spare, rt_message *message)
 {
     if (bytes.length < RT_HEAD_SIZE)
         return "a message shorter than its head";
-    const char *head = spare ? memcpy(spare, bytes.data, RT_HEAD_SIZE) : bytes.data;
+    const char *head = spare ? snapshot(spare, bytes.data, RT_HEAD_SIZE) : bytes.data;
     const char *problem = decode_head(head, message);
     if (problem)
         return problem;
@@ -142,7 +150,7 @@ static const char *decode(rt_bytes bytes, char *spare, rt_message *message)
         return wrong_length;
     const char *names = bytes.data + RT_HEAD_SIZE;
     message->payload = names + names_length(message);
-    message->key.scope.data = spare ? memcpy(spare, names, names_length(message)) : names;
+    message->key.scope.data = spare ? snapshot(spare, names, names_length(message)) : names;
     message->key.text.data = message->key.scope.data + message->key.scope.length;
     message->description.data = message->key.text.data + message->key.text.length;
     return check_fields(message);
