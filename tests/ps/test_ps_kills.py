@@ -65,7 +65,9 @@ def await_death(process):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize(
+    "transport", ["shm", "tcp", pytest.param("verbs", marks=pytest.mark.verbs)]
+)
 def test_a_worker_killed_in_mid_step_is_restarted_and_the_weights_are_unchanged(
     job, remote, transport, caplog
 ):
