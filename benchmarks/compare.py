@@ -30,7 +30,7 @@ TARGETS = {
 }
 RESNET_AGAINST_GRPC = {"shm": 5.5, "tcp": 3.0}
 
-LIBRARIES = ("ours", "mpi", "ucxx", "gloo", "grpc")
+LIBRARIES = ("ours", "mpi", "mpi-copy", "ucxx", "gloo", "grpc")
 PLOTTED = ("8B", "16MiB", "resnet", "small")
 
 
@@ -62,7 +62,7 @@ def parse() -> argparse.Namespace:
 
 def link_used(contender: str, link: str) -> str | None:
     """What the contender runs on in that link's table, if it is there at all."""
-    if contender.startswith("memcpy"):
+    if contender.startswith("memcpy") or contender == "mpi-copy":
         return link if link == "shm" else None
     if link == "shm":
         # TCP is the best that Gloo and gRPC have on one host.
@@ -77,6 +77,7 @@ def find_ratios(runs: scores.Runs, link: str, names: dict[str, str]) -> list[sco
         return scores.against_best(runs, link, title(ROWS[row]), ours, present, target)
 
     ratios = [it for row in ROWS for it in ratio(row, ["mpi", "ucxx"], TARGETS[row].get(link))]
+    ratios += [it for row in ROWS for it in ratio(row, ["mpi-copy"], None)]
     return ratios + ratio("resnet", ["grpc"], RESNET_AGAINST_GRPC.get(link))
 
 
