@@ -1,5 +1,6 @@
 /* How callers wait: the first one polls, spinning and then sleeping, and the rest just sleep. */
 #include <math.h>
+#include <sched.h>
 #include <semaphore.h>
 
 #include "engine/engine.h"
@@ -12,6 +13,7 @@ enum {
 
 static const double spin_time = 100e-6;
 static const double brief_spin_time = 3e-6;
+static const double longest_waking = 3e-3;
 static const double short_call = 10e-6;
 
 typedef struct sleeper {
@@ -119,6 +121,34 @@ static void note_vain_spin(rt_engine *engine)
         engine->vain_spins = VAIN_SPINS - 1;
 }
 
+/*
+ * Where waking takes longer than a spin, as on a busy virtual machine, each side would be asleep
+ * again before the other answered, for ever. So a peer's waking does not count against the spin.
+ */
+static bool awaits_waking(rt_engine *engine, double now)
+{
+    if (engine->vain_spins >= VAIN_SPINS || !may_spin(engine))
+        return false;
+    RT_EACH (node, &engine->awake) {
+        rt_link *link = RT_OWNER(node, rt_peer, awake)->link;
+        if (link->table->peer_is_waking && link->table->peer_is_waking(link, now - longest_waking))
+            return true;
+    }
+    return false;
+}
+
+/* A waking peer may be queued behind this thread. Lets go of the lock. */
+static bool core_is_wanted(rt_engine *engine)
+{
+    rt_expect_delay();
+    rt_unlock(engine);
+    double before = rt_now();
+    sched_yield();
+    bool wanted = rt_now() - before > short_call;
+    rt_lock(engine);
+    return wanted;
+}
+
 /* Notices a message sooner than whole turns would. */
 static void glance(rt_engine *engine)
 {
@@ -151,7 +181,17 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
             rt_expect_delay();
         last_active = active ? now : last_active;
         bool spinning = !active && now - last_active < time_to_spin(engine) && may_spin(engine);
-        if (spun && !active && !spinning)
+        bool in_vain = spun && !active && !spinning;
+        if (in_vain && awaits_waking(engine, now)) {
+            spun = !core_is_wanted(engine);
+            now = rt_now();
+            if (spun)
+                last_active = now;
+            else
+                note_vain_spin(engine);
+            continue;
+        }
+        if (in_vain)
             note_vain_spin(engine);
         spun = spinning;
         if (!active && !spinning && rt_arm(engine)) {

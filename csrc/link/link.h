@@ -110,6 +110,8 @@ typedef struct rt_link_table {
 
     /* A hint, far cheaper than a poll. */
     bool (*has_event)(rt_link *);
+    /* Whether the peer was woken after `since`, and has yet to run. */
+    bool (*peer_is_waking)(rt_link *, double since);
     /* Where the `following` bytes may be put. */
     void (*sink)(rt_link *, char *to);
     /* After an empty poll: makes a descriptor readable at the next event, or returns false. */

@@ -18,7 +18,7 @@ typedef struct rt_chore {
     int (*copy)(const struct rt_chore *, size_t offset, size_t length);
     size_t length;
     int helpers;
-    /* If not NULL, helpers are called only once this is set. */
+    /* If not NULL, helpers are called only while this is 1. */
     const _Atomic uint32_t *core_is_free;
 } rt_chore;
 

@@ -32,6 +32,20 @@ def test_a_blocked_recv_uses_under_a_hundredth_of_a_core(endpoint, member, link)
     assert share < 0.01 * SLOWNESS
 
 
+@pytest.mark.parametrize("link", ["shm"])
+def test_a_peer_that_is_called_and_never_wakes_is_not_spun_for(member):
+    cluster = loopback_cluster()
+    sleeper, waiter = member(cluster, 0), member(cluster, 1)
+    waiter.order(take, "hello", 0, SMALL)
+    sleeper.ask(give, "hello", 1, SMALL)
+    waiter.outcome()
+    # Long enough for it to have gone to sleep on its links.
+    time.sleep(0.1)
+    sleeper.freeze()
+    waiter.ask(give, "call", 0, SMALL)
+    assert waiter.ask(share_of_a_core_while_blocked, 1) < 0.05
+
+
 # ---- A long run ----
 
 TRANSFERS = 1_000_000 if SLOWNESS == 1 else 2_500

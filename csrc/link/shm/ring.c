@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include "link/shm/shm.h"
+#include "util/clock.h"
 #include "util/error.h"
 
 enum {
@@ -25,8 +26,18 @@ static uint64_t span_of(uint64_t length)
 static void ring_if_asleep(rt_shm *shm, _Atomic uint32_t *asleep)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    if (atomic_load_explicit(asleep, memory_order_relaxed) && atomic_exchange(asleep, 0))
-        send(shm->bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    uint32_t state = atomic_load_explicit(asleep, memory_order_relaxed);
+    if (state != RT_SHM_ASLEEP || !atomic_compare_exchange_strong(asleep, &state, RT_SHM_CALLED))
+        return;
+    shm->called_at = rt_now();
+    send(shm->bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+bool rt_shm_peer_is_waking(rt_link *link, double since)
+{
+    rt_shm *shm = rt_shm_of(link);
+    return !link->same_process && shm->called_at > since &&
+           (shm->out->reader_asleep == RT_SHM_CALLED || shm->in->writer_asleep == RT_SHM_CALLED);
 }
 
 /* ---- Writing ---- */
@@ -112,8 +123,8 @@ static void report_consumed(rt_shm *shm)
 static void disarm(rt_shm *shm)
 {
     shm->armed = false;
-    atomic_store_explicit(&shm->in->reader_asleep, 0, memory_order_relaxed);
-    atomic_store_explicit(&shm->out->writer_asleep, 0, memory_order_relaxed);
+    atomic_store_explicit(&shm->in->reader_asleep, RT_SHM_AWAKE, memory_order_relaxed);
+    atomic_store_explicit(&shm->out->writer_asleep, RT_SHM_AWAKE, memory_order_relaxed);
 }
 
 rt_event_kind rt_shm_poll(rt_link *link, rt_event *event)
@@ -147,9 +158,9 @@ bool rt_shm_arm(rt_link *link, bool wants_room)
 {
     rt_shm *shm = rt_shm_of(link);
     shm->armed = true;
-    atomic_store_explicit(&shm->in->reader_asleep, 1, memory_order_relaxed);
+    atomic_store_explicit(&shm->in->reader_asleep, RT_SHM_ASLEEP, memory_order_relaxed);
     if (wants_room)
-        atomic_store_explicit(&shm->out->writer_asleep, 1, memory_order_relaxed);
+        atomic_store_explicit(&shm->out->writer_asleep, RT_SHM_ASLEEP, memory_order_relaxed);
     atomic_thread_fence(memory_order_seq_cst);
     if (wants_room && atomic_load(&shm->out->consumed) + RT_SHM_RING != shm->writable_until)
         return false;

@@ -53,6 +53,7 @@ static const rt_link_table shm_table = {
     .flush = rt_shm_flush,
     .poll = rt_shm_poll,
     .has_event = rt_shm_has_event,
+    .peer_is_waking = rt_shm_peer_is_waking,
     .arm = rt_shm_arm,
     .wake = shm_wake,
     .free = shm_free,

@@ -13,6 +13,13 @@ enum {
     RT_SHM_WINDOWS = 64,
 };
 
+/* The values of a flag that says who sleeps. */
+enum {
+    RT_SHM_AWAKE,
+    RT_SHM_ASLEEP,
+    RT_SHM_CALLED,
+};
+
 /* What one side sends through. Both sides map it. */
 typedef struct rt_segment {
     _Alignas(128) _Atomic uint64_t consumed;
@@ -40,6 +47,7 @@ typedef struct rt_shm {
     uint64_t announced; /* `written` at the last flush */
     uint64_t read;
     uint64_t reported; /* `read` as the peer knows it */
+    double called_at;  /* when we last woke the peer */
     bool armed;
     bool hung_up;
 
@@ -69,6 +77,7 @@ bool rt_shm_push(rt_link *link, rt_move *move);
 bool rt_shm_flush(rt_link *link);
 rt_event_kind rt_shm_poll(rt_link *link, rt_event *event);
 bool rt_shm_has_event(rt_link *link);
+bool rt_shm_peer_is_waking(rt_link *link, double since);
 bool rt_shm_arm(rt_link *link, bool wants_room);
 
 /* pull.c */
