@@ -146,6 +146,7 @@ struct rt_engine {
 
     int epoll;
     double last_epoll;
+    double last_tick;
     double next_tick;
     double next_beat;
 

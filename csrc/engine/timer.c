@@ -46,6 +46,7 @@ void rt_tick(rt_engine *engine, double now)
     bool overslept = now - engine->next_tick > patience(engine) / 2;
     bool beat = now >= engine->next_beat;
     double next_tick = INFINITY;
+    engine->last_tick = now;
     if (beat)
         engine->next_beat = INFINITY;
     for (int index = 0; index < engine->options.size; index++) {

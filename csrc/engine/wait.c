@@ -125,9 +125,11 @@ static void note_vain_spin(rt_engine *engine)
  * Where waking takes longer than a spin, as on a busy virtual machine, each side would be asleep
  * again before the other answered, for ever. So a peer's waking does not count against the spin.
  */
-static bool awaits_waking(rt_engine *engine, double now)
+static bool awaits_waking(rt_engine *engine, double now, double deadline)
 {
-    if (engine->vain_spins >= VAIN_SPINS || !may_spin(engine))
+    /* A heartbeat calls the peer too, as often as the peer has asked. */
+    if (engine->vain_spins >= VAIN_SPINS || now - engine->last_tick < longest_waking ||
+        deadline - now < longest_waking)
         return false;
     RT_EACH (node, &engine->awake) {
         rt_link *link = RT_OWNER(node, rt_peer, awake)->link;
@@ -165,6 +167,7 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
     engine->cork.burst = 0;
     double began = now;
     double last_active = now;
+    double last_yield = now;
     bool spun = false;
     for (;;) {
         bool active = take_turn(engine, now);
@@ -179,19 +182,20 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
             return false;
         if (now - began > short_call)
             rt_expect_delay();
-        last_active = active ? now : last_active;
-        bool spinning = !active && now - last_active < time_to_spin(engine) && may_spin(engine);
-        bool in_vain = spun && !active && !spinning;
-        if (in_vain && awaits_waking(engine, now)) {
-            spun = !core_is_wanted(engine);
-            now = rt_now();
-            if (spun)
-                last_active = now;
-            else
+        bool waking = spun && !active && awaits_waking(engine, now, deadline);
+        last_active = active || waking ? now : last_active;
+        last_yield = waking ? last_yield : now;
+        if (now - last_yield > spin_time) {
+            if (core_is_wanted(engine)) {
                 note_vain_spin(engine);
+                spun = false;
+            }
+            last_yield = now = rt_now();
+            last_active = spun ? now : -INFINITY;
             continue;
         }
-        if (in_vain)
+        bool spinning = !active && now - last_active < time_to_spin(engine) && may_spin(engine);
+        if (spun && !active && !spinning)
             note_vain_spin(engine);
         spun = spinning;
         if (!active && !spinning && rt_arm(engine)) {
