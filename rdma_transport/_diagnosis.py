@@ -154,7 +154,6 @@ class Diagnosis:
         ranks = self._members.others() if subject.peer is None else [subject.peer]
         names = [self._members.names[rank] for rank in ranks]
         who = names[0] if len(names) == 1 else f"every other member ({list_names(names)})"
-        detail = detail or self.obstacles.get(ranks[0], "")
         what = f"failed: {who} is lost{': ' if detail else ''}{detail}"
         error = self._error(_errors.PeerLostError, subject, what)
         error.peer = names[0] if len(names) == 1 else None

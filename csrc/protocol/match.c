@@ -176,7 +176,8 @@ static void receive_from_any(rt_protocol *protocol, rt_op *receive)
         match(protocol, receive, landing);
         rt_channel_prune(protocol, channel);
     } else if (protocol->size > 1 && protocol->absent == protocol->size - 1) {
-        rt_receive_end(protocol, receive, RT_PEER_LOST, NULL);
+        const rt_member *first_other = &protocol->members[protocol->rank == 0];
+        rt_receive_end(protocol, receive, RT_PEER_LOST, rt_member_loss(first_other));
         rt_topic_prune(protocol, topic);
     }
 }

@@ -1,6 +1,9 @@
 """A member is killed or frozen, and comes back."""
 
 import ctypes
+import json
+import socket
+import struct
 import time
 
 import numpy as np
@@ -199,3 +202,25 @@ def stream(me, size):
     for value in range(100):
         tensor[:] = value
         me.isend("stream", tensor, 0).wait()
+
+
+@pytest.mark.parametrize("link", ["tcp"])
+@pytest.mark.parametrize("cause", ["busy", "stranger"])
+def test_a_refused_redial_does_not_hide_why_a_member_was_lost(endpoint, member, link, cause):
+    cluster = loopback_cluster()
+    me, victim = endpoint(cluster, rank=0, transport=link), member(cluster, 1)
+    converse(me, victim, 1, SMALL)
+    victim.kill()
+    await_loss(me, 1)
+    host, port = cluster["worker"][1].split(":")
+    refusal = json.dumps({"type": "refuse", "cause": cause, "reason": "not now"}).encode()
+    with socket.create_server((host, int(port))) as squatter:
+        squatter.settimeout(10)
+        # The second call shows that the first refusal has been read.
+        for _ in range(2):
+            with squatter.accept()[0] as line, line.makefile("rb") as notes:
+                notes.read(struct.unpack("<4sI", notes.read(8))[1])
+                line.sendall(struct.pack("<4sI", b"RDMT", len(refusal)) + refusal)
+    for source in (None, 1):
+        with pytest.raises(rt.PeerLostError, match="worker:1 is lost: its process ended"):
+            me.recv("w", source)
