@@ -66,7 +66,7 @@ static int read_slice(rt_engine *engine, rt_job *job, rt_landing *landing)
     }
     rt_read read = {
         .place = landing->place,
-        .target = {target.flat, landing->size},
+        .target = target.flat,
         .offset = job->offset,
         .length = rt_min(landing->size - job->offset, READ_SLICE),
         .burst = engine->protocol.members[job->peer].arriving,

@@ -73,7 +73,7 @@ typedef enum rt_claim {
 /* One slice of a published payload. */
 typedef struct rt_read {
     rt_place place;
-    rt_buffer target; /* of the whole payload */
+    char *target; /* of the whole payload */
     uint64_t offset;
     size_t length;
     uint64_t burst; /* as rt_copy's */

@@ -165,7 +165,7 @@ static int read_published(rt_link *link, const rt_read *read)
                   NULL},
         .shm = rt_shm_of(link),
         .address = read->place.address + read->offset,
-        .to = read->target.data + read->offset,
+        .to = read->target + read->offset,
         .burst = read->burst,
     };
     if (!read->spare_cores && read->may_take_senders_core) {
