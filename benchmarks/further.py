@@ -71,7 +71,7 @@ def refused(options: Options, link: str) -> list[Ratio]:
 
     ours = {f"cross-process reads refused ({link})": refuse(entries.ours(link))}
     # Open MPI does not notice the refusal, and must be told to copy through its own buffers.
-    rivals = {"Open MPI": refuse(entries.open_mpi(link, options.peers, smsc="^cma"))}
+    rivals = {"Open MPI": refuse(entries.copying_open_mpi(link, options.peers))}
     return contest(options, ours, rivals, chosen(options, ["64KiB", *STREAMS, "resnet"]), 1.0)
 
 

@@ -87,6 +87,11 @@ def open_mpi(link: str, peers: Path, **settings: str) -> Pair:
     return Pair(mpi.OpenMPI, link, mpi.environment(peers, link), lambda *both: [mpirun(*both)])
 
 
+def copying_open_mpi(link: str, peers: Path) -> Pair:
+    """Through its own buffers. On some processors that beats its default, the direct read."""
+    return open_mpi(link, peers, smsc="^cma")
+
+
 def _ucxx(link: str) -> Pair:
     def with_sysfs(first: Command, second: Command) -> list[Command]:
         # After the far rank's `nsenter`, since sysfs shows the namespace of whoever mounts it.
@@ -108,8 +113,7 @@ def make(contender: str, link: str, peers: Path) -> Entry:
         case "mpi":
             return open_mpi(link, peers)
         case "mpi-copy":
-            # Through its own buffers. On some processors that beats its default, the direct read.
-            return open_mpi(link, peers, smsc="^cma")
+            return copying_open_mpi(link, peers)
         case "ucxx":
             return _ucxx(link)
         case "gloo":

@@ -2,9 +2,10 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
+#include "support/loopback.h"
 
 rt_engine *engines[MEMBERS];
 bool over_shm;
@@ -82,15 +83,8 @@ void open_engines(int count)
 
 static void open_tcp_links(rt_link *links[2])
 {
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    struct sockaddr *name = (struct sockaddr *)&address;
-    socklen_t length = sizeof address;
-    int listener = socket(AF_INET, SOCK_STREAM, 0);
-    int caller = socket(AF_INET, SOCK_STREAM, 0);
-    EXPECT(bind(listener, name, length) == 0 && listen(listener, 1) == 0);
-    EXPECT(getsockname(listener, name, &length) == 0 && connect(caller, name, length) == 0);
-    int ends[] = {caller, accept(listener, NULL, NULL)};
-    close(listener);
+    int ends[2];
+    connect_on_loopback(ends);
     rt_error error;
     for (int end = 0; end < 2; end++)
         CHECK(links[end] = rt_tcp_open(ends[end], &error), "%s", error.text);

@@ -1,13 +1,12 @@
 """A member is killed or frozen, and comes back."""
 
 import ctypes
-import json
 import socket
-import struct
 import time
 
 import numpy as np
 import pytest
+from cluster.callers import Talk, port_of
 from faraway import LARGE, PEER_TIMEOUT, SMALL, await_link, await_loss, converse, give, take
 
 import rdma_transport as rt
@@ -212,15 +211,13 @@ def test_a_refused_redial_does_not_hide_why_a_member_was_lost(endpoint, member, 
     converse(me, victim, 1, SMALL)
     victim.kill()
     await_loss(me, 1)
-    host, port = cluster["worker"][1].split(":")
-    refusal = json.dumps({"type": "refuse", "cause": cause, "reason": "not now"}).encode()
-    with socket.create_server((host, int(port))) as squatter:
+    with socket.create_server(("127.0.0.1", port_of(cluster["worker"][1]))) as squatter:
         squatter.settimeout(10)
         # The second call shows that the first refusal has been read.
         for _ in range(2):
-            with squatter.accept()[0] as line, line.makefile("rb") as notes:
-                notes.read(struct.unpack("<4sI", notes.read(8))[1])
-                line.sendall(struct.pack("<4sI", b"RDMT", len(refusal)) + refusal)
+            with Talk(squatter.accept()[0]) as talk:
+                talk.hear()
+                talk.say({"type": "refuse", "cause": cause, "reason": "not now"})
     for source in (None, 1):
         with pytest.raises(rt.PeerLostError, match="worker:1 is lost: its process ended"):
             me.recv("w", source)

@@ -1,10 +1,10 @@
 /* A tcp link whose peer reads nothing, with every buffer on the way full. */
-#include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "link/link.h"
 #include "support/check.h"
+#include "support/loopback.h"
 
 enum {
     SMALL_BUFFER = 32 << 10,
@@ -15,18 +15,12 @@ static char zeros[1 << 20];
 
 static rt_link *open_link(int *far_end)
 {
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    struct sockaddr *name = (struct sockaddr *)&address;
-    int listener = socket(AF_INET, SOCK_STREAM, 0);
-    int caller = socket(AF_INET, SOCK_STREAM, 0);
-    EXPECT(setsockopt(caller, SOL_SOCKET, SO_SNDBUF, &(int){SMALL_BUFFER}, sizeof(int)) == 0);
-    EXPECT(bind(listener, name, sizeof address) == 0 && listen(listener, 1) == 0);
-    EXPECT(getsockname(listener, name, &(socklen_t){sizeof address}) == 0);
-    EXPECT(connect(caller, name, sizeof address) == 0);
-    *far_end = accept(listener, NULL, NULL);
-    close(listener);
+    int ends[2];
+    connect_on_loopback(ends);
+    EXPECT(setsockopt(ends[0], SOL_SOCKET, SO_SNDBUF, &(int){SMALL_BUFFER}, sizeof(int)) == 0);
+    *far_end = ends[1];
     rt_error error;
-    rt_link *link = rt_tcp_open(caller, &error);
+    rt_link *link = rt_tcp_open(ends[0], &error);
     CHECK(link, "%s", error.text);
     return link;
 }
