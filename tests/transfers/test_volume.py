@@ -46,13 +46,13 @@ def test_a_backlog_does_not_slow_the_keys_that_are_claimed(pair):
     # Enough of them for some to have the same hash.
     keys = [f"w{index}" for index in range(20 if pair.link == "verbs" else 1000)]
     announced = []
-    for step in range(3):
+    for step in range(5):
         for key in keys:
             pair.a.send(key, pattern(size, step), step=step)
             assert_same(pair.b.recv(key, step=step), pattern(size, step))
         announced.append(received(pair.b, "BUFFER_REQUEST"))
     assert announced[0] > len(keys)
-    assert announced == announced[:1] * 3
+    assert announced == announced[:1] * 5
 
 
 def test_small_tensors_beyond_the_receivers_room_wait_at_the_sender(pair):
