@@ -75,7 +75,7 @@ static int read_process(rt_shm *shm, uint64_t address, char *to, size_t length)
         ssize_t count = process_vm_readv(shm->pid, local, 2, remote, 2, 0);
         if (count < 0)
             return errno;
-        if (cookie != shm->peer_cookie)
+        if ((size_t)count < sizeof cookie || cookie != shm->peer_cookie)
             return ESRCH;
         size_t copied = (size_t)count - sizeof cookie;
         if (length && !copied)
