@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 
 #include "util/bytes.h"
 #include "util/clock.h"
@@ -140,7 +141,7 @@ int rt_crew_run(const rt_chore *chore)
     crew.code = 0;
     bool called = false;
     for (size_t index = 0; crew.unclaimed-- > 0; index++) {
-        if (!called && crew.unclaimed > 0 && (!chore->core_is_free || *chore->core_is_free == 1)) {
+        if (!called && crew.unclaimed > 0 && (!chore->core_is_free || chore->core_is_free(chore))) {
             call_helpers(chore->helpers);
             called = true;
         }

@@ -2,7 +2,6 @@
 #ifndef RT_MEMORY_CREW_H
 #define RT_MEMORY_CREW_H
 
-#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -18,8 +17,8 @@ typedef struct rt_chore {
     int (*copy)(const struct rt_chore *, size_t offset, size_t length);
     size_t length;
     int helpers;
-    /* If not NULL, helpers are called only while this is 1. */
-    const _Atomic uint32_t *core_is_free;
+    /* If not NULL, helpers are called only once this is true. */
+    bool (*core_is_free)(const struct rt_chore *);
 } rt_chore;
 
 /* Returns 0 or an errno, once no thread is copying any more. */

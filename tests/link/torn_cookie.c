@@ -8,7 +8,9 @@
 #include "link/shm/shm.h"
 #include "support/check.h"
 
-enum { PATIENCE = 30 };
+enum {
+    PATIENCE = 30
+};
 
 typedef struct pair {
     rt_link *ours;

@@ -138,6 +138,11 @@ static int copy_from_window(const rt_chore *chore, size_t offset, size_t length)
     return 0;
 }
 
+static bool sender_sleeps(const rt_chore *chore)
+{
+    return ((const reading *)chore)->shm->out->reader_asleep == RT_SHM_ASLEEP;
+}
+
 static int read_heap(reading *self, uint64_t offset, size_t length)
 {
     if (!heap_covers(self->shm, offset, length))
@@ -170,7 +175,7 @@ static int read_published(rt_link *link, const rt_read *read)
     };
     if (!read->spare_cores && read->may_take_senders_core) {
         self.chore.helpers = 1;
-        self.chore.core_is_free = &self.shm->out->reader_asleep;
+        self.chore.core_is_free = sender_sleeps;
     }
     if (read->place.path == RT_PATH_MAP)
         return read_heap(&self, self.address, read->length);
