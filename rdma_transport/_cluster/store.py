@@ -26,7 +26,7 @@ from rdma_transport._settings import Settings
 
 _Result = TypeVar("_Result")
 _SLICE = 0.02
-# Without `check`, a `get` that has taken this long is held to be waiting for an absent key.
+# Without `check`, a `get` that is this much slower than usual is held to await an absent key.
 _SLOWEST_GET = 0.5
 
 # Endpoints made through one store, one after another, must not read each other's keys.
@@ -83,7 +83,7 @@ class _Board:
         except (LookupError, TimeoutError):
             return None
 
-    def look(self, key: str, patience: float = _SLICE) -> Note | None:
+    def look(self, key: str) -> Note | None:
         """None while it is not there, whether `get` then blocks, raises or returns None."""
         whole = self.prefix + key
         if hasattr(self._store, "check"):
@@ -91,13 +91,28 @@ class _Board:
         else:
             if whole not in self._reads:
                 self._reads[whole] = _in_thread(lambda: self._get_patiently(whole))
-                wait([self._reads[whole]], patience)
+                wait([self._reads[whole]], _SLICE)
             value = self._reads.pop(whole).result() if self._reads[whole].done() else None
         if not isinstance(value, str | bytes | bytearray | None):
             raise Garbled(f"its get returned {value!r:.40}, which is neither bytes nor text")
         if not value:
             return None
         return decode(value.encode() if isinstance(value, str) else bytes(value))
+
+    def recall(self, key: str) -> Note | None:
+        """As `look`, where absence counts, so that a slow `get` must not pass for a blocked one."""
+        note = self.look(key)
+        if (read := self._reads.get(self.prefix + key)) is None:
+            return note
+        started, probe = time.monotonic(), f"probe/{key}"
+        self.post(probe, {"probe": True})
+        _await(_in_thread(lambda: self._get_patiently(self.prefix + probe)), self._vigil)
+        # Slices are counted, so that a pause of this whole process uses up only one.
+        for _ in range(round((time.monotonic() - started + _SLOWEST_GET) / _SLICE)):
+            if wait([read], _SLICE).done:
+                break
+            self._vigil.check()
+        return self.look(key)
 
     def await_more(self, absent: list[int]) -> None:
         self._vigil.absent = absent
@@ -148,7 +163,7 @@ def _exchange(
 ) -> Joined:
     # Whether to listen beyond loopback is known only once everyone has said where they are.
     stack, names = roster.network_stack(), digest(members.names)
-    before = board.look(f"here/{members.rank}", _SLOWEST_GET)
+    before = board.recall(f"here/{members.rank}")
     token = before.text("token") if before else secrets.token_hex(16)
     here = Note(stack=stack, names=names, token=token)
     board.post(f"here/{members.rank}", here)

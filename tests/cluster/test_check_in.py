@@ -51,8 +51,10 @@ class Blocking(Plain):
 
 
 class Distant(Plain):
+    """Slower than a near store's `get` is given before it is held to be blocking."""
+
     def get(self, key):
-        time.sleep(0.05)
+        time.sleep(1.2 * stores._SLOWEST_GET)
         return self.values[key]
 
 
