@@ -7,7 +7,7 @@ import pytest
 import rdma_transport as rt
 from rdma_transport._addresses import parse_address
 from rdma_transport._cluster import layout
-from support import free_ports, loopback_cluster
+from support import eventually, free_ports, loopback_cluster
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,11 @@ def test_a_busy_port(endpoint):
 
 
 def test_a_member_that_never_starts_is_named(endpoint):
-    a = endpoint(loopback_cluster(), rank=0, connect_timeout=0.1)
-    with pytest.raises(rt.TransferTimeoutError, match=r"worker:1 was not reached.*nothing listens"):
-        a.recv("x", "worker:1")
+    def failure():
+        a = endpoint(loopback_cluster(), rank=0, connect_timeout=0.1)
+        with pytest.raises(rt.TransferTimeoutError, match="worker:1 was not reached") as raised:
+            a.recv("x", "worker:1")
+        return str(raised.value)
+
+    # On a busy machine the time can be up before the first call has been refused.
+    eventually(lambda: "nothing listens" in failure())

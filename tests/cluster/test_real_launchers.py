@@ -74,8 +74,12 @@ def test_tf_config(node):
 def test_two_jobs_of_mpirun_on_one_host(node, mpirun, tmp_path):
     need(mpirun[0])
     # In one process namespace, as on a real host: MPICH's jobs are told apart by a process id.
-    both = '"$@" & first=$!; "$@" && wait $first'
-    environment = {**PATIENCE, "TMPDIR": str(tmp_path)}
+    both = 'TMPDIR="$FIRST" "$@" & first=$!; TMPDIR="$SECOND" "$@" && wait $first'
+    # Two of Open MPI's that start together race to make the same folder.
+    environment = dict(PATIENCE)
+    for name in ("FIRST", "SECOND"):
+        (tmp_path / name).mkdir()
+        environment[name] = str(tmp_path / name)
     jobs = node.start("sh", "-c", both, "sh", *mpirun, "-n", 3, *RING, environment=environment)
     assert "secret" not in assert_ring([jobs], workers(3), times=2)
 

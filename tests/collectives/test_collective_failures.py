@@ -9,7 +9,7 @@ from calling import assert_in_step, errors_of, on_all
 import rdma_transport as rt
 from rdma_transport import collectives
 from rdma_transport.collectives import _group
-from support import SLOWNESS, loopback_cluster
+from support import SLOWNESS, eventually, loopback_cluster
 
 on_shm = pytest.mark.parametrize("link", ["shm"])
 LARGE = 300_000
@@ -144,7 +144,14 @@ def test_a_time_out_names_those_who_have_not_come(members, length):
     everyone = members(4)
     assert_in_step(everyone)
 
+    def heard_from_first():
+        return everyone[1].stats()["peers"]["worker:0"]["received"]["TENSOR_WRITE"]
+
+    before = heard_from_first()
+
     def call(me):
+        if me.rank == 1:
+            eventually(lambda: heard_from_first() > before)
         me.all_reduce(np.ones(length), timeout=0.3 * SLOWNESS if me.rank else None)
 
     waited_for = "waiting for worker:2, worker:3 (as worker:1 found)"

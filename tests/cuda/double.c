@@ -357,8 +357,8 @@ static bool run(CUstream stream, long position)
 {
     while (stream->done < position) {
         work *it = stream->first;
-        if (!double_is.fault &&
-            (now() < it->until || (!stream->users && !double_is.copies_allowed)))
+        bool running = now() < it->until && !double_is.kernels_end;
+        if (!double_is.fault && (running || (!stream->users && !double_is.copies_allowed)))
             return false;
         if (it->faults)
             double_is.fault = CUDA_ERROR_ILLEGAL_ADDRESS;

@@ -2,6 +2,7 @@
 typedef struct double_state {
     long fault;
     long copies_allowed; /* on the library's streams, before they stall; -1 for any number */
+    long kernels_end;    /* at once, whatever time they have left */
     long copies_queued;
     long events;
     long locked_bytes;

@@ -1,5 +1,6 @@
 """What the tests do on a GPU, the same on a real one and on the double."""
 
+import contextlib
 import os
 from types import SimpleNamespace
 
@@ -36,6 +37,22 @@ def slow_kernel(seconds=KERNEL_TIME, faults=False):
         cupy.RawKernel(_KERNELS, "work")((1,), (1,), arguments)
     else:
         double.launch(cupy.cuda.get_current_stream().ptr, seconds, None, None, 0, faults)
+
+
+@contextlib.contextmanager
+def busy_stream():
+    """A stream whose kernel outlasts the block. Only the double's can then be cut short."""
+    stream = side_stream()
+    with stream:
+        slow_kernel(3 if REAL else 30)
+    try:
+        yield stream
+    finally:
+        if not REAL:
+            state.kernels_end = True
+        stream.synchronize()
+        if not REAL:
+            state.kernels_end = False
 
 
 def side_stream():

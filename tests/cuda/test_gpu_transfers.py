@@ -7,7 +7,17 @@ import cupy
 import gpu
 import numpy as np
 import pytest
-from gpu import LARGE, MIB, foreign, only_on_double, put, side_stream, slow_kernel, traffic
+from gpu import (
+    LARGE,
+    MIB,
+    busy_stream,
+    foreign,
+    only_on_double,
+    put,
+    side_stream,
+    slow_kernel,
+    traffic,
+)
 
 import rdma_transport as rt
 from support import assert_same, eventually, pattern
@@ -78,12 +88,12 @@ def test_out_is_not_written_before_its_queued_readers_finish(pair, size):
 
 def test_a_slow_kernel_holds_up_no_other_tensor_and_keeps_its_place(pair):
     slow, quick, outs = put(pattern(MIB)), put(pattern(MIB, 1)), [blank(MIB), blank(MIB)]
-    with side_stream():
-        slow_kernel(1.5)
-        first = pair.a.isend("w", slow)
-    receives = [pair.b.irecv("w", 0, out=out) for out in outs]
-    rt.wait_all([pair.a.isend("w", quick), receives[1]])
-    assert not first.done()
+    with busy_stream() as stream:
+        with stream:
+            first = pair.a.isend("w", slow)
+        receives = [pair.b.irecv("w", 0, out=out) for out in outs]
+        rt.wait_all([pair.a.isend("w", quick), receives[1]])
+        assert not first.done()
     receives[0].wait()
     for seed, out in enumerate(outs):
         assert_same(values(out), pattern(MIB, seed))
@@ -149,13 +159,13 @@ def test_bad_tensors_are_refused(pair):
 def test_a_receive_that_waits_for_a_kernel_hands_its_tensor_back(pair):
     out = blank()
     send = pair.a.isend("w", put(pattern(LARGE)))
-    with side_stream():
-        slow_kernel(1)
-        receive = pair.b.irecv("w", 0, out=out)
-    eventually(lambda: pair.b.stats()["peers"][pair.a.name]["received"]["READY"])
-    assert receive.cancel()
+    with busy_stream() as stream:
+        with stream:
+            receive = pair.b.irecv("w", 0, out=out)
+        eventually(lambda: pair.b.stats()["peers"][pair.a.name]["received"]["READY"])
+        assert receive.cancel()
+        send.wait()
     assert not values(out).any()
-    send.wait()
     assert_same(values(pair.b.recv("w", out=out)), pattern(LARGE))
 
 

@@ -14,6 +14,7 @@ from faraway import LARGE, SMALL, await_link, converse, give, take
 import rdma_transport as rt
 from rdma_transport import _endpoint
 from support import SLOWNESS, assert_same, loopback_cluster, pattern
+from support.stopwatch import stopwatch
 
 
 def in_a_child(function):
@@ -147,9 +148,10 @@ def test_a_child_that_outlives_its_parent_holds_neither_link_nor_port(endpoint, 
     converse(me, first, 1, SMALL)
     orphan = first.ask(leave_a_child_behind)
     try:
-        first.process.kill()
-        with pytest.raises(rt.PeerLostError):
-            me.recv("w", 1, timeout=2 * SLOWNESS)
+        with stopwatch() as waited, pytest.raises(rt.PeerLostError):
+            first.process.kill()
+            me.recv("w", 1)
+        assert waited.running < 2 * SLOWNESS
         first.kill()
         second = member(cluster, 1)
         await_link(me, 1)

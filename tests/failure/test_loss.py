@@ -11,6 +11,7 @@ from faraway import LARGE, PEER_TIMEOUT, SMALL, await_link, await_loss, converse
 
 import rdma_transport as rt
 from support import SLOWNESS, eventually, loopback_cluster, pattern
+from support.stopwatch import stopwatch
 
 
 def every_kind_of_wait(me, rank):
@@ -41,17 +42,17 @@ def test_a_loss_is_noticed_in_time_and_the_survivors_go_on(endpoint, member, lin
     doomed, from_anyone = every_kind_of_wait(me, 1), me.irecv("anyone")
     survivor.order(take, "unsent", 1)
 
-    started = time.monotonic()
-    getattr(victim, fate)()
-    assert_lost(doomed, "worker:1", "peer_timeout" if fate == "freeze" else "worker:1 is lost")
-    with pytest.raises(rt.PeerLostError):
-        survivor.outcome()
-    waited = time.monotonic() - started
+    with stopwatch() as waited:
+        getattr(victim, fate)()
+        assert_lost(doomed, "worker:1", "peer_timeout" if fate == "freeze" else "worker:1 is lost")
+        with pytest.raises(rt.PeerLostError):
+            survivor.outcome()
     if fate == "kill":
-        assert waited < 2 * SLOWNESS
+        assert waited.running < 2 * SLOWNESS
     else:
         # The last heartbeat came at most a quarter of the time-out before the freeze.
-        assert timeout / 2 < waited < timeout + SLOWNESS
+        assert waited.elapsed > timeout / 2
+        assert waited.running < timeout + SLOWNESS
 
     assert me.alive == ["worker:2"]
     eventually(lambda: "worker:0 lost worker:1" in caplog.text)
@@ -128,7 +129,7 @@ def test_a_successor_is_linked_unasked_and_inherits_only_aborts(endpoint, member
 @pytest.mark.slow
 def test_a_thawed_member_links_again_and_no_tensor_takes_a_lost_ones_place(endpoint, member, link):
     cluster = loopback_cluster()
-    me = endpoint(cluster, rank=0, transport=link, peer_timeout=PEER_TIMEOUT)
+    me = endpoint(cluster, rank=0, transport=link, peer_timeout=4)
     sleeper = member(cluster, 1)
     sleeper.ask(give, "arrived", 0, SMALL)
     sleeper.ask(give, "announced", 0, seed=1)

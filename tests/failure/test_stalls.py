@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,17 +105,18 @@ def test_a_stall_of_a_receive_from_anyone_says_who_is_not_linked(endpoint, membe
 @pytest.mark.parametrize("link", ["shm"])
 def test_a_stall_does_not_call_a_frozen_member_alive(endpoint, member, link):
     cluster = loopback_cluster(3)
-    me = endpoint(cluster, rank=0, transport=link, peer_timeout=3 * PEER_TIMEOUT)
+    me = endpoint(cluster, rank=0, transport=link, peer_timeout=6 * PEER_TIMEOUT)
     sleeper = member(cluster, 1)
     converse(me, sleeper, 1, SMALL)
     sleeper.freeze()
-    time.sleep(PEER_TIMEOUT)
-    for src, hint in [
-        (1, "silent for .* s, so it may be frozen"),
-        (None, "No heartbeat.*worker:1"),
-    ]:
-        with pytest.raises(rt.TransferTimeoutError, match=hint):
+
+    def hint(src):
+        with pytest.raises(rt.TransferTimeoutError) as raised:
             me.recv("w", src, timeout=0)
+        return str(raised.value)
+
+    eventually(lambda: re.search("silent for .* s, so it may be frozen", hint(1)))
+    eventually(lambda: re.search("No heartbeat.*worker:1", hint(None)))
 
 
 def test_a_stall_says_where_an_absent_member_was_sought(endpoint, link, caplog):
@@ -142,10 +142,16 @@ def test_a_stall_in_close_names_the_tensor_that_is_owed(endpoint, member, link, 
 
 
 def test_a_stall_in_check_in_names_who_is_absent(caplog):
-    root = f"127.0.0.1:{free_ports(1)[0]}"
-    with pytest.raises(rt.TransferTimeoutError, match=r"worker:1.* worker:2 have not checked in"):
-        rt.Endpoint(rank=0, size=3, root=root, stall_warning=1e-6, connect_timeout=0.3)
-    assert re.search("worker:1.* worker:2 have not checked in", stalls(caplog)[0])
+    absent = "worker:1.* worker:2 have not checked in"
+
+    def warnings():
+        root = f"127.0.0.1:{free_ports(1)[0]}"
+        with pytest.raises(rt.TransferTimeoutError, match=absent):
+            rt.Endpoint(rank=0, size=3, root=root, stall_warning=1e-6, connect_timeout=0.3)
+        return stalls(caplog)
+
+    # On a busy machine the time can be up before the first warning.
+    assert re.search(absent, eventually(warnings)[0])
 
 
 @pytest.mark.slow

@@ -44,7 +44,8 @@ def test_everyone_who_waits_says_for_whom(job, caplog):
 def test_servers_save_and_give_up_after_the_endpoints_timeout(job, tmp_path):
     cluster = job(1, 2)
     cluster.worker(0)
-    cluster.settings["timeout"] = 0.5 * SLOWNESS
+    # It also bounds the wait for the disk.
+    cluster.settings["timeout"] = 4 * SLOWNESS
     serving = cluster.serve(ps.SGD(), checkpoint_dir=tmp_path)
     for member in (*cluster.train(initial(), 1, only=[0]), *serving):
         with pytest.raises(rt.TransferTimeoutError, match="1 of 2 workers; waiting for worker:1"):

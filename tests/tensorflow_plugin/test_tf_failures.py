@@ -66,7 +66,7 @@ def failure_of(client):
 
 def test_a_step_is_cancelled_while_its_request_waits(job):
     tasks, client = job
-    client.start(pull, 2)
+    client.start(pull, 5)
     await_request(tasks["ps:0"])
     [waiting] = tasks["worker:0"].stats()["pending"]
     assert (waiting["op"], waiting["peer"]) == ("recv", "ps:0")

@@ -174,7 +174,8 @@ def start_strategy(task):
 def test_parameter_server_strategy_trains_and_takes_back_a_restarted_worker(task):
     spec, tasks = start_strategy(task)
     chief = tasks["chief", 0]
-    losses = chief.run(schedule, 2 * STEPS)
+    # Alone, or the other worker might have trained before the first loss was taken.
+    losses = chief.run(schedule, 1) + chief.run(schedule, 2 * STEPS - 1)
     assert losses[-1] < losses[0] / 10
     for index, size in enumerate(SIZES):
         eventually(lambda ps=tasks["ps", index]: is_idle(ps))

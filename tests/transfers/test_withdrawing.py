@@ -5,6 +5,7 @@ import math
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -167,18 +168,21 @@ def test_a_receive_whose_cancel_races_with_its_send_has_the_tensor_or_leaves_it(
         send.wait()
 
 
+def waits(me, kept):
+    """Each has its arguments ready, so that the signal finds it waiting."""
+    yield partial(me.recv, "w", 0, out=np.zeros(LARGE, np.uint8))
+    yield partial(me.send, "w", pattern(LARGE))
+    yield partial(rt.wait_all, [me.irecv("x"), me.irecv("y")])
+    yield partial(rt.wait_any, [kept])
+    yield kept.wait
+
+
 def be_interrupted(parent, cluster, link):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with rt.Endpoint(cluster, rank=1, transport=link, max_buffered_bytes=0, stall_warning=1) as me:
         me.recv("link")
         kept = me.irecv("kept")
-        for call in (
-            lambda: me.recv("w", 0, out=np.zeros(LARGE, np.uint8)),
-            lambda: me.send("w", pattern(LARGE)),
-            lambda: rt.wait_all([me.irecv("x"), me.irecv("y")]),
-            lambda: rt.wait_any([kept]),
-            kept.wait,
-        ):
+        for call in waits(me, kept):
             signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 0.05 * SLOWNESS)

@@ -190,8 +190,8 @@ def paths(scene):
 
 
 def lossy(scene):
-    # By default a lost last packet costs a second, which would only make this slow.
-    with scene.endpoint(verbs_timeout=14) as endpoint:
+    # Half the default's second for each lost last packet. Less would not outlast a paused guest.
+    with scene.endpoint(verbs_timeout=17) as endpoint:
         exchange(endpoint, "link", 1)
         scene.add_netem("loss 2%")
         scene.meet()

@@ -5,7 +5,9 @@ from ctypes import c_bool, c_char, c_double, c_int, c_long, c_size_t, c_void_p
 
 PLAIN, POOLED, MANAGED = range(3)
 Hook = ctypes.CFUNCTYPE(None)
-_COUNTS = "fault copies_allowed copies_queued events locked_bytes fast_bytes pageable_bytes"
+_COUNTS = (
+    "fault copies_allowed kernels_end copies_queued events locked_bytes fast_bytes pageable_bytes"
+)
 
 
 class _State(ctypes.Structure):
