@@ -16,8 +16,8 @@ QEMU := qemu-system-$(if $(filter aarch64,$(shell uname -m)),arm,x86)
 TEST_PACKAGES := $(QEMU) busybox-static zstd git iproute2 ibverbs-utils perftest python3-pyverbs
 LAUNCHER_PACKAGES := openmpi-bin mpich slurmctld slurmd slurm-client munge
 
-SOURCES := $(shell find csrc rdma_transport -name '*.[ch]' -o -name '*.pyx' -o -name '*.pxi')
-C_FILES := $(shell find csrc rdma_transport tests benchmarks -name '*.[ch]' -type f -o -name '*.cc')
+SOURCES := $(shell find csrc src -name '*.[ch]' -o -name '*.pyx' -o -name '*.pxi')
+C_FILES := $(shell find csrc src tests benchmarks -name '*.[ch]' -type f -o -name '*.cc')
 
 .PHONY: run test test-fast test-host test-verbs test-torch-suite test-tensorflow-verbs
 .PHONY: test-cuda lint format build tools clean
@@ -57,7 +57,7 @@ test-torch-suite: $(VENV)/frameworks.done
 
 # The guest reads bytecode but cannot write it, and compiling there is slow.
 test-verbs: tools test-packages
-	@$(BIN)/python -m compileall -q rdma_transport tests
+	@$(BIN)/python -m compileall -q src tests
 	@PYTHONDONTWRITEBYTECODE= $(PYTEST) -m verbs --collect-only -qq >/dev/null
 	@if $(SOFTROCE) --check; then \
 	    set -x; $(SOFTROCE) -- sh -c '$(VERBS_SUITE) && $(AS_ON_A_REAL_CARD) $(VERBS_SUITE)'; \
@@ -69,7 +69,7 @@ test-verbs: tools test-packages
 
 # The guest is too slow to compile the plug-in, and finds the one that is built here.
 test-tensorflow-verbs: $(VENV)/frameworks.done test-packages
-	@$(BIN)/python -m compileall -q rdma_transport
+	@$(BIN)/python -m compileall -q src
 	$(BIN)/python -m rdma_transport.tensorflow
 	$(SOFTROCE) --guest --avx --memory 3G --env NO_GCE_CHECK=true -- \
 	    $(BIN)/python tests/tensorflow_plugin/over_verbs.py
@@ -89,7 +89,7 @@ format: tools
 	$(BIN)/clang-format -i $(C_FILES)
 
 clean:
-	rm -rf build dist $(VENV) rdma_transport/*.so rdma_transport/*/*.so *.egg-info
+	rm -rf build dist $(VENV) src/*/*.so src/*/*/*.so src/*.egg-info
 
 # ---- Set-up ----
 

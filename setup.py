@@ -79,7 +79,7 @@ if sys.platform != "linux":
 core = Extension(
     "rdma_transport._core",
     sources=[
-        "rdma_transport/_core.pyx",
+        "src/rdma_transport/_core.pyx",
         *(source for source in files("csrc", "*.c") if VERBS not in Path(source).parents),
     ],
     depends=files("csrc", "*.h"),
@@ -92,9 +92,9 @@ core = Extension(
 
 kernels = Extension(
     "rdma_transport.collectives._kernels",
-    sources=["rdma_transport/collectives/_kernels.pyx", "rdma_transport/collectives/reduction.c"],
-    depends=["rdma_transport/collectives/reduction.h"],
-    include_dirs=["rdma_transport/collectives", numpy.get_include()],
+    sources=["src/rdma_transport/collectives/_kernels.pyx", "src/rdma_transport/collectives/reduction.c"],
+    depends=["src/rdma_transport/collectives/reduction.h"],
+    include_dirs=["src/rdma_transport/collectives", numpy.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
     # A fused multiply-add would round differently on the processors that have one.
     extra_compile_args=[

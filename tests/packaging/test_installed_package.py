@@ -125,7 +125,7 @@ def test_it_ships_every_module_and_its_types(installed, tree):
     def files(folder):
         return {path.relative_to(folder) for path in folder.glob("rdma_transport/**/*")}
 
-    wanted = {path for path in files(tree) if path.suffix in (".py", ".pyi", ".typed")}
+    wanted = {path for path in files(tree / "src") if path.suffix in (".py", ".pyi", ".typed")}
     assert {Path("rdma_transport/py.typed"), Path("rdma_transport/_core.pyi")} <= wanted
     assert wanted <= files(installed.packages)
 
@@ -134,7 +134,7 @@ def test_it_ships_the_source_of_the_tensorflow_plugin(installed, tree):
     folder = Path("rdma_transport/tensorflow/plugin")
     wanted, shipped = (
         {it.name: it.read_bytes() for it in (root / folder).iterdir()}
-        for root in (tree, installed.packages)
+        for root in (tree / "src", installed.packages)
     )
     assert {"plugin.cc", "rdma_transport.h", "rdma_transport_table.h"} <= set(wanted)
     assert shipped == wanted

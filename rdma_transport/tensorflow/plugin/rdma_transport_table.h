@@ -1,1 +1,0 @@
-../../../csrc/include/rdma_transport_table.h

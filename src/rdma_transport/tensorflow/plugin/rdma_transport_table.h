@@ -1,0 +1,1 @@
+../../../../csrc/include/rdma_transport_table.h
