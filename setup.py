@@ -92,7 +92,10 @@ core = Extension(
 
 kernels = Extension(
     "rdma_transport.collectives._kernels",
-    sources=["src/rdma_transport/collectives/_kernels.pyx", "src/rdma_transport/collectives/reduction.c"],
+    sources=[
+        "src/rdma_transport/collectives/_kernels.pyx",
+        "src/rdma_transport/collectives/reduction.c",
+    ],
     depends=["src/rdma_transport/collectives/reduction.h"],
     include_dirs=["src/rdma_transport/collectives", numpy.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],

@@ -97,6 +97,18 @@ def _address(value: object) -> Address:
         raise ValueError("host:port, with an IPv6 address in brackets") from None
 
 
+def _ports(value: object) -> range:
+    if isinstance(value, range) and value.step == 1:
+        value = f"{value.start}-{value.stop - 1}"
+    text = value if isinstance(value, str) else show(value)
+    # Firewalls write a range with a hyphen or a colon, and documents with a dash.
+    parts = re.fullmatch(r"(\d{1,5})(?:\s*[-:\u2013]\s*(\d{1,5}))?", text.strip(), re.ASCII)
+    ports = range(int(parts[1]), int(parts[2] or parts[1]) + 1) if parts else range(0)
+    if not ports or ports[0] < 1 or ports[-1] > 65535:
+        raise ValueError("a port or a range of ports from 1 to 65535, such as 30000-30063")
+    return ports
+
+
 def _folder(value: object) -> str:
     return os.path.abspath(
         os.path.expanduser(_text(os.fspath(value) if isinstance(value, os.PathLike) else value))
@@ -139,12 +151,16 @@ class Settings:
     max_buffered_bytes: int = _setting(
         1 << 30, _size, "unclaimed sends held for one peer, bookkeeping included"
     )
+    auth: bool = _setting(True, _switch, "`off` admits any caller, without a key")
     secret: bytes | None = _setting(None, _secret, "shared secret that members must prove")
     interface: str | None = _setting(
         None, _text, "network interface to use: a name, an address or a subnet"
     )
     root: Address | None = _setting(
         None, _address, "`host:port` at which rank 0 listens for members to check in"
+    )
+    ports: range | None = _setting(
+        None, _ports, "range for every port that the library chooses itself"
     )
     trace: str | None = _setting(None, _folder, "folder for a timeline of transfers and messages")
     cuda_ipc: bool = _setting(False, _switch, "copy between GPU tensors on one host by CUDA IPC")

@@ -18,7 +18,7 @@ def board(link):
     with contextlib.ExitStack() as boards:
 
         def make(name):
-            listener = listen_on_any_port(this_host_only=True)
+            listener = listen_on_any_port(this_host_only=True, ports=None)
             settings = read_settings({"transport": link})
             made = switchboard.Switchboard(Members([name], 0), listener, settings)
             boards.callback(made.close, 0)

@@ -64,7 +64,7 @@ def listen(
         raise ConfigError(f"{who} cannot listen on {address}: {cause}") from None
 
 
-def listen_on_any_port(*, this_host_only: bool) -> socket.socket:
+def listen_on_any_port(*, this_host_only: bool, ports: range | None) -> socket.socket:
     if not this_host_only:
         return _bind_everywhere(0)
     listener = _bind_first([(socket.AF_INET, ("127.0.0.1", 0)), (socket.AF_INET6, ("::1", 0))])

@@ -202,7 +202,9 @@ def _host(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
         )
         register = run_to_end(_Desk(meeting, meeting.entry(listener)).run(listener))
     else:
-        listener = sockets.enter_context(listen_on_any_port(this_host_only=True))
+        listener = sockets.enter_context(
+            listen_on_any_port(this_host_only=True, ports=meeting.settings.ports)
+        )
         with track(socket.socket(socket.AF_UNIX)) as door:
             try:
                 door.bind(meeting.path)
@@ -214,7 +216,9 @@ def _host(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
 
 
 def _visit(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
-    listener = sockets.enter_context(listen_on_any_port(this_host_only=meeting.local))
+    listener = sockets.enter_context(
+        listen_on_any_port(this_host_only=meeting.local, ports=meeting.settings.ports)
+    )
     mine = meeting.entry(listener)
     note = run_to_end(_Visitor(meeting, mine).run())
     try:

@@ -177,7 +177,9 @@ def _exchange(
     local = all(place.text("stack") == stack for place in places.values())
 
     with contextlib.ExitStack() as on_failure:
-        listener = on_failure.enter_context(listen_on_any_port(this_host_only=local))
+        listener = on_failure.enter_context(
+            listen_on_any_port(this_host_only=local, ports=settings.ports)
+        )
         host, port = listener.getsockname()[:2]
         mine = Entry(stack, [host] if local else roster.own_hosts(settings, towards), port)
         board.post(f"entry/{members.rank}", mine.fields())

@@ -1,6 +1,5 @@
 """Python's part in a grpc+verbs server: its port and its links. No tensor passes through here."""
 
-import atexit
 import contextlib
 import ctypes
 import functools
@@ -8,7 +7,7 @@ import socket
 from concurrent.futures import Future
 from typing import Any
 
-from rdma_transport import _arguments
+from rdma_transport import _arguments, _exit
 from rdma_transport._addresses import Address, all_loopback
 from rdma_transport._cluster import joining
 from rdma_transport._cluster.handshake import Refusal
@@ -46,7 +45,7 @@ def _listen(name: str, grpc_port: int, cluster: list[Address]) -> socket.socket:
         with contextlib.suppress(ConfigError):
             here = Address("127.0.0.1", port)
             return listen(here, this_host_only=this_host_only, who=name)
-    return listen_on_any_port(this_host_only=this_host_only)
+    return listen_on_any_port(this_host_only=this_host_only, ports=None)
 
 
 def _make_switchboard(encoded: bytes) -> Switchboard:
@@ -140,7 +139,7 @@ def _close_all() -> None:
 @functools.cache
 def register() -> None:
     _library.start(_hooks)
-    atexit.register(_close_all)
+    _exit.register(_close_all)
 
 
 # ---- Seeing inside ----

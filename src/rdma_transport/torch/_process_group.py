@@ -1,6 +1,5 @@
 """The process group. The names and arguments of its methods are torch's."""
 
-import atexit
 import contextlib
 import datetime
 import os
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import rdma_transport as rt
+from rdma_transport import _exit
 from rdma_transport.collectives import _operations
 from rdma_transport.collectives._group import Group
 from rdma_transport.collectives._staging import WriteBack, readable, writable
@@ -278,5 +278,5 @@ def _shut_all_down() -> None:
         _open[-1].shutdown()
 
 
-atexit.register(_shut_all_down)
+_exit.register(_shut_all_down)
 os.register_at_fork(after_in_child=_open.clear)
