@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rdma_transport._addresses import find_interfaces, is_loopback
+from rdma_transport._addresses import find_interfaces
 from rdma_transport._cluster import launchers, rdma, root, store, tf_config
 from rdma_transport._cluster import layout as layouts
 from rdma_transport._cluster.launchers import Launch
@@ -145,16 +145,4 @@ def _check_in(request: Request, settings: Settings) -> Joined:
 def join(request: Request, settings: Settings) -> Joined:
     _check_transport(settings)
     described = _described(request)
-    joined = _join_described(request, *described) if described else _check_in(request, settings)
-    if (
-        joined.listener
-        and not settings.secret
-        and not is_loopback(joined.listener.getsockname()[0])
-    ):
-        warn_once(
-            "secret",
-            "%s listens beyond this host without a secret, so anyone who can reach its port can "
-            "join; set RDMA_TRANSPORT_SECRET to the same value on every member",
-            joined.layout.members.name,
-        )
-    return joined
+    return _join_described(request, *described) if described else _check_in(request, settings)
