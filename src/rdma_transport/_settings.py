@@ -100,9 +100,12 @@ def _address(value: object) -> Address:
 def _ports(value: object) -> range:
     if isinstance(value, range) and value.step == 1:
         value = f"{value.start}-{value.stop - 1}"
-    text = value if isinstance(value, str) else show(value)
-    # Firewalls write a range with a hyphen or a colon, and documents with a dash.
-    parts = re.fullmatch(r"(\d{1,5})(?:\s*[-:\u2013]\s*(\d{1,5}))?", text.strip(), re.ASCII)
+    if isinstance(value, numbers.Integral):
+        value = f"{_number(value):g}"
+    # As firewalls, sysctl and prose write a range. With a comma it might be a list of two.
+    form = r"(\d{1,5})(?:(?:\s*(?:[-:\u2013\u2014]|\.\.|to)\s*|\s+)(\d{1,5}))?(?:/tcp)?"
+    text = value.strip().strip("'\"").lower() if isinstance(value, str) else ""
+    parts = re.fullmatch(form, text)
     ports = range(int(parts[1]), int(parts[2] or parts[1]) + 1) if parts else range(0)
     if not ports or ports[0] < 1 or ports[-1] > 65535:
         raise ValueError("a port or a range of ports from 1 to 65535, such as 30000-30063")

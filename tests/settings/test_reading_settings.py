@@ -70,7 +70,7 @@ BAD = {
     "secret": [b"", 5, ["one"]],
     "interface": [0, b"lo"],
     "root": ["node0", "node0:0", "node0:65536", "::1:80", 29400],
-    "ports": [0, 65536, True, "any", "0-9", "9-1", "1-65536", "1-", "1-2-3", "1,2", range(0, 9, 2)],
+    "ports": [0, 65536, True, "any", "0-9", "9-1", "1-65536", "1-", "1-2-3", "1,2", "1-9/udp"],
     "trace": [True, b"/tmp"],
     "cuda_ipc": ["maybe", 2],
     "gpudirect": ["auto", 0.5],
@@ -152,6 +152,14 @@ def test_two_spellings_of_one_variable_must_agree():
         ("max_buffered_bytes", "inf", 1 << 62),
         ("max_buffered_bytes", 10**400, 1 << 62),
         ("root", "tcp://Node0:80", ("node0", 80)),
+        *(
+            ("ports", f"300{between}363{end}", range(300, 364))
+            for between in ("-", " - ", ":", "..", " ", "\t", " to ", "\u2013", "\u2014")
+            for end in ("", "/tcp")
+        ),
+        ("ports", '"300-363"', range(300, 364)),
+        ("ports", "300", range(300, 301)),
+        ("ports", np.int64(300), range(300, 301)),
         ("trace", "here", os.path.abspath("here")),
         ("trace", "~/here", os.path.expanduser("~/here")),
         ("verbs_mtu", np.int64(1024), 1024),
@@ -176,6 +184,12 @@ def test_a_bad_variable_is_refused_under_its_own_name(name):
     for variable, value in itertools.product([variable_of(name), *theirs], BAD[name]):
         with pytest.raises(rt.ConfigError, match=f"^{variable} must be .*, not '{value}'"):
             read_settings({}, {variable: str(value)})
+
+
+@pytest.mark.parametrize("ports", [(300, 363), [300, 363], range(300, 364, 2), range(300, 300)])
+def test_ports_that_may_not_mean_a_whole_range_are_refused(ports):
+    with pytest.raises(rt.ConfigError, match="ports must be a port or a range"):
+        read_settings({"ports": ports}, {})
 
 
 def test_a_keyword_makes_a_bad_variable_harmless():
