@@ -7,7 +7,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -162,7 +162,7 @@ class Settings:
     root: Address | None = _setting(
         None, _address, "`host:port` at which rank 0 listens for members to check in"
     )
-    ports: range | None = _setting(
+    ports: Sequence[int] | None = _setting(
         None, _ports, "range for every port that the library chooses itself"
     )
     trace: str | None = _setting(None, _folder, "folder for a timeline of transfers and messages")

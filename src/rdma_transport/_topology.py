@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from rdma_transport import _core
+from rdma_transport._cluster.launchers import LOCAL_RANKS
 from rdma_transport._errors import TransportError, warn_once
 from rdma_transport._settings import Settings
 
 SYSFS = Path("/sys")
-_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def survey(settings: Settings) -> dict[str, Any]:
     """Loads the driver, but makes no context."""
-    ranks = (os.environ.get(name, "") for name in _LOCAL_RANKS)
+    ranks = (os.environ.get(name, "") for name in LOCAL_RANKS)
     local_rank = next((int(rank) for rank in ranks if rank.isdecimal() and len(rank) < 9), 0)
     return _core.survey_gpu(local_rank if settings.cuda_device is None else settings.cuda_device)
 

@@ -15,6 +15,15 @@ _LAUNCHERS = (
     "OMPI_",
     "PMI",
     "SLURM",
+    "MV2_",
+    "MPIRUN_",
+    "MPI_LOCAL",
+    "I_MPI_HYDRA_",
+    "JSM_",
+    "PRTE_",
+    "FLUX_",
+    "PALS_",
+    "ALPS_",
 )
 
 

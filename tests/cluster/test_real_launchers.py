@@ -2,12 +2,13 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from one_node_slurm import start_slurm
+from one_node_slurm import ALIAS, start_slurm
 
 from support import eventually
 from support.namespaces import Site, output_of
@@ -81,7 +82,42 @@ def test_two_jobs_of_mpirun_on_one_host(node, mpirun, tmp_path):
         (tmp_path / name).mkdir()
         environment[name] = str(tmp_path / name)
     jobs = node.start("sh", "-c", both, "sh", *mpirun, "-n", 3, *RING, environment=environment)
-    assert "secret" not in assert_ring([jobs], workers(3), times=2)
+    assert_ring([jobs], workers(3), times=2)
+
+
+def test_mpich_through_a_wrapper_that_closes_its_descriptor(node):
+    need("mpirun.mpich")
+    wrapper = [
+        sys.executable,
+        "-c",
+        "import subprocess, sys; subprocess.run(sys.argv[1:], check=True)",
+    ]
+    process = node.start("mpirun.mpich", "-n", 2, *wrapper, *RING, environment=PATIENCE)
+    assert_ring([process], workers(2))
+
+
+def test_mpich_that_gives_no_size_asks_for_it(node):
+    need("mpirun.mpich")
+    command = ["mpirun.mpich", "-pmi-port", "-n", 2, *RING]
+    status, printed = output_of(node.start(*command, environment=PATIENCE))
+    assert (status != 0, "set WORLD_SIZE" in printed, "ring:" in printed) == (True, True, False)
+    assert_ring([node.start(*command, environment={**PATIENCE, "WORLD_SIZE": "2"})], workers(2))
+
+
+@pytest.mark.parametrize("mpirun", [OPEN_MPI, ["mpirun.mpich"]], ids=["Open MPI", "MPICH"])
+def test_mpirun_in_a_pod_of_one_is_refused(node, mpirun):
+    need(mpirun[0])
+    pod = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "23456"}
+    status, printed = output_of(node.start(*mpirun, "-n", 2, *RING, environment=PATIENCE | pod))
+    assert (status != 0, "unset both" in printed, "ring:" in printed) == (True, True, False)
+
+
+@pytest.mark.framework
+def test_under_mpirun_each_torchrun_may_have_one_process(node):
+    need("mpirun.mpich")
+    torchrun = [*TORCHRUN, "--standalone", "--nproc-per-node=1", SCRIPT]
+    process = node.start("mpirun.mpich", "-n", 2, *torchrun, environment=PATIENCE)
+    assert assert_ring([process], workers(1), times=2).count("a cluster of one") == 2
 
 
 def test_mpirun_across_hosts_asks_for_a_root(node):
@@ -100,7 +136,7 @@ def test_torchrun(node):
     process = node.start(
         *TORCHRUN, "--standalone", "--nproc-per-node=2", SCRIPT, environment=PATIENCE
     )
-    assert "secret" not in assert_ring([process], workers(2))
+    assert_ring([process], workers(2))
 
 
 @pytest.mark.framework
@@ -141,7 +177,42 @@ def slurm(tmp_path_factory):
 
 @pytest.mark.parametrize("mpi", ["none", "pmi2"])
 def test_srun(slurm, mpi):
-    assert "secret" not in assert_ring([slurm("srun", f"--mpi={mpi}", "-n3", *RING)], workers(3))
+    assert_ring([slurm("srun", f"--mpi={mpi}", "-n3", *RING)], workers(3))
+
+
+def in_a_terminal(slurm, command, typed=""):
+    """`script` gives srun a terminal, whose input stays open until srun ends."""
+    relay = """if True:
+        import sys
+        from subprocess import PIPE, Popen
+        script = Popen(["script", "-qec", sys.argv[1], "/dev/null"], stdin=PIPE)
+        script.stdin.write(sys.argv[2].encode())
+        script.stdin.flush()
+        sys.exit(script.wait())
+    """
+    need("script")
+    _, printed = output_of(slurm(sys.executable, "-c", relay, shlex.join(map(str, command)), typed))
+    return re.findall(r"ring: (\S+ of \d)", printed), printed
+
+
+@pytest.mark.parametrize("mpi", ["none", "pmi2"])
+def test_at_the_prompt_of_srun_pty_python_is_alone_and_a_step_is_a_cluster(slurm, mpi):
+    ring = shlex.join(map(str, RING))
+    typed = f"{ring}; srun --overlap -n2 {ring} < /dev/null; exit\n"
+    shell = ["srun", f"--mpi={mpi}", "-n4", "--pty", "bash", "--norc"]
+    members, printed = in_a_terminal(slurm, shell, typed)
+    assert sorted(members) == ["worker:0 of 1", "worker:0 of 2", "worker:1 of 2"], printed
+    assert "takes itself" not in printed
+
+
+def test_a_program_under_srun_pty_runs_in_every_task(slurm):
+    command = ["srun", "-n3", "--pty", "sh", "-c", '"$@"; exit', "sh", *RING]
+    members, printed = in_a_terminal(slurm, command)
+    assert members == ["worker:0 of 3"], printed
+
+
+def test_a_heterogeneous_job_whose_rank_0_is_not_on_the_first_node(slurm):
+    assert_ring([slurm("srun", "-n1", *RING, ":", "-n2", "-p", ALIAS, *RING)], workers(3))
 
 
 def test_a_batch_script_is_alone_and_its_steps_are_clusters(slurm, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 import rdma_transport as rt
 from rdma_transport._cluster import tf_config
-from support import free_ports
+from support import free_ports, loopback_cluster
 
 CLUSTER = {"worker": ["b:2", "c:3"], "chief": ["a:1"], "ps": ["[::1]:5000"]}
 TASK = {"type": "worker", "index": 1}
@@ -31,6 +31,8 @@ def config(cluster=CLUSTER, **task):
         config({**CLUSTER, "evaluator": [], "master": None}, **TASK),
         json.dumps({"task": TASK, "environment": "cloud", "job": {"a": [1]}, "cluster": CLUSTER}),
         json.dumps(json.loads(PLAIN), indent=2).replace("\n", "\r\n") + "\r\n",
+        config(type="worker", index=1, best=float("nan"), losses=[float("nan"), float("inf")]),
+        PLAIN[:-1] + ', "job": {"lr": NaN, "lr": 2}, "trial": 1, "trial": 2}',
         "\ufeff" + PLAIN,
         f"'{PLAIN}'",
         f'"{PLAIN}"',
@@ -89,6 +91,10 @@ def test_without_a_cluster_it_describes_nothing(text):
         (json.dumps(CLUSTER), "addresses under 'worker', but no 'cluster'"),
         (config(type="chief").replace("cluster", "sparseCluster"), "enableDynamicWorker"),
         (PLAIN.replace('"chief"', '"worker"'), "'worker' twice"),
+        (PLAIN.replace('"index"', '"index": 0, "index"'), "'index' twice"),
+        (PLAIN[:-1] + ', "task": {}}', "'task' twice"),
+        ('{"cluster": {"worker": {"0": "a:1", "0": "b:1"}}}', "'0' twice"),
+        (config(type="worker", index=float("nan")), "index.*not nan"),
         (config(), "needs a task"),
         (config(index=0), "needs a type, one of chief, ps, worker"),
         (config(type="worker"), "needs an index: worker has 2 tasks"),
@@ -121,6 +127,22 @@ def test_it_wins_over_the_launcher_that_started_its_wrapper(as_the_worker, monke
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
     assert endpoint().name == "worker:0"
+
+
+@pytest.mark.parametrize(
+    ("rank", "size"), [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("RANK", "WORLD_SIZE")]
+)
+def test_a_cluster_of_one_under_a_launcher_of_several_is_refused(rank, size, monkeypatch, endpoint):
+    monkeypatch.setenv("TF_CONFIG", config(loopback_cluster(1), type="worker"))
+    monkeypatch.setenv(rank, "0")
+    monkeypatch.setenv(size, "2")
+    with pytest.raises(rt.ConfigError, match="rank 0 of 2: unset TF_CONFIG"):
+        endpoint()
+    monkeypatch.setenv(size, "1")
+    assert endpoint().size == 1
+    monkeypatch.setenv(size, "2")
+    monkeypatch.setenv("TF_CONFIG", config(type="evaluator", index=0))
+    assert endpoint().size == 1
 
 
 def test_with_torchrun_too_it_is_ambiguous(as_the_worker, monkeypatch, endpoint):

@@ -1,11 +1,13 @@
 """Works out which cluster an endpoint is in, starts listening, and checks in."""
 
+import collections
 import importlib.util
 import os
+import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rdma_transport._addresses import find_interfaces
+from rdma_transport._addresses import Address, find_interfaces
 from rdma_transport._cluster import launchers, rdma, root, store, tf_config
 from rdma_transport._cluster import layout as layouts
 from rdma_transport._cluster.launchers import Launch
@@ -18,6 +20,11 @@ from rdma_transport._members import Members
 from rdma_transport._settings import Settings
 
 MOST_MEMBERS = 1 << 20
+# For a root whose port nobody gives. They are below those that Linux gives to outgoing connections.
+_DERIVED_PORTS = range(20000, 32000)
+
+# By job, host and rank: the endpoints made so far, whose roots may still hold their ports.
+_roots_made: collections.Counter[tuple[str, str, int]] = collections.Counter()
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,9 @@ def _described(request: Request) -> tuple[Layout, str] | None:
     # srun and mpirun often start a wrapper that writes TF_CONFIG for each task. torchrun does not.
     if layout and os.environ.get("TORCHELASTIC_RUN_ID"):
         raise ConfigError("both TF_CONFIG and torchrun describe a cluster; unset TF_CONFIG")
+    # An evaluator has no address, and is meant to be alone.
+    if layout and len(layout.addresses) == 1 and layout.addresses[0]:
+        launchers.refuse_several("TF_CONFIG")
     return (layout, "TF_CONFIG") if layout else None
 
 
@@ -120,22 +130,63 @@ def _members(request: Request, launch: Launch | None) -> Members:
     return members
 
 
+def _detect(request: Request) -> Launch | None:
+    if None not in (request.rank, request.size):
+        return None
+    if request.size is not None:
+        return launchers.detect(size=layouts.read_index(request.size, "size"))
+    return launchers.detect(size=None if request.jobs is None else len(_names(request.jobs, None)))
+
+
+def _check_in_at(address: Address, job: str, members: Members, settings: Settings) -> Joined:
+    # Members take the first of `ports` last, so the root's goes first, then the next roots'.
+    if settings.ports and address.port in settings.ports:
+        place = settings.ports.index(address.port)
+        settings = replace(settings, ports=[*settings.ports[place:], *settings.ports[:place]])
+    return root.check_in(members, settings, job, address)
+
+
+def _check_in_at_chosen_port(
+    host: str, first_port: int | None, job: str, members: Members, settings: Settings
+) -> Joined:
+    """Every member works out the same port, and each further endpoint takes the next one."""
+    made = _roots_made[job, host, members.rank]
+    ports = settings.ports or _DERIVED_PORTS
+    if first_port is None:
+        port = ports[(zlib.crc32(job.encode()) + made) % len(ports)]
+    elif made and settings.ports:
+        first = ports.index(first_port) if first_port in ports else -1
+        port = ports[(first + made) % len(ports)]
+    else:
+        port = first_port + made
+    joined = _check_in_at(Address(host, port), job, members, settings)
+    _roots_made[job, host, members.rank] += 1
+    return joined
+
+
 def _check_in(request: Request, settings: Settings) -> Joined:
-    launch = None if None not in (request.rank, request.size) else launchers.detect()
+    launch = _detect(request)
     members = _members(request, launch)
+    if settings.root and not launch and request.size is None and request.jobs is None:
+        raise ConfigError(
+            f"root (RDMA_TRANSPORT_ROOT) is {settings.root}, but nothing gives this process a rank "
+            "and a size: set RANK and WORLD_SIZE, or give rank= and size=; to run alone, unset root"
+        )
     if len(members.names) == 1:
         return Joined(layouts.alone(members.name))
     if request.store is not None:
         return store.check_in(request.store, members, settings)
     if settings.root:
-        return root.check_in(members, settings, "", settings.root)
-    launch = launch or launchers.detect() or Launch("nothing", members.rank, len(members.names))
+        return _check_in_at(settings.root, "", members, settings)
+    launch = launch or launchers.locate(members.rank, len(members.names))
     if launch.master and importlib.util.find_spec("torch"):
         return store.check_in_with_torch(launch, launch.master, members, settings)
     if launch.one_host:
         return root.check_in(members, settings, f"{launch.launcher} {launch.job}", None)
-    if meeting := launch.root or (None if launch.master_is_served else launch.master):
-        return root.check_in(members, settings, launch.job, meeting, movable=True)
+    if launch.root_host:
+        return _check_in_at_chosen_port(launch.root_host, None, launch.job, members, settings)
+    if launch.master and not launch.master_is_served:
+        return _check_in_at_chosen_port(*launch.master, launch.job, members, settings)
     raise ConfigError(
         f"{members.name} is one of {len(members.names)}, but cannot tell where the others are: set "
         "RDMA_TRANSPORT_ROOT on every member to rank 0's host and a free port, as in node0:29400"

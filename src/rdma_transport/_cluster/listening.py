@@ -1,7 +1,9 @@
 """Opens a member's one port."""
 
 import errno
+import random
 import socket
+from collections.abc import Container, Sequence
 
 from rdma_transport._addresses import (
     Address,
@@ -14,6 +16,9 @@ from rdma_transport._addresses import (
 from rdma_transport._cluster.layout import Layout
 from rdma_transport._cluster.line import track
 from rdma_transport._errors import ConfigError
+
+# Each endpoint that a process makes may need one more port for its root.
+_ROOT_PORTS = 8
 
 
 def _bind(target: Target, everywhere: bool = False) -> socket.socket:
@@ -64,13 +69,46 @@ def listen(
         raise ConfigError(f"{who} cannot listen on {address}: {cause}") from None
 
 
-def listen_on_any_port(*, this_host_only: bool, ports: range | None) -> socket.socket:
+def _bind_port(port: int, this_host_only: bool) -> socket.socket:
     if not this_host_only:
-        return _bind_everywhere(0)
-    listener = _bind_first([(socket.AF_INET, ("127.0.0.1", 0)), (socket.AF_INET6, ("::1", 0))])
+        return _bind_everywhere(port)
+    listener = _bind_first(
+        [(socket.AF_INET, ("127.0.0.1", port)), (socket.AF_INET6, ("::1", port))]
+    )
     if listener is None:
         raise ConfigError("this host has no loopback address; run 'ip link set lo up'")
     return listener
+
+
+def _probing_order(ports: Sequence[int]) -> list[int]:
+    """Random, so that ranks that start together do not all try the same ports.
+
+    The first few come last, in reverse: a root may be about to listen on them.
+    """
+    rest = ports[_ROOT_PORTS:]
+    # Not the module's generator, which programs seed alike on every rank.
+    return [*random.Random().sample(rest, len(rest)), *reversed(ports[:_ROOT_PORTS])]
+
+
+def listen_on_any_port(
+    *, this_host_only: bool, ports: Sequence[int] | None, avoid: Container[int] = ()
+) -> socket.socket:
+    """On one of `ports` that is not in `avoid`, or without `ports` on the kernel's choice."""
+    if ports is None:
+        return _bind_port(0, this_host_only)
+    cause = "all are in use; it needs one for each member on this host"
+    # Twice, since two processes that listen on one port at the same instant can both fail.
+    for port in 2 * [port for port in _probing_order(ports) if port not in avoid]:
+        try:
+            return _bind_port(port, this_host_only)
+        except PermissionError:
+            cause = "this user may not listen on some, and the rest are in use"
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    raise ConfigError(
+        f"no port of {min(ports)}-{max(ports)} (RDMA_TRANSPORT_PORTS) is free: {cause}"
+    )
 
 
 def listen_as_member(layout: Layout) -> socket.socket:

@@ -12,12 +12,20 @@ from rdma_transport._members import list_names
 _SYNONYMS = {"chief": "master", "master": "chief"}
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if fields.setdefault(name, value) != value:
+class _Object(dict[str, Any]):
+    """A JSON object that remembers which fields it was given twice, with different values."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        # NaN differs from itself, but the decoder has only one.
+        self.repeats = [name for name, it in pairs if it is not self[name] and it != self[name]]
+
+
+def _refuse_repeats(value: object, *names: str) -> None:
+    """Of these fields, or of any if none is named."""
+    for name in value.repeats if isinstance(value, _Object) else []:
+        if name in names or not names:
             raise ConfigError(f"TF_CONFIG has {name!r} twice, with different values")
-    return fields
 
 
 def _decode(text: str) -> Any:
@@ -26,13 +34,11 @@ def _decode(text: str) -> Any:
     if text[:2] in ("'{", '"{') and text[-1] == text[0] and '\\"' not in text:
         text = text[1:-1]
     try:
-        config = json.loads(text, object_pairs_hook=_without_repeats)
+        config = json.loads(text, object_pairs_hook=_Object)
     except json.JSONDecodeError as error:
         advice = "; JSON needs double quotes, as json.dumps writes them" if '"' not in text else ""
         near = text[max(0, error.pos - 20) : error.pos + 20]
         raise ConfigError(f"TF_CONFIG is not JSON: {error}, near {near!r}{advice}") from None
-    except ConfigError:
-        raise
     except (RecursionError, ValueError):
         raise ConfigError("TF_CONFIG is nested too deeply, or has too long a number") from None
     return _decode(config) if isinstance(config, str) and "{" in config else config
@@ -96,8 +102,12 @@ def read(text: str) -> Layout | None:
     config = _decode(text) if text.strip() else {}
     if not isinstance(config, dict):
         raise ConfigError(f"TF_CONFIG must be a JSON object, not {config!r:.80}")
-    cluster = {job: tasks for job, tasks in sorted(_section(config, "cluster").items()) if tasks}
-    task = _section(config, "task")
+    jobs, task = _section(config, "cluster"), _section(config, "task")
+    _refuse_repeats(config, "cluster", "task")
+    _refuse_repeats(task, "type", "index")
+    for listing in (jobs, *jobs.values()):
+        _refuse_repeats(listing)
+    cluster = {job: tasks for job, tasks in sorted(jobs.items()) if tasks}
     if not cluster:
         _check_no_cluster_is_meant(config, task)
         return None
