@@ -1,6 +1,7 @@
 """How servers find one another, and what they say when they cannot."""
 
 import ctypes
+import logging.handlers
 import socket
 
 import pytest
@@ -92,6 +93,111 @@ def test_tasks_on_two_hosts(task, tmp_path):
         assert tasks["worker"].run(there_and_back)
         assert_went_by_link(tasks["worker"], "ps:0")
         assert host.bytes_received("eth0") > 4 * SIZE
+
+
+def test_links_keep_to_the_range_of_ports_and_leave_grpc_its_own(task, tmp_path):
+    spec = {"ps": ["localhost:2222"], "worker": ["localhost:2223"], "spare": ["localhost:2224"]}
+    with Site(tmp_path) as site:
+        host = site.host("first")
+        ps, worker, spare = (task(RDMA_TRANSPORT_PORTS="2222-2226") for _ in spec)
+        for it in (ps, worker, spare):
+            it.run(move_to, host.pid)
+        ps.run(serve, spec, "ps:0")
+        worker.run(serve, spec, "worker:0")
+        assert {it.rpartition(":")[2] for it in host.listening()} == {
+            "2222",
+            "2223",
+            "2225",
+            "2226",
+        }
+        with pytest.raises(Failed, match="no port of 2222-2226"):
+            spare.run(serve, spec, "spare:0")
+
+
+def keep_warnings():
+    kept["log"] = logging.handlers.BufferingHandler(1000)
+    kept["log"].setLevel(logging.WARNING)
+    logging.getLogger("rdma_transport").addHandler(kept["log"])
+
+
+def warnings_so_far():
+    return [record.getMessage() for record in kept["log"].buffer]
+
+
+@pytest.fixture(params=["dropped", "refused"])
+def behind_a_firewall(request, task, tmp_path):
+    """Starts a ps and a worker that reach each other's gRPC ports, but not their link ports."""
+
+    def start(**variables):
+        tasks = {job: task(**variables) for job in spec}
+        for job, it in tasks.items():
+            it.run(move_to, host.pid)
+            it.run(keep_warnings)
+            it.run(serve, spec, f"{job}:0")
+        return host, *tasks.values()
+
+    with Site(tmp_path) as site:
+        host = site.host("first")
+        # gRPC listens on every address, but the links of a loopback cluster only on 127.0.0.1.
+        address = "127.0.0.2" if request.param == "refused" else "127.0.0.1"
+        spec = {"ps": [f"{address}:2222"], "worker": [f"{address}:2223"]}
+        if request.param == "dropped":
+            host.ip("rule add pref 9 lookup local", "rule del pref 0")
+            host.ip("rule add pref 1 ipproto tcp sport 3222-3223 blackhole")
+        yield start
+
+
+def test_where_the_link_port_is_blocked_tensors_go_by_grpc(behind_a_firewall):
+    _, ps, worker = behind_a_firewall()
+    for _ in range(3):
+        assert worker.run(there_and_back)
+    assert worker.stats()["tensors_by_grpc"] >= 3
+    [warning] = worker.run(warnings_so_far)
+    assert all(part in warning for part in ("ps:0 by gRPC", ":3222", "RDMA_TRANSPORT_PORTS"))
+    worker.run(open_session)
+    ps.kill()
+    with pytest.raises(Failed) as caught:
+        worker.run(pull_again)
+    assert caught.value.kind == "UnavailableError"
+
+
+def open_session():
+    with tf.Graph().as_default():
+        with tf.device("/job:ps/task:0"):
+            made = tf.random.uniform([SIZE])
+        with tf.device("/job:worker/task:0"):
+            kept["least"] = tf.reduce_min(made)
+        kept["session"] = tf.compat.v1.Session(kept["server"].target)
+    pull_again()
+
+
+def pull_again():
+    kept["session"].run(kept["least"])
+
+
+@pytest.mark.parametrize("behind_a_firewall", ["dropped"], indirect=True)
+def test_a_port_that_opens_later_is_used(behind_a_firewall):
+    host, _, worker = behind_a_firewall()
+    worker.run(open_session)
+    assert worker.stats()["peers"] == {}
+    host.ip("rule del pref 1")
+
+    def received():
+        worker.run(pull_again)
+        return worker.stats()["peers"].get("ps:0", {}).get("bytes_received", 0)
+
+    eventually(lambda: received() >= 4 * SIZE, 60)
+
+
+@pytest.mark.parametrize("behind_a_firewall", ["refused"], indirect=True)
+def test_a_transport_that_is_insisted_on_does_not_fall_back(behind_a_firewall):
+    _, _, worker = behind_a_firewall(RDMA_TRANSPORT_TRANSPORT="tcp")
+    with pytest.raises(Failed) as caught:
+        worker.run(there_and_back)
+    assert (caught.value.kind, "has no link to" in caught.value.message) == (
+        "UnavailableError",
+        True,
+    )
 
 
 def test_a_task_on_plain_grpc_is_served_and_asked_by_grpc(task):

@@ -13,9 +13,9 @@ from rdma_transport._cluster import joining
 from rdma_transport._cluster.handshake import Refusal
 from rdma_transport._cluster.listening import listen, listen_on_any_port
 from rdma_transport._cluster.switchboard import Switchboard
-from rdma_transport._errors import ConfigError, logger
+from rdma_transport._errors import ConfigError, logger, warn_once
 from rdma_transport._members import Members
-from rdma_transport._settings import read_settings
+from rdma_transport._settings import Settings, read_settings
 from rdma_transport.tensorflow import _library
 
 PORT_OFFSET = 1000
@@ -23,11 +23,15 @@ PORT_OFFSET = 1000
 _CLOSING_TIME = 5.0
 # TensorFlow's codes.
 _OK, _FAILED_PRECONDITION, _UNAVAILABLE = 0, 9, 14
+# The plug-in's kBlocked.
+_BLOCKED = -2
 _BYTES = ("bytes_sent", "bytes_received", "bytes_staged")
 
 # By engine. The plug-in's threads use an engine until the process ends, so none is ever removed.
 _switchboards: dict[int, Switchboard] = {}
 _exchanges: dict[int, int] = {}
+# The engines whose settings insist on a transport, and so rule out a fallback to gRPC.
+_insisting: set[int] = set()
 
 
 def _split(address: str) -> Address:
@@ -37,18 +41,20 @@ def _split(address: str) -> Address:
     return Address(host.rpartition("/")[2].strip("[]") or "localhost", number)
 
 
-def _listen(name: str, grpc_port: int, cluster: list[Address]) -> socket.socket:
+def _listen(name: str, grpc_port: int, cluster: list[Address], settings: Settings) -> socket.socket:
     # A server that lists only itself is there for clients that may be anywhere.
     this_host_only = len(cluster) > 1 and all_loopback(cluster)
     port = grpc_port + PORT_OFFSET
-    if grpc_port and port < 65536 and all(port != address.port for address in cluster):
+    # gRPC binds its ports later, in this process and in the other tasks of this host.
+    taken = {grpc_port, *(address.port for address in cluster)}
+    if grpc_port and port in (settings.ports or range(65536)) and port not in taken:
         with contextlib.suppress(ConfigError):
             here = Address("127.0.0.1", port)
             return listen(here, this_host_only=this_host_only, who=name)
-    return listen_on_any_port(this_host_only=this_host_only, ports=None)
+    return listen_on_any_port(this_host_only=this_host_only, ports=settings.ports, avoid=taken)
 
 
-def _make_switchboard(encoded: bytes) -> Switchboard:
+def _make_switchboard(encoded: bytes, settings: Settings) -> Switchboard:
     import tensorflow as tf
 
     server = tf.train.ServerDef.FromString(encoded)
@@ -60,11 +66,10 @@ def _make_switchboard(encoded: bytes) -> Switchboard:
     name = f"{server.job_name}:{server.task_index}"
     if name not in cluster:
         raise ConfigError(f"the cluster has no task {name}")
-    settings = read_settings({})
     joining._check_transport(settings)
     with contextlib.ExitStack() as undo:
         grpc_port = server.port or cluster[name].port
-        listener = undo.enter_context(_listen(name, grpc_port, list(cluster.values())))
+        listener = undo.enter_context(_listen(name, grpc_port, list(cluster.values()), settings))
         logger.info("%s listens for links on port %d", name, listener.getsockname()[1])
         names = sorted(cluster)
         switchboard = Switchboard(Members(names, names.index(name)), listener, settings)
@@ -78,12 +83,15 @@ def _make_switchboard(encoded: bytes) -> Switchboard:
 def _open(definition: int, length: int, answer: Any) -> None:
     opening = answer.contents
     try:
-        switchboard = _make_switchboard(ctypes.string_at(definition, length))
+        settings = read_settings({})
+        switchboard = _make_switchboard(ctypes.string_at(definition, length), settings)
     except BaseException as error:
         opening.problem = _arguments.shorten(str(error) or repr(error), 2000)
         return
     engine = _library.handle_of(switchboard.engine)
     _switchboards[engine] = switchboard
+    if settings.transport != "auto":
+        _insisting.add(engine)
     opening.rank, opening.card = switchboard.members.rank, switchboard.card.encode()
     opening.engine = engine
 
@@ -106,9 +114,27 @@ def _dial(engine: int, route: bytes, task: bytes, card: bytes, addresses: bytes)
             0, _FAILED_PRECONDITION if lasting else _UNAVAILABLE, _arguments.shorten(problem, 2000)
         )
 
+    def fall_back(error: ConnectionError) -> None:
+        warn_once(
+            f"blocked {card!r}",
+            "%s gets the tensors of %s by gRPC, which is slower, since it cannot reach that "
+            "task's link port (%s); open that port, or set RDMA_TRANSPORT_PORTS on every task to "
+            "a range that is open",
+            switchboard.members.name,
+            name,
+            error,
+        )
+        report(_BLOCKED, _OK, b"")
+
     def finish(call: Future[int]) -> None:
         try:
             report(call.result(), _OK, b"")
+        except ConnectionError as error:
+            # The card has just come over gRPC. If the task has died since, gRPC will say so.
+            if engine in _insisting:
+                fail(error)
+            else:
+                fall_back(error)
         except Exception as error:
             fail(error)
 

@@ -14,6 +14,8 @@ namespace rdma_transport
 // says so at once.
 constexpr int64_t kCardStep = -0x72646d615f7466;
 constexpr int kByGrpc = -1;
+// From Python in place of a rank: the task answered over gRPC, but its link port does not.
+constexpr int kBlocked = -2;
 
 class Directory
 {
@@ -34,8 +36,12 @@ class Directory
         std::string name = StrCat(key.src_device, ";", key.src_incarnation);
         auto [place, fresh] = routes_.try_emplace(name);
         Route &route = place->second;
-        if (route.peer)
-            return found(*route.peer);
+        if (route.peer) {
+            int peer = *route.peer;
+            if (std::exchange(route.retry_due, false))
+                AskForCard(name, std::string(route.task), session->GetSharedWorkerCache());
+            return found(peer);
+        }
         route.waiting.push_back(std::move(found));
         if (!fresh)
             return;
@@ -50,6 +56,10 @@ class Directory
         auto place = routes_.find(name);
         if (place == routes_.end())
             return;
+        if (peer.ok() && *peer == kBlocked) {
+            peer = kByGrpc;
+            pump_->After(kPatience, [this, name] { AllowRetry(name); });
+        }
         if (peer.ok() && *peer != kByGrpc && !linked_.count(*peer))
             peer = absl::UnavailableError(StrCat("the new link to ", place->second.task, " broke"));
         std::vector<Found> waiting = std::exchange(place->second.waiting, {});
@@ -81,7 +91,16 @@ class Directory
         uint64_t serial;
         std::optional<int> peer;
         std::vector<Found> waiting;
+        bool retry_due = false;
     };
+
+    // The next tensor starts another attempt at a link, and does not wait for it.
+    void AllowRetry(const std::string &name)
+    {
+        auto place = routes_.find(name);
+        if (place != routes_.end() && place->second.peer == kByGrpc)
+            place->second.retry_due = true;
+    }
 
     void AskForCard(const std::string &name, const std::string &task,
                     std::shared_ptr<tf::WorkerCacheInterface> workers)
