@@ -106,7 +106,7 @@ class _Jax(Framework):
         return self._all if wide else self._narrow
 
     def convert(self, array: NDArray[Any]) -> Any:
-        return self._put(array, self.module.devices("cpu")[0])
+        return self._put(array, self.module.local_devices(backend="cpu")[0])
 
     def gpu(self, ordinal: int | None) -> Any:
         gpus = self.module.local_devices(backend="cuda")
