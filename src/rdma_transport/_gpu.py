@@ -83,31 +83,25 @@ def of_interface(tensor: Any) -> Any:
     return view(tensor, address, dtype, shape, strides, stream, not read_only)
 
 
-# The copy engines take strides slowly, so a framework's own kernel gathers a source.
-
-
 def of_cupy(tensor: Any, in_place: bool) -> Any:
     cupy = sys.modules["cupy"]
     # Each device has its own current stream.
     with tensor.device:
+        # The copy engines take strides slowly, so CuPy's own kernel gathers a source.
         if not (in_place or tensor.flags.c_contiguous):
             tensor = cupy.ascontiguousarray(tensor)
         stream = cupy.cuda.get_current_stream().ptr
     return view(tensor, tensor.data.ptr, tensor.dtype, tensor.shape, tensor.strides, stream, True)
 
 
-def of_torch(tensor: Any, in_place: bool) -> Any:
+def of_torch(tensor: Any, owner: object) -> Any:
     torch = sys.modules["torch"]
     if torch.version.hip:
         raise TypeError("a tensor on a ROCm device cannot be transferred; move it to the CPU")
     name = str(tensor.dtype).removeprefix("torch.")
     dtype = find_dtype(name)
-    if not (in_place or tensor.is_contiguous()):
-        tensor = tensor.detach().contiguous()
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     stream = torch.cuda.current_stream(tensor.device).cuda_stream
-    # The storage keeps the memory even if the tensor is given another.
-    owner = tensor.untyped_storage()
     return view(owner, tensor.data_ptr(), dtype, tensor.shape, strides, stream, True)
 
 

@@ -1,12 +1,10 @@
 """Memory that stays registered between transfers."""
 
-import contextlib
 import math
 import operator
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self, SupportsIndex
 
 import numpy as np
@@ -48,30 +46,6 @@ def empty(
     return np.ndarray(extents, kind, buffer=_core.share(size))
 
 
-def _hold_torch_storage(tensor: Any, anchors: list[object]) -> Callable[[], bool]:
-    storage = tensor.untyped_storage()
-    address = storage.data_ptr()
-    # Exporting a storage to NumPy makes torch refuse to resize it.
-    torch = sys.modules["torch"]
-    anchors.append(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy())
-    # Nothing stops share_memory_() from moving it, but it never moves back.
-    return lambda: bool(storage.data_ptr() == address)
-
-
-def _hold_pages(tensor: Any, anchors: list[object]) -> Callable[[], bool] | None:
-    """Stops the memory's owner from moving it. Returns a check where that cannot be sure."""
-    while isinstance(tensor, np.ndarray):
-        # NumPy does not resize an array that has a weak reference, even with refcheck=False.
-        anchors += [tensor, weakref.ref(tensor)]
-        tensor = tensor.base
-    if _tensors.is_instance(tensor, "torch", "Tensor"):
-        return _hold_torch_storage(tensor, anchors)
-    # An exported buffer can be neither resized nor unmapped.
-    with contextlib.suppress(TypeError, ValueError, BufferError):
-        anchors.append(memoryview(tensor))
-    return None
-
-
 def _retire(adoption: _core.GpuAdoption) -> None:
     """Memory must not be freed while a peer has it open by CUDA IPC."""
     if seconds := adoption.retire():
@@ -95,10 +69,7 @@ def _adopt(tensor: Any) -> _core.Adoption | _OnGpu:
     _check_dtype(array.dtype)
     if isinstance(array, _gpu.View):
         return _OnGpu(array)
-    anchors: list[object] = [array]
-    guard = _hold_pages(tensor, anchors)
-    start, end = np.lib.array_utils.byte_bounds(array)
-    return _core.Adoption(start, end - start, array.flags.writeable, tuple(anchors), guard)
+    return _core.Adoption(array)  # type: ignore[arg-type, call-arg]
 
 
 class Registration:
@@ -123,6 +94,6 @@ class Registration:
 def register(tensor: Any) -> Registration:
     """Keeps a long-lived tensor, or each of a mapping's, registered between transfers.
 
-    On the host, it cannot be resized meanwhile, and a torch tensor's storage never again.
+    It cannot be resized meanwhile.
     """
     return Registration(tensor)

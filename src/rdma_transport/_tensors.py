@@ -1,16 +1,16 @@
 """Finds the memory behind whatever is given as a tensor, without importing any framework."""
 
+import contextlib
 import enum
-import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rdma_transport import _gpu
-
-UNKNOWN_DEVICE = "only tensors in host memory or on a CUDA device can be transferred"
+from rdma_transport._torch_tensors import is_instance as is_instance
+from rdma_transport._torch_tensors import trace_export
 
 
 class Dead(enum.Enum):
@@ -23,14 +23,6 @@ class Dead(enum.Enum):
 
 
 DEAD = Dead.DEAD
-
-
-def is_instance(value: object, module: str, *classes: str) -> bool:
-    """Nobody holds a framework's tensor before that framework has been imported."""
-    loaded = sys.modules.get(module)
-    if loaded is None:
-        return False
-    return isinstance(value, tuple(getattr(loaded, name, ()) for name in classes))
 
 
 def explain_dtype(dtype: np.dtype[Any]) -> str:
@@ -52,10 +44,10 @@ def overlaps_itself(array: NDArray[Any] | _gpu.View) -> bool:
     return False
 
 
-def expose(tensor: Any, writing: bool) -> Any:
-    """An array, a GPU's view or a DLPack capsule. With `writing`, of the tensor's own memory."""
+@contextlib.contextmanager
+def refusing(tensor: object) -> Iterator[None]:
     try:
-        return _expose(tensor, writing)
+        yield
     except (TypeError, MemoryError):
         raise
     except Exception as error:
@@ -63,9 +55,19 @@ def expose(tensor: Any, writing: bool) -> Any:
         raise TypeError(f"this {type(tensor).__name__} cannot be transferred: {error}") from error
 
 
+def expose(tensor: Any, writing: bool) -> Any:
+    """An array, a GPU's view, a DLPack capsule, or the torch tensor that it exports.
+
+    With `writing`, of the tensor's own memory.
+    """
+    try:
+        return _expose(tensor, writing)
+    except Exception:
+        with refusing(tensor):
+            raise
+
+
 def _expose(tensor: Any, writing: bool) -> Any:
-    if is_instance(tensor, "torch", "Tensor"):
-        return _expose_torch(tensor, writing)
     if is_instance(tensor, "numpy.ma", "MaskedArray"):
         raise TypeError("a masked array would lose its mask; send its data and mask as a mapping")
     if isinstance(tensor, np.ndarray):
@@ -100,34 +102,6 @@ def _expose_immutable(tensor: Any) -> Any:
     return np.asarray(tensor)
 
 
-def _expose_torch(tensor: Any, writing: bool) -> Any:
-    torch = sys.modules["torch"]
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise TypeError("sparse, nested and quantized tensors cannot be transferred")
-    if not (tensor.is_cpu or tensor.is_cuda):
-        raise TypeError(f"{UNKNOWN_DEVICE}, and this one is on {tensor.device}")
-    # These views hold the unchanged values, and a flag that DLPack does not carry.
-    if tensor.is_conj() or tensor.is_neg():
-        if writing:
-            raise TypeError("out is a conjugate or negative view; resolve it first")
-        tensor = tensor.resolve_conj().resolve_neg()
-    # A storage can be shrunk under its tensors, as FSDP does.
-    storage = tensor.untyped_storage()
-    if tensor.numel() and storage.nbytes() < _reach(tensor):
-        raise TypeError("the tensor has no memory behind it: its storage was resized")
-    if tensor.is_cuda:
-        return _gpu.of_torch(tensor, writing)
-    # The detached tensor keeps this storage even if the original is given another.
-    return torch.utils.dlpack.to_dlpack(tensor.detach())
-
-
-def _reach(tensor: Any) -> int:
-    last = sum(
-        (extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return int((tensor.storage_offset() + last + 1) * tensor.element_size())
-
-
 def _expose_by_protocol(tensor: Any) -> Any:
     if hasattr(tensor, "__cuda_array_interface__"):
         return _gpu.of_interface(tensor)
@@ -139,7 +113,7 @@ def _expose_by_protocol(tensor: Any) -> Any:
                 f"a {type(tensor).__name__} is not a tensor: give a dense array, a buffer, "
                 "a number or a flat mapping of those"
             ) from None
-        return _export_dlpack(tensor)
+        return trace_export(lambda: _export_dlpack(tensor))
     array = np.asarray(view)
     return array.view(np.uint8) if array.dtype == "S1" else array
 

@@ -3,6 +3,7 @@
 import datetime
 import threading
 from types import SimpleNamespace
+from typing import Generic, TypeVar
 
 import cupy
 import gpu
@@ -24,6 +25,7 @@ def _stand_in_for_torch_cuda(torch):
     class OnGpu(torch.Tensor):
         __torch_function__ = torch._C._disabled_torch_function_impl
         is_cpu, is_cuda = False, True
+        data = property(lambda self: self.detach())
 
         def __getattribute__(self, name):
             found = super().__getattribute__(name)
@@ -84,6 +86,46 @@ def _rank(parent, rank, path):
 def test_the_torch_backend_follows_the_current_stream(remote, tmp_path):
     ranks = [remote(_rank, rank, str(tmp_path / "store")) for rank in range(2)]
     assert [rank.hear(90) for rank in ranks] == [[{3}, {5}, {7}, {7}]] * 2
+
+
+def _hold_and_make_futures(parent):
+    import torch
+    import torch.distributed as dist
+
+    import rdma_transport.torch  # noqa: F401
+
+    dist.init_process_group("rdma", store=dist.HashStore(), rank=0, world_size=1)
+    as_tensor = torch.from_dlpack if gpu.REAL else _stand_in_for_torch_cuda(torch)
+    tensor, future, told = as_tensor(put(np.ones(COUNT, np.float32))), torch.futures.Future, []
+
+    class RecordingFuture(future, Generic[TypeVar("T")]):
+        def __init__(self, *, devices=None):
+            told.append(devices == [tensor.device])
+            super().__init__(devices=devices if gpu.REAL else None)
+
+    torch.futures.Future = RecordingFuture
+    options = dist.AllreduceOptions()
+    for options.asyncOp in (False, True):
+        dist.group.WORLD.allreduce([tensor], options).get_future().wait()
+    receive = dist.group.WORLD.recv([tensor], 0, 0).get_future()
+    dist.group.WORLD.send([torch.ones(COUNT)], 0, 0).wait()
+    receive.wait()
+    dist.destroy_process_group()
+
+    # A storage over the double's memory is never resizable, but its guard against sharing shows.
+    tensor = tensor.clone() if gpu.REAL else tensor
+    storage = tensor.untyped_storage()
+    with rt.Endpoint() as me:
+        receive = me.irecv("w", out=tensor)
+        assert not storage.resizable() and "_share_fd_cpu_" in vars(storage)
+        receive.cancel()
+    assert storage.resizable() == gpu.REAL and not vars(storage)
+    return told
+
+
+@pytest.mark.framework
+def test_futures_name_their_devices_and_borrowed_storages_are_held(remote):
+    assert remote(_hold_and_make_futures).hear(90) == [True] * 3
 
 
 @without_verbs

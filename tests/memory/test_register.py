@@ -33,7 +33,7 @@ def test_a_registration_keeps_its_tensor_until_it_is_closed_or_dropped():
     assert all(reference() is None for reference in references)
 
 
-@pytest.mark.parametrize(
+resizable_owners = pytest.mark.parametrize(
     ("make", "resize"),
     [
         (lambda: np.ones(SIZE, np.uint8), lambda it: it.resize(2 * SIZE, refcheck=False)),
@@ -42,6 +42,49 @@ def test_a_registration_keeps_its_tensor_until_it_is_closed_or_dropped():
     ],
     ids=["array", "bytearray", "mmap"],
 )
+
+
+@resizable_owners
+@pytest.mark.parametrize("view", [False, True], ids=["itself", "a view"])
+def test_borrowed_memory_cannot_be_resized_until_its_transfer_ends(pair, make, resize, view):
+    source, out = make(), make()
+
+    def given(owner):
+        return np.frombuffer(owner, np.uint8)[8:] if view else owner
+
+    transfers = [pair.a.isend("there", given(source)), pair.a.irecv("back", out={"w": given(out)})]
+    for owner in (source, out):
+        with pytest.raises((ValueError, BufferError)):
+            resize(owner)
+    pair.b.send("back", {"w": pair.b.recv("there")})
+    rt.wait_all(transfers)
+    del transfers
+    resize(source)
+    resize(out)
+
+
+def test_the_file_under_a_borrowed_memmap_cannot_be_unmapped(endpoint, tmp_path):
+    out = np.memmap(tmp_path / "file", np.uint8, "w+", shape=SIZE)
+    receive = endpoint().irecv("w", out=out)
+    with pytest.raises(BufferError):
+        out.base.close()
+    receive.cancel()
+    out.base.close()
+
+
+def test_a_transfer_keeps_the_shape_that_its_array_began_with(pair):
+    expected = pattern(SIZE).reshape(4, -1)
+    source, out = expected.copy(), np.zeros_like(expected)
+    transfers = [pair.a.isend("there", source), pair.a.irecv("back", out=out)]
+    source.resize(2, 2, SIZE // 4)
+    out.resize(SIZE)
+    assert_same(got := pair.b.recv("there"), expected)
+    pair.b.send("back", got)
+    rt.wait_all(transfers)
+    assert_same(out, expected.ravel())
+
+
+@resizable_owners
 @pytest.mark.parametrize("view", [False, True], ids=["itself", "a view"])
 def test_registered_memory_cannot_be_resized_until_it_is_let_go(make, resize, view):
     owner = make()

@@ -3,11 +3,9 @@
 import collections
 import contextlib
 import gc
-import mmap
 
 import numpy as np
 import pytest
-from pages import map_again
 
 import rdma_transport as rt
 from rdma_transport import _core
@@ -103,22 +101,3 @@ def test_memory_is_registered_once_and_for_no_longer_than_it_was_asked(members, 
     assert _core.count_pins() == before + devices
     del shared, source, out
     assert _core.count_pins() == before
-
-
-def test_a_registration_whose_pages_have_gone_is_not_used_for_the_next_ones(members):
-    """This is how a torch storage is registered: with a check, since it may move."""
-    a, b = fresh_pair(members)
-    source, out = (np.frombuffer(mmap.mmap(-1, LARGE), np.uint8) for _ in range(2))
-    seed = 0
-    adoptions = [
-        _core.Adoption(array.ctypes.data, LARGE, True, (array,), lambda: seed == 0)
-        for array in (source, out)
-    ]
-    for seed in range(2):
-        source[:] = pattern(LARGE, seed)
-        rt.wait_all([a.isend("w", source), b.irecv("w", 0, out=out)])
-        assert_same(out, pattern(LARGE, seed))
-        map_again(source)
-        map_again(out)
-    for adoption in adoptions:
-        adoption.close()

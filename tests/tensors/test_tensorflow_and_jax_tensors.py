@@ -38,11 +38,6 @@ def framework(request):
     return request.param, module.constant if request.param == "tensorflow" else module.numpy.array
 
 
-@pytest.fixture
-def me(endpoint):
-    return endpoint()
-
-
 def assert_round_trip(me, framework, kind, name):
     for shape in [(3, 4), (), (0, 2)]:
         expected = values(shape, name)

@@ -19,16 +19,6 @@ DTYPES = [
 ]
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def me(endpoint):
-    return endpoint()
-
-
 def bits(torch, tensor):
     return tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 

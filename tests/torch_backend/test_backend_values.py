@@ -24,3 +24,15 @@ def test_asynchronous_calls_keep_their_order_and_callbacks_may_wait_for_more(ran
 
 def test_a_group_can_be_destroyed_and_made_again_on_the_same_store(ranks):
     ranks("value_scenarios.a_second_world", 3)
+
+
+def test_wrappers_that_stand_for_a_value_are_taken_and_the_rest_refused(ranks):
+    ranks("value_scenarios.wrapped_tensors", 2)
+
+
+def test_tensors_cannot_be_resized_until_their_work_has_ended(ranks):
+    ranks("value_scenarios.held_during_work", 2)
+
+
+def test_autograd_is_told_of_the_writes_that_gloo_tells_it_of(ranks):
+    ranks("value_scenarios.versions_as_with_gloo", 2)

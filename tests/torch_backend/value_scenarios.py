@@ -5,10 +5,12 @@ import functools
 import itertools
 import threading
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from rdma_transport.collectives import _algorithms
 
@@ -303,3 +305,76 @@ def a_second_world(rank, size):
         timeout = datetime.timedelta(seconds=30)
         dist.init_process_group("rdma", store=store, rank=rank, world_size=size, timeout=timeout)
     _check_collectives((3,), dense, later=False)
+
+
+def wrapped_tensors(rank, size):
+    def pending():
+        return functional.all_reduce(torch.arange(6.0).view(3, 2), "sum", dist.group.WORLD)
+
+    total = size * torch.arange(6.0).view(3, 2)
+    for later in (False, True):
+        whole, last = pending(), pending()[-1]
+        assert type(whole) is type(last) is functional.AsyncCollectiveTensor
+        works = [dist.all_reduce(it, async_op=later) for it in (whole, last)]
+        assert all(work.wait() for work in works if later)
+        assert_equal([whole + 0, last + 0], [size * total, size * total[-1]])
+    if rank == 0:
+        dist.send(pending()[1:], 1)
+    else:
+        dist.recv(out := pending()[:2], 0)
+        assert_equal(out + 0, total[1:])
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (size,))
+    replicated = distribute_tensor(torch.ones(4), mesh, [Replicate()])
+    dist.group.WORLD.allreduce([replicated[2:]]).wait()
+    assert replicated.to_local().tolist() == [1, 1, size, size]
+    for placement in (Shard(0), Partial()):
+        with pytest.raises(TypeError, match=r"to_local.*full_tensor"):
+            dist.group.WORLD.allreduce(
+                [DTensor.from_local(torch.ones(4), mesh, [placement])]
+            ).wait()
+
+
+def held_during_work(rank, size):
+    """Rank 1 waits for a word before it joins in, so rank 0's work is pending or queued."""
+    tensors = [torch.ones(100_000) for _ in range(5)]
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0, tag=1)
+    works = [dist.all_reduce(tensors[0], async_op=True)]
+    works.append(dist.all_gather([tensors[1], torch.ones(100_000)], tensors[2], async_op=True))
+    for tensor, sender in ((tensors[3], 0), (tensors[4], 1)):
+        works.append((dist.isend if rank == sender else dist.irecv)(tensor, 1 - rank))
+    if rank == 0:
+        assert not any(it.untyped_storage().resizable() for it in tensors)
+        dist.send(torch.zeros(1), 1, tag=1)
+    assert all(work.wait() for work in works)
+    assert all(it.untyped_storage().resizable() for it in tensors)
+
+    failing = dist.all_reduce(tensors[0][rank:], async_op=True)
+    with pytest.raises(dist.DistBackendError):
+        failing.wait()
+    assert tensors[0].untyped_storage().resizable()
+
+
+def versions_as_with_gloo(rank, size):
+    """Whether each call tells autograd of its write, as seen with Gloo in torch 2.13."""
+
+    def pair():
+        return [torch.ones(2), torch.ones(2)]
+
+    for told, call in [
+        (False, dist.all_reduce),
+        (False, lambda it: dist.broadcast(it, 0)),
+        (False, lambda it: dist.reduce(it, 0)),
+        (False, lambda it: dist.scatter(it, None if rank else pair(), 0)),
+        (False, lambda it: dist.all_to_all_single(it, torch.ones(2))),
+        (False, lambda it: dist.recv(it, 0) if rank else dist.send(it, 1)),
+        (True, lambda it: dist.all_gather([it, torch.ones(2)], torch.ones(2))),
+        (True, lambda it: dist.all_gather_single(it, torch.ones(1))),
+        (not rank, lambda it: dist.gather(torch.ones(2), None if rank else [it, torch.ones(2)], 0)),
+        (True, lambda it: dist.reduce_scatter(it, pair())),
+        (True, lambda it: dist.reduce_scatter_single(it, torch.ones(4))),
+        (True, lambda it: dist.all_to_all([it, torch.ones(2)], pair())),
+    ]:
+        call(tensor := torch.ones(2))
+        assert (tensor._version > 0) == told, call

@@ -1,5 +1,8 @@
 # Views a DLPack capsule as an array. The capsule stays unconsumed, so it frees the tensor itself.
 
+from libc.errno cimport ENOMEM, errno
+from posix.mman cimport MS_ASYNC, msync
+
 cdef struct DLTensor:
     void *data
     int32_t device_type
@@ -58,7 +61,27 @@ cdef object find_dlpack_dtype(DLTensor *tensor):
     return dtype
 
 
-cdef object array_from_capsule(object capsule):
+cdef inline char *start_of(const DLTensor *tensor) noexcept:
+    return <char *>tensor.data + tensor.byte_offset
+
+
+cdef size_t page_size = os.sysconf("SC_PAGESIZE")
+
+
+cdef int check_mapped(cnp.ndarray array) except -1:
+    """A wrapper that has no memory exports a null pointer plus its offset."""
+    cdef uintptr_t start, end
+    if not cnp.PyArray_SIZE(array):
+        return 0
+    start, end = np.lib.array_utils.byte_bounds(array)
+    start -= start % page_size
+    if msync(<void *>start, end - start, MS_ASYNC) != 0 and errno == ENOMEM:
+        raise TypeError("the tensor has no memory behind it; if it wraps another, use that one")
+    return 0
+
+
+cdef object array_from_capsule(object capsule, object owner):
+    """`owner` keeps the capsule alive."""
     cdef DLTensor *tensor
     cdef DLVersioned *versioned
     cdef bint writable = True
@@ -73,13 +96,13 @@ cdef object array_from_capsule(object capsule):
     else:
         raise TypeError("__dlpack__ did not return an unused DLPack capsule")
     if tensor.device_type in (DL_CUDA, DL_CUDA_MANAGED) and 0 <= tensor.ndim <= RT_MAX_DIMENSIONS:
-        return view_of_dlpack(tensor, capsule, writable)
-    return array_from_view(tensor, capsule, writable)
+        return view_of_dlpack(tensor, owner, writable)
+    return array_from_view(tensor, owner, writable)
 
 
 cdef cnp.ndarray array_from_view(DLTensor *tensor, object owner, bint writable):
     if tensor.device_type not in (DL_CPU, DL_CUDA_HOST, DL_ROCM_HOST):
-        raise TypeError(_tensors.UNKNOWN_DEVICE)
+        raise TypeError(_torch_tensors.UNKNOWN_DEVICE)
     if not 0 <= tensor.ndim <= RT_MAX_DIMENSIONS:
         raise ConfigError(
             f"a tensor has {tensor.ndim} dimensions; the limit is {RT_MAX_DIMENSIONS}")
@@ -94,5 +117,5 @@ cdef cnp.ndarray array_from_view(DLTensor *tensor, object owner, bint writable):
     if tensor.strides:
         for index in range(tensor.ndim):
             strides[index] = tensor.strides[index] * (tensor.bits // 8)
-    return array_over(owner, <char *>tensor.data + tensor.byte_offset, dtype, tensor.ndim,
+    return array_over(owner, start_of(tensor), dtype, tensor.ndim,
                       tensor.shape, strides if tensor.strides else NULL, writable)

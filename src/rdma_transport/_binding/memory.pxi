@@ -1,4 +1,4 @@
-# Memory that the core owns or keeps registered.
+# Memory that the core owns.
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -55,52 +55,3 @@ def share(size_t size):
 def count_pins():
     """How many registrations this process holds with RDMA devices."""
     return rt_region_pins()
-
-
-# By region: the adoptions whose pages can be swapped behind our back.
-cdef dict guarded = {}
-
-
-@cython.final
-@cython.no_gc_clear
-cdef class Adoption:
-    """Lets links keep a span registered for as long as `anchors` keep its pages in place."""
-
-    cdef rt_region *region
-    cdef tuple anchors
-
-    def __cinit__(self, uintptr_t address, size_t size, bint writable, tuple anchors, in_place):
-        self.anchors = anchors
-        self.region = rt_region_adopt(<void *>address, size, writable)
-        if not self.region:
-            raise OutOfMemoryError("no memory for a registration")
-        if in_place is not None:
-            guarded[<uintptr_t>self.region] = (in_place, <uintptr_t><void *>self)
-
-    cpdef void close(self) noexcept:
-        cdef rt_region *region = self.region
-        if not region:
-            return
-        self.region = NULL
-        # The GIL is kept, so that no transfer finds the region while its guard is gone.
-        rt_region_forget(region)
-        if guarded:
-            guarded.pop(<uintptr_t>region, None)
-        self.anchors = None
-
-    def __dealloc__(self):
-        self.close()
-
-
-cdef int drop_stale_adoptions(cnp.ndarray array, bint writing) except -1:
-    """A registration that has lost its pages must not be used for whatever lies there now."""
-    cdef Adoption adoption
-    while True:
-        guard = guarded.get(
-            <uintptr_t>rt_region_peek(cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array), writing))
-        if guard is None:
-            return 0
-        adoption = <Adoption><void *><uintptr_t>guard[1]
-        if guard[0]():
-            return 0
-        adoption.close()

@@ -4,16 +4,25 @@ cdef type capsule_type = type(np.empty(0).__dlpack__())
 cdef type gpu_view = _gpu.View
 
 
+cdef object find_memory(object tensor, bint writing):
+    if not is_torch(tensor):
+        tensor = _tensors.expose(tensor, writing)
+    if is_torch(tensor):
+        return memory_of_torch(tensor, writing)
+    if type(tensor) is capsule_type:
+        tensor = array_from_capsule(tensor, tensor)
+        if type(tensor) is np_ndarray:
+            check_mapped(tensor)
+    return tensor
+
+
 cpdef object memory_of(object tensor, bint writing):
     """An array or a GPU's view of the tensor's memory, or for a source, perhaps of a copy."""
-    cdef cnp.ndarray array = tensor if type(tensor) is np_ndarray else view_of_torch(tensor)
-    if array is None:
-        tensor = _tensors.expose(tensor, writing)
-        if type(tensor) is capsule_type:
-            tensor = array_from_capsule(tensor)
+    if type(tensor) is not np_ndarray:
+        tensor = find_memory(tensor, writing)
         if type(tensor) is gpu_view:
             return tensor
-        array = tensor
+    cdef cnp.ndarray array = <cnp.ndarray>tensor
     if writing and not cnp.PyArray_ISWRITEABLE(array):
         raise TypeError("out is read-only")
     if writing and not cnp.PyArray_IS_C_CONTIGUOUS(array) and _tensors.overlaps_itself(array):
@@ -31,13 +40,13 @@ cpdef cnp.ndarray as_array(object tensor, bint writing):
 cdef object fill_part(rt_part *part, object tensor, bint writing):
     """Returns an array, or for a tensor on a GPU a tuple."""
     memory = memory_of(tensor, writing)
+    if writing:
+        note_write(tensor, memory)
     if type(memory) is gpu_view:
         return fill_gpu_part(part, memory, writing)
     cdef cnp.ndarray array = <cnp.ndarray>memory
     part.name = rt_bytes(NULL, 0)
     part.dtype = code_of(array)
-    if guarded:
-        drop_stale_adoptions(array, writing)
     part.data = cnp.PyArray_DATA(array)
     part.dimensions = cnp.PyArray_NDIM(array)
     part.shape = <const int64_t *>cnp.PyArray_DIMS(array)
@@ -45,6 +54,12 @@ cdef object fill_part(rt_part *part, object tensor, bint writing):
     if not cnp.PyArray_IS_C_CONTIGUOUS(array):
         part.strides = <const int64_t *>cnp.PyArray_STRIDES(array)
     return array
+
+
+cdef object borrow_part(rt_part *part, object tensor, bint writing):
+    """As fill_part, for a transfer that outlasts the call. Only a GPU's part gives a tuple."""
+    kept = fill_part(part, tensor, writing)
+    return kept if type(kept) is tuple else hold_array(<cnp.ndarray>kept)
 
 
 @cython.final
@@ -71,7 +86,7 @@ cdef tuple fill_mapping(rt_tensor *into, object mapping, bint writing):
         if not isinstance(name, str):
             raise TypeError(f"the names in a mapping must be text, and {name!r:.80} is not")
         try:
-            kept.append(fill_part(&parts.parts[index], tensor, writing))
+            kept.append(borrow_part(&parts.parts[index], tensor, writing))
         except TypeError as error:
             raise TypeError(f"{name!r:.200} in the mapping: {error}") from None
         parts.parts[index].name = utf8_of(name, "a name in a mapping")
@@ -89,7 +104,7 @@ cdef object fill_tensor(rt_tensor *into, rt_part *only, object tensor, bint writ
         if isinstance(tensor, Mapping):
             return fill_mapping(into, tensor, writing)
     into[0] = rt_tensor(RT_ARRAY, 1, only)
-    return fill_part(only, tensor, writing)
+    return borrow_part(only, tensor, writing)
 
 
 cdef cnp.ndarray streams_of(const rt_tensor *tensor, object kept):

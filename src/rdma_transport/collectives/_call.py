@@ -2,11 +2,13 @@
 
 import contextlib
 import numbers
+import traceback
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
 
 import rdma_transport as rt
+from rdma_transport._torch_tensors import note_write
 from rdma_transport.collectives import _failures, _signatures, _staging
 from rdma_transport.collectives._group import Group
 from rdma_transport.collectives._kernels import Reducer, ends_with, pack
@@ -27,7 +29,7 @@ def _check_timeout(timeout: Any) -> None:
 class Call:
     """Making one counts it, so that members stay in step whatever becomes of it.
 
-    Peers are positions in the group.
+    Peers are positions in the group. With `tracked`, autograd is told of every write.
     """
 
     __slots__ = (
@@ -36,16 +38,20 @@ class Call:
         "_pending",
         "_started",
         "_timeout",
+        "_tracked",
         "_write_backs",
         "group",
         "step",
     )
 
-    def __init__(self, group: Group, name: str, timeout: float | None) -> None:
+    def __init__(
+        self, group: Group, name: str, timeout: float | None, tracked: bool = True
+    ) -> None:
         self.group = group
         self.step = next(group.steps)
         self._name = name
         self._timeout = timeout
+        self._tracked = tracked
         self._started = 0.0
         self._pending: dict[rt.Transfer, None] = {}
         self._awaited: list[rt.Transfer] = []
@@ -66,16 +72,23 @@ class Call:
                 self.see_off(list(self._pending))
         except BaseException as error:
             failure = self._fail(error)
+            # An array of a tensor's memory stops its resizing, so the error must not keep any.
+            traceback.clear_frames(error.__traceback__)
+            self._awaited, self._write_backs = [], []
+            del operation, arguments
             if failure is error:
                 raise
             raise failure from error
         for write_back in self._write_backs:
             write_back()
+        self._write_backs.clear()
         return result
 
     def target(self, tensor: Any, keep: bool = False) -> Array:
         """A dense array whose values the tensor has once the call has succeeded."""
         array, write_back = _staging.writable(tensor, keep)
+        if self._tracked:
+            note_write(tensor)
         if write_back:
             self._write_backs.append(write_back)
         return array

@@ -7,6 +7,7 @@ import torch
 
 from rdma_transport import _core
 from rdma_transport._mirror import Mirror
+from rdma_transport._torch_tensors import unwrap
 from rdma_transport.collectives._call import Call
 
 # The others write all of every output, and read one only if it is given as an input too.
@@ -16,6 +17,11 @@ _READ_OUTPUTS = ("all_reduce", "reduce", "broadcast")
 def in_use() -> bool:
     """Spares a program without CUDA the search of every call's arguments."""
     return bool(torch.cuda.is_initialized())
+
+
+def devices_of(tensors: list[Any]) -> list[Any]:
+    """A future must be told them, or its callbacks do not wait for the streams that fill them."""
+    return list({tensor.device for tensor in tensors if tensor.is_cuda})
 
 
 def holds_cuda(item: Any) -> bool:
@@ -63,10 +69,16 @@ class Staged:
             mirror.write(host)
 
 
+def flat_source(tensor: Any) -> Any:
+    return unwrap(tensor, False).detach().reshape(-1)
+
+
 def flat_target(tensor: Any, timeout: float) -> tuple[Any, Callable[[], None] | None]:
     """What to receive into, and how to finish."""
+    tensor = unwrap(tensor, True)
     if tensor.is_contiguous():
-        return tensor.detach().view(-1), None
+        # Unlike a detached view, `data` has a version of its own, so autograd is not told.
+        return tensor.data.view(-1), None
     mirror = Mirror(tensor, True, timeout)
     host = _core.as_array(torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu"), True)
     return host, lambda: mirror.write(host)

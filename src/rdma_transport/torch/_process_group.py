@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import rdma_transport as rt
-from rdma_transport import _exit
+from rdma_transport import _core, _exit
 from rdma_transport.collectives import _operations
 from rdma_transport.collectives._group import Group
 from rdma_transport.collectives._staging import WriteBack, readable, writable
@@ -45,6 +45,17 @@ def _op(opts: Any) -> str:
 
 def _root(opts: Any) -> int:
     return 0 if opts is None else int(getattr(opts, "rootRank", opts))
+
+
+def _held(item: Any, written: set[int]) -> Any:
+    """Replaces tensors in host memory with arrays, which keep that memory in place."""
+    if isinstance(item, list | tuple):
+        return [_held(it, written) for it in item]
+    if isinstance(item, torch.Tensor) and not item.is_cuda:
+        # The call refuses a bad one in its turn, so that the other ranks hear of it.
+        with contextlib.suppress(TypeError, rt.ConfigError):
+            return _core.as_array(item, id(item) in written)
+    return item
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -145,7 +156,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # As with Gloo, the two ends may differ in shape, so tensors travel flat.
     def send(self, tensors: list[Any], dstRank: int, tag: int) -> Work:
         tensor = only(tensors)
-        flat = tensor.detach().reshape(-1) if tensor.is_cuda else readable(tensor).ravel()
+        flat = _cuda.flat_source(tensor) if tensor.is_cuda else readable(tensor).ravel()
         key, peer = f"tag {tag}", self._peer(dstRank)
         if flat.nbytes > _COPIED or tensor.is_cuda:
             return TransferWork([], self._tags.isend(key, flat, peer, step=_STEP), None, self)
@@ -175,9 +186,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _start(self, name: str, opts: Any, results: list[Any], *arguments: Any) -> Work:
         timeout = seconds_of(getattr(opts, "timeout", None)) or self._timeout
         blocking = not getattr(opts, "asyncOp", True)
+        if not blocking:
+            arguments = tuple(_held(arguments, set(map(id, results))))
         if _cuda.in_use() and _cuda.holds_cuda(arguments):
             arguments = (_cuda.Staged(name, timeout, results, arguments),)
         return self._turns.take(name, timeout, blocking, results, *arguments)
+
+    def _start_tracked(self, name: str, opts: Any, results: list[Any], *arguments: Any) -> Work:
+        """Tells autograd of the write. Gloo does for only some, and programs rely on the rest."""
+        torch.autograd.graph.increment_version(results)
+        return self._start(name, opts, results, *arguments)
 
     def barrier(self, opts: Any = None) -> Work:
         return self._start("barrier", opts, [], _operations.barrier)
@@ -201,7 +219,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Work:
         tensors = _listed(tensors)
         arguments = (_operations.all_reduce_together, tensors, _op(opts))
-        return self._start("all_reduce", opts, tensors, *arguments)
+        return self._start_tracked("all_reduce", opts, tensors, *arguments)
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         tensor = only(_listed(tensors))
@@ -210,25 +228,29 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         outputs, tensor = _inner(output_tensors), only(_listed(input_tensors))
-        return self._start("all_gather", opts, outputs, _operations.all_gather, tensor, outputs)
+        return self._start_tracked(
+            "all_gather", opts, outputs, _operations.all_gather, tensor, outputs
+        )
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
-        return self._start("all_gather", opts, [output], _forms.all_gather_single, output, input)
+        return self._start_tracked(
+            "all_gather", opts, [output], _forms.all_gather_single, output, input
+        )
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         arguments = (_forms.coalesced, _forms.all_gather_single, list(outputs), list(inputs))
-        return self._start("all_gather", opts, list(outputs), *arguments)
+        return self._start_tracked("all_gather", opts, list(outputs), *arguments)
 
     def allgather_coalesced(self, output_lists: Any, input_list: Any, opts: Any = None) -> Work:
         outputs = [list(of_rank) for of_rank in output_lists]
         results = [tensor for of_rank in outputs for tensor in of_rank]
         arguments = (_forms.all_gather_coalesced, outputs, list(input_list))
-        return self._start("all_gather", opts, results, *arguments)
+        return self._start_tracked("all_gather", opts, results, *arguments)
 
     def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         outputs, tensor = _inner(output_tensors), only(_listed(input_tensors))
         arguments = (_operations.gather, tensor, outputs, _root(opts))
-        return self._start("gather", opts, outputs, *arguments)
+        return self._start_tracked("gather", opts, outputs, *arguments)
 
     def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         output = only(_listed(output_tensors))
@@ -238,20 +260,22 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         output = only(_listed(output_tensors))
         arguments = (_operations.reduce_scatter, _inner(input_tensors), output, _op(opts))
-        return self._start("reduce_scatter", opts, [output], *arguments)
+        return self._start_tracked("reduce_scatter", opts, [output], *arguments)
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Work:
         arguments = (_forms.reduce_scatter_single, output, input, _op(opts))
-        return self._start("reduce_scatter", opts, [output], *arguments)
+        return self._start_tracked("reduce_scatter", opts, [output], *arguments)
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         arguments = (_forms.reduce_scatter_single, list(outputs), list(inputs), _op(opts))
-        return self._start("reduce_scatter", opts, list(outputs), _forms.coalesced, *arguments)
+        return self._start_tracked(
+            "reduce_scatter", opts, list(outputs), _forms.coalesced, *arguments
+        )
 
     def alltoall(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         outputs = list(output_tensors)
         arguments = (_operations.all_to_all, list(input_tensors), outputs)
-        return self._start("all_to_all", opts, outputs, *arguments)
+        return self._start_tracked("all_to_all", opts, outputs, *arguments)
 
     def all_to_all_single(
         self,

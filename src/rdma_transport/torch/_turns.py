@@ -28,7 +28,7 @@ class Turns:
         with self._lock:
             if self._closed:
                 raise for_torch(rt.TransferCancelledError("the process group has been destroyed"))
-            call = Call(self._group, name, timeout)
+            call = Call(self._group, name, timeout, tracked=False)
             if self._running or not blocking:
                 work = CollectiveWork(results, call, arguments)
                 self._waiting.append(work)

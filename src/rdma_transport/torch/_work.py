@@ -1,5 +1,6 @@
 """The handles that torch waits on."""
 
+import contextlib
 import datetime
 import threading
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import rdma_transport as rt
 from rdma_transport.collectives._call import Call
 from rdma_transport.collectives._staging import WriteBack
+from rdma_transport.torch._cuda import devices_of
 
 
 def for_torch(error: BaseException) -> BaseException:
@@ -28,13 +30,13 @@ def seconds_of(timeout: datetime.timedelta | None) -> float | None:
     return seconds if seconds > 0 else None
 
 
-def _future_of(outcome: Callable[[], object]) -> tuple[Any, Callable[[], None]]:
+def _future_of(outcome: Callable[[], object], tensors: list[Any]) -> tuple[Any, Callable[[], None]]:
     """A future, and what ends it with the result or the exception of `outcome`.
 
     `set_exception` only stores the exception as a value, which DDP would read as tensors and
     crash. An exception from a `then` callback fails the future for C++ too.
     """
-    trigger = torch.futures.Future()
+    trigger = torch.futures.Future(devices=devices_of(tensors))
     return trigger.then(lambda _: outcome()), lambda: trigger.set_result(None)
 
 
@@ -64,59 +66,61 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._tensors
 
     def get_future(self) -> Any:
-        future = torch.futures.Future()
+        future = torch.futures.Future(devices=devices_of(self._tensors))
         future.set_result(self._tensors)
         return future
 
 
 class TransferWork(Work):
-    """A send or a receive."""
+    """A send or a receive. Its transfer holds the tensor in place, so it is dropped at the end."""
+
+    _peer: str | None = None
 
     def __init__(
         self, tensors: list[Any], transfer: rt.Transfer, write_back: WriteBack | None, group: Any
     ) -> None:
         dist.Work.__init__(self)
         self._tensors = tensors
-        self._transfer = transfer
+        self._transfer: rt.Transfer | None = transfer
         self._write_back = write_back
         self._group = group
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """The group's time-out withdraws the transfer. One given here leaves it pending."""
+        if transfer := self._transfer:
+            try:
+                if timeout and (seconds := seconds_of(timeout)):
+                    transfer.wait(seconds)
+                else:
+                    rt.wait_all((transfer,), self._group._timeout)
+            except rt.TransportError as error:
+                if transfer.exception() is None:
+                    raise for_torch(error) from error
+                self._error = for_torch(error)
+            else:
+                if write_back := self._write_back:
+                    write_back()
+            self._peer = transfer.peer
+            self._transfer = self._write_back = transfer = None
         if self._error:
             raise self._error
-        try:
-            if timeout and (seconds := seconds_of(timeout)):
-                self._transfer.wait(seconds)
-            else:
-                rt.wait_all((self._transfer,), self._group._timeout)
-        except rt.TransportError as error:
-            if self._transfer.exception() is None:
-                raise for_torch(error) from error
-            self._error = for_torch(error)
-            raise self._error from error
-        if self._write_back:
-            self._write_back()
-            self._write_back = None
         return True
 
     def is_completed(self) -> bool:
-        if not self._transfer.done():
-            return False
-        if error := self._transfer.exception():
-            self._error = self._error or for_torch(error)
-        else:
-            self.wait()
-        return True
+        if (transfer := self._transfer) and transfer.done():
+            del transfer
+            with contextlib.suppress(dist.DistBackendError):
+                self.wait()
+        return self._transfer is None
 
     def _source_rank(self) -> int:
         self.wait()
-        return int(self._group._members.names.index(self._transfer.peer))
+        return int(self._group._members.names.index(self._peer))
 
     source_rank = _source_rank
 
     def get_future(self) -> Any:
-        future, settle = _future_of(self.result)
+        future, settle = _future_of(self.result, self._tensors)
         self._group._links.threads.start(settle)
         return future
 
@@ -168,7 +172,7 @@ class CollectiveWork(Work):
     def get_future(self) -> Any:
         with self._lock:
             if self._future is None:
-                self._future, settle = _future_of(self._outcome)
+                self._future, settle = _future_of(self._outcome, self._tensors)
                 ended = self._ended
                 if ended.is_set():
                     settle()
