@@ -1,5 +1,6 @@
 /* Fresh pages are several times slower to fill than used ones, and need registering again. */
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -147,6 +148,7 @@ void rt_pool_return(rt_region *region)
 void rt_pool_trim(double age)
 {
     evict(rt_now() - age);
+    rt_heap_trim();
 }
 
 bool rt_pool_unpin_one(void)
@@ -163,4 +165,28 @@ bool rt_pool_unpin_one(void)
     if (found)
         unmap(found);
     return found != NULL;
+}
+
+/* ---- Fork, on kernels that leave registered pages out of the child ---- */
+
+/* An idle block needs pages in the child too, but not its contents. */
+void rt_pool_before_fork(rt_region *region)
+{
+    region->copy_for_child = map_pages(region->buffer.capacity);
+    if (region->copy_for_child && region->references)
+        memcpy(region->copy_for_child, region->buffer.data, region->buffer.capacity);
+}
+
+void rt_pool_after_fork(rt_region *region, bool in_child)
+{
+    size_t size = region->buffer.capacity;
+    if (!region->copy_for_child)
+        return;
+    if (in_child)
+        mremap(region->copy_for_child, size, size, MREMAP_MAYMOVE | MREMAP_FIXED,
+               region->buffer.data);
+    else
+        munmap(region->copy_for_child, size);
+    region->copy_for_child = NULL;
+    region->hidden_from_child = !in_child;
 }

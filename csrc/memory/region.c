@@ -31,22 +31,45 @@ void rt_memory_unlock(void)
     pthread_mutex_unlock(&lock);
 }
 
+static void before_fork(void)
+{
+    rt_memory_lock();
+    rt_heap_before_fork();
+    for (size_t index = 0; index < listed.count; index++) {
+        if (listed.regions[index]->hidden_from_child)
+            rt_pool_before_fork(listed.regions[index]);
+    }
+}
+
+static void after_fork(bool in_child)
+{
+    for (size_t index = 0; index < listed.count; index++) {
+        rt_region *region = listed.regions[index];
+        if (region->hidden_from_child)
+            rt_pool_after_fork(region, in_child);
+        else if (in_child && region->kind == RT_REGION_HEAP)
+            rt_heap_disown(region);
+    }
+    rt_heap_after_fork(in_child);
+    rt_memory_unlock();
+}
+
+static void after_fork_in_parent(void)
+{
+    after_fork(false);
+}
+
 static void after_fork_in_child(void)
 {
     generation++;
     pin_count = 0;
-    for (size_t index = 0; index < listed.count; index++) {
-        if (listed.regions[index]->kind == RT_REGION_HEAP)
-            rt_heap_disown(listed.regions[index]);
-    }
-    rt_heap_forget();
-    rt_memory_unlock();
+    after_fork(true);
 }
 
 /* Being first to register makes this lock the last taken before a fork, as it is elsewhere. */
 __attribute__((constructor)) static void watch_forks(void)
 {
-    pthread_atfork(rt_memory_lock, rt_memory_unlock, after_fork_in_child);
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
 unsigned rt_generation(void)
@@ -139,14 +162,6 @@ rt_region *rt_region_find(const void *data, uint64_t size, bool writing)
     return rt_region_find_in(0, data, size, writing);
 }
 
-const rt_region *rt_region_peek(const void *data, size_t size, bool writing)
-{
-    rt_memory_lock();
-    const rt_region *region = covering(0, data, size, writing);
-    rt_memory_unlock();
-    return region;
-}
-
 /* ---- Life ---- */
 
 rt_region *rt_region_new(rt_region_kind kind, void *data, uint64_t size, bool writable)
@@ -233,6 +248,11 @@ int rt_region_pin(rt_region *region, rt_domain *domain)
     if (domain->own_pages_only && region->kind != RT_REGION_POOL &&
         region->kind != RT_REGION_HEAP && !region->gpu)
         return EOPNOTSUPP;
+    if (domain->own_pages_only && region->kind == RT_REGION_POOL) {
+        rt_memory_lock();
+        region->hidden_from_child = true;
+        rt_memory_unlock();
+    }
     rt_pin *pin = malloc(sizeof *pin);
     if (!pin)
         return ENOMEM;

@@ -52,7 +52,9 @@ struct rt_region {
     atomic_int references;
     _Atomic(rt_pin *) pins;
     uint64_t heap_offset;
-    rt_list by_class; /* these three while it rests in the pool */
+    bool hidden_from_child; /* libibverbs has marked its pages MADV_DONTFORK */
+    char *copy_for_child;   /* of those pages, during a fork */
+    rt_list by_class;       /* these three while it rests in the pool */
     rt_list by_age;
     double idle_since;
 
@@ -106,7 +108,14 @@ void rt_region_unlist(rt_region *region);
 void rt_region_free(rt_region *region);
 void rt_pool_return(rt_region *region);
 void rt_heap_return(rt_region *region);
+/* Frees the pages that were kept for forked children which have since let go. */
+void rt_heap_trim(void);
+
+/* The steps of a fork, under the memory lock. */
+void rt_pool_before_fork(rt_region *region);
+void rt_pool_after_fork(rt_region *region, bool in_child);
+void rt_heap_before_fork(void);
 void rt_heap_disown(rt_region *region);
-void rt_heap_forget(void);
+void rt_heap_after_fork(bool in_child);
 
 #endif

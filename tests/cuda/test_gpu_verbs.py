@@ -59,3 +59,12 @@ def test_gpudirect_copies_nothing_and_flushes(members, state, card, way):
         assert way in traffic(end)["why"]
     move(a, b, put(pattern(SIZE), managed=True), pattern(SIZE))
     assert "managed" in traffic(a)["why"]
+
+
+@only_on_double
+def test_gpudirect_does_not_inline_a_short_last_write(members, state):
+    """The CPU copies inline data, and cannot read the double's memory."""
+    state.card = 1
+    a, b = members(gpudirect=True)
+    move(a, b, put(pattern(MIB + 4)), pattern(MIB + 4))
+    assert traffic(a)["bytes"]["gpudirect"] == MIB + 4

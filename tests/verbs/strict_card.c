@@ -5,6 +5,8 @@
  * polling are inline calls through the context, whose table it rewrites. Each violation fails as
  * on a card, and is also appended to the file $STRICT_CARD_REPORT, since a test may expect an
  * error.
+ *
+ * $STRICT_CARD_FAULTS lists faults to add, which are named where `has_fault` is called.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -13,6 +15,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "link/verbs/library.h"
@@ -71,6 +74,12 @@ __attribute__((format(printf, 1, 2))) static void report(const char *format, ...
 }
 
 #define VIOLATION(code, ...) (report("violation: " __VA_ARGS__), errno = (code))
+
+static bool has_fault(const char *name)
+{
+    const char *faults = getenv("STRICT_CARD_FAULTS");
+    return faults && strstr(faults, name);
+}
 
 /* ---- Completions. The core uses neither kind of user context, so they hold our state. ---- */
 
@@ -268,6 +277,8 @@ static struct ibv_qp *strict_create_qp(struct ibv_pd *domain, struct ibv_qp_init
 
 static int strict_destroy_qp(struct ibv_qp *qp)
 {
+    if (has_fault("no_destroy") || has_fault("unplugged"))
+        return has_fault("unplugged") ? EIO : EBUSY;
     pair *pair = qp->qp_context;
     struct ibv_cq *sends = qp->send_cq;
     struct ibv_cq *receives = qp->recv_cq;
@@ -296,12 +307,16 @@ static int strict_query_port(struct ibv_context *context, uint8_t port,
 static int strict_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *change, int mask)
 {
     struct ibv_port_attr port = {0};
+    if (change->qp_state == IBV_QPS_RESET && (has_fault("no_reset") || has_fault("unplugged")))
+        return has_fault("unplugged") ? EIO : ETIMEDOUT;
     if (mask & IBV_QP_PATH_MTU) {
         strict_query_port(qp->context, change->ah_attr.port_num, (void *)&port);
         if (change->path_mtu > port.active_mtu)
             return VIOLATION(EINVAL, "the path's MTU is over the port's");
     }
     int code = real.modify_qp(qp, change, mask);
+    if (!code && change->qp_state == IBV_QPS_RESET)
+        report("reset: queue pair %u", qp->qp_num);
     if (mask & IBV_QP_AV)
         report("route: %s GID %d, service level %d, traffic class %d", qp->context->device->name,
                change->ah_attr.grh.sgid_index, change->ah_attr.sl,
@@ -342,6 +357,32 @@ static struct ibv_context *strict_open_device(struct ibv_device *device)
     return context;
 }
 
+/* ---- A kernel without copy-on-fork ---- */
+
+static enum ibv_fork_status fork_status = IBV_FORK_DISABLED;
+
+static enum ibv_fork_status strict_is_fork_initialized(void)
+{
+    return has_fault("old_kernel") ? fork_status : real.is_fork_initialized();
+}
+
+static int strict_fork_init(void)
+{
+    if (has_fault("no_fork_init"))
+        return EINVAL;
+    fork_status = IBV_FORK_ENABLED;
+    return has_fault("old_kernel") ? 0 : real.fork_init();
+}
+
+static struct ibv_mr *strict_reg_mr(struct ibv_pd *domain, void *data, size_t size,
+                                    uint64_t address, unsigned access)
+{
+    size_t before = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+    if (has_fault("old_kernel") && fork_status == IBV_FORK_ENABLED)
+        madvise((char *)data - before, before + size, MADV_DONTFORK);
+    return real.reg_mr(domain, data, size, address, access);
+}
+
 static void take_lock(void)
 {
     pthread_mutex_lock(&lock);
@@ -362,8 +403,9 @@ void *dlvsym(void *restrict library, const char *restrict symbol, const char *re
 {
     __typeof__(dlvsym) *find = (__typeof__(dlvsym) *)dlsym(RTLD_NEXT, "dlvsym");
     void *function = find(library, symbol, version);
-#define WRAP(name)                                                                                 \
-    if (function && strcmp(symbol, "ibv_" #name) == 0) {                                           \
+#define WRAP(name) WRAP_SYMBOL(name, "ibv_" #name)
+#define WRAP_SYMBOL(name, text)                                                                    \
+    if (function && strcmp(symbol, text) == 0) {                                                   \
         real.name = (__typeof__(real.name))function;                                               \
         return (void *)strict_##name;                                                              \
     }
@@ -375,5 +417,8 @@ void *dlvsym(void *restrict library, const char *restrict symbol, const char *re
     WRAP(create_qp)
     WRAP(modify_qp)
     WRAP(destroy_qp)
+    WRAP(is_fork_initialized)
+    WRAP(fork_init)
+    WRAP_SYMBOL(reg_mr, "ibv_reg_mr_iova2")
     return function;
 }

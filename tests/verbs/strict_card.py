@@ -36,6 +36,6 @@ def variables(wrapper, report):
 
 
 def read(report, kind):
-    """Counts the lines of a kind: "violation", "connected", "route" or "sending"."""
+    """Counts the lines of a kind: "violation", "connected", "route", "reset" or "sending"."""
     lines = (line.partition(": ") for line in report.read_text().splitlines())
     return collections.Counter(text for start, _, text in lines if start == kind)

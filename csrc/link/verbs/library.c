@@ -32,8 +32,14 @@ static void load(void)
     rt_ibv.member = (__typeof__(rt_ibv.member))find(library, #symbol, "IBVERBS_" version);
     RT_VERBS_FUNCTIONS(RT_FIND)
 #undef RT_FIND
-    if (!failure.text[0] && rt_ibv.is_fork_initialized() == IBV_FORK_DISABLED)
-        rt_ibv.fork_init();
+    if (failure.text[0] || rt_ibv.is_fork_initialized() != IBV_FORK_DISABLED)
+        return;
+    /* Otherwise a fork would leave the card with the child's copies of our pages and queues. */
+    int code = rt_ibv.fork_init();
+    if (code)
+        rt_fail_errno(&failure, RT_UNAVAILABLE, code,
+                      "a fork would corrupt RDMA transfers on this kernel; set RDMAV_FORK_SAFE=1, "
+                      "or use a kernel with copy-on-fork. ibv_fork_init failed");
 }
 
 rt_status rt_verbs_load(rt_error *error)

@@ -1,6 +1,7 @@
 /* Makes, connects and destroys a queue pair. */
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/random.h>
@@ -17,6 +18,8 @@ enum {
     RNR_DELAY = 12,  /* 0.64 ms */
     RNR_FOREVER = 7, /* a frozen peer is for the heartbeat to judge */
     NUMBER_MASK = 0xffffff,
+    FENCE_ATTEMPTS = 100,
+    FENCE_PAUSE_US = 50000,
 };
 
 static size_t slots_size(const rt_pair *pair)
@@ -24,18 +27,42 @@ static size_t slots_size(const rt_pair *pair)
     return 2 * (size_t)pair->depth * RT_VERBS_SLOT;
 }
 
-/* Destroying it, unlike moving it to the error state, waits until the card has let go. */
+/* Destroying or resetting it, unlike the error state, waits until the card has let go. */
+static int stop_queue_pair(rt_pair *pair)
+{
+    int code = rt_ibv.destroy_qp(pair->queue_pair);
+    /* EIO means that the kernel has removed the device, and its queue pairs with it. */
+    if (code == 0 || code == EIO) {
+        pair->queue_pair = NULL;
+        return 0;
+    }
+    struct ibv_qp_attr reset = {.qp_state = IBV_QPS_RESET};
+    return rt_ibv.modify_qp(pair->queue_pair, &reset, IBV_QP_STATE);
+}
+
 static void pair_fence(rt_link *link)
 {
     rt_pair *pair = rt_pair_of(link);
-    if (pair->queue_pair)
-        rt_ibv.destroy_qp(pair->queue_pair);
-    pair->queue_pair = NULL;
+    int code;
+    for (int attempt = 1; pair->queue_pair && (code = stop_queue_pair(pair)); attempt++) {
+        /* The card could write to memory that has been reused. Only exit still stops it. */
+        if (attempt == FENCE_ATTEMPTS) {
+            fprintf(stderr,
+                    "rdma_transport: %s can neither destroy nor reset a queue pair (%s), and may "
+                    "still write to this process's memory; aborting\n",
+                    pair->device->name, strerror(code));
+            abort();
+        }
+        usleep(FENCE_PAUSE_US);
+    }
 }
 
 static void pair_free(rt_link *link)
 {
     rt_pair *pair = rt_pair_of(link);
+    /* One that could only be reset. If it stays, so do its completion queue and channel. */
+    if (pair->queue_pair)
+        rt_ibv.destroy_qp(pair->queue_pair);
     if (pair->completions)
         rt_ibv.destroy_cq(pair->completions);
     if (pair->channel)

@@ -91,7 +91,8 @@ static bool post(rt_pair *pair, const struct ibv_send_wr *wanted, struct ibv_sge
     request->wr_id = ++pair->posted;
     request->sg_list = &pair->chain_spans[pair->chained];
     request->num_sge = span.length != 0;
-    if (span.length && span.length <= pair->max_inline)
+    /* The CPU copies inline data, so only our slots qualify: a tensor may lie on a GPU. */
+    if (span.length && span.length <= pair->max_inline && span.lkey == pair->slots_key->lkey)
         request->send_flags |= IBV_SEND_INLINE;
     /* mlx5 frees an unsignalled slot only when a later completion is polled. */
     if (pair->posted - pair->last_signalled >= pair->depth / 4)
