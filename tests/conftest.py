@@ -7,18 +7,34 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import rdma_transport as rt
-from rdma_transport._cluster import rdma
+from rdma_transport._cluster import keys, rdma
 from rdma_transport._settings import read_settings
 from support import SLOWNESS, Pair, Remote, loopback_cluster
 
 TEST_TIME = 120
 
 
-def pytest_configure():
+def _use_another_home(config):
+    """It shows all that the real one has, but takes the key file in its place."""
+    real = Path(os.path.expanduser("~"))
+    home = tempfile.TemporaryDirectory(prefix="home-")
+    config.add_cleanup(home.cleanup)
+    with contextlib.suppress(OSError):
+        for path in real.iterdir():
+            if not path.name.startswith(keys.HOME_FILE):
+                Path(home.name, path.name).symlink_to(path)
+    os.environ.setdefault("XDG_CACHE_HOME", str(real / ".cache"))
+    os.environ["HOME"] = home.name
+
+
+def pytest_configure(config):
+    _use_another_home(config)
     # A shell starts a background job with Ctrl-C ignored, which the tests' children inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,11 +74,7 @@ class Pair:
 
 
 def ours(link: str, idiom: type[Ours] = Ours) -> Pair:
-    if link == "veth":
-        # Without a secret, an endpoint that listens beyond loopback gives a warning.
-        secret = {"RDMA_TRANSPORT_SECRET": secrets.token_hex()}
-        return Pair(functools.partial(idiom.connect, "tcp"), link, secret)
-    return Pair(functools.partial(idiom.connect, link), link)
+    return Pair(functools.partial(idiom.connect, "tcp" if link == "veth" else link), link)
 
 
 def open_mpi(link: str, peers: Path, **settings: str) -> Pair:

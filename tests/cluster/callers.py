@@ -31,6 +31,7 @@ def member_hello(rank, **changes):
         "version": 1,
         "nonce": "00" * 16,
         "secret": False,
+        "key_source": "a test",
         "name": f"worker:{rank}",
         "incarnation": "11" * 16,
         "transports": ["shm", "verbs", "tcp"],

@@ -1,13 +1,26 @@
 """Members that find one another through a root or a store."""
 
+import json
 import socket
 import threading
 import time
 
 import pytest
-from callers import assert_all_talk, call, check_in_hello, in_background, member_hello, port_of
+from callers import (
+    ENTRY,
+    assert_all_talk,
+    call,
+    check_in_hello,
+    digest,
+    in_background,
+    member_hello,
+    port_of,
+    proof,
+)
 
 import rdma_transport as rt
+from rdma_transport._cluster import root as roots
+from rdma_transport._cluster import roster
 from rdma_transport._cluster import store as stores
 from rdma_transport._members import Members
 from rdma_transport._settings import read_settings
@@ -143,6 +156,98 @@ def test_a_time_out_names_who_is_absent(start, place, rank, absent):
     assert raised.value.peer == absent
 
 
+# ---- A second job ----
+
+
+@pytest.mark.parametrize("linked", [False, True])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_second_job_is_refused_and_disturbs_nothing(
+    join, start, place, rank, linked, link, caplog
+):
+    members = join(2, transport=link, **place)
+    if linked:
+        assert_all_talk(members)
+    values = place["store"].values if "store" in place else {}
+    before = dict(values)
+    with pytest.raises(rt.ConfigError, match="another job seems to use"):
+        in_new_process(start, rank, 2, place).result()
+    assert {key: values[key] for key in values if "/probe/" not in key} == before
+    assert_all_talk(members)
+    assert " lost " not in caplog.text
+
+
+def in_new_process(start, rank, size, place, **settings):
+    """As if this process had not checked in there before."""
+    roots._rounds.clear()
+    anew = {"store": Plain(place["store"].values)} if "store" in place else place
+    return start(rank, size, **anew, **settings)
+
+
+def test_a_second_job_with_another_secret_leaves_the_store_alone(join, start):
+    place = {"store": Plain()}
+    members = join(2, **place)
+    with pytest.raises(rt.ConfigError, match="another job seems to use"):
+        in_new_process(start, 1, 2, place, secret="other").result()
+    assert_all_talk(members)
+
+
+def test_a_rank_that_is_still_checking_in_cannot_be_taken(start, place, caplog):
+    waiting = [start(rank, 3, stall_warning=0.05, **place) for rank in (0, 1)]
+    eventually(lambda: any("s: worker:2 has not" in it for it in caplog.messages), 20)
+    with pytest.raises(rt.ConfigError, match="running as worker:1, so another job"):
+        in_new_process(start, 1, 3, place).result()
+    assert_all_talk([it.result() for it in [*waiting, start(2, 3, **place)]])
+
+
+def test_of_two_that_claim_a_rank_in_a_store_at_once_one_yields(start):
+    values, together = {}, threading.Barrier(2)
+
+    class Racing(Plain):
+        def set(self, key, value):
+            if key.endswith("/here/1"):
+                together.wait(PATIENT)
+            super().set(key, value)
+
+    rivals = [start(1, 2, store=Racing(values)) for _ in range(2)]
+    loser = eventually(lambda: next((it for it in rivals if it.done()), None), 20)
+    assert "another job seems to use" in str(loser.exception())
+    rivals.remove(loser)
+    assert_all_talk([start(0, 2, store=Plain(values)).result(), rivals[0].result()])
+
+
+def test_a_rank_whose_check_in_was_cut_short_is_free(join, start):
+    store = Plain()
+    assert isinstance(start(1, 2, store=store, connect_timeout=0.2).exception(), TimeoutError)
+    assert_all_talk(join(2, store=Plain(store.values)))
+
+
+def test_a_store_that_outlives_a_job_serves_the_next(join):
+    store = Plain()
+    for member in join(2, store=store):
+        member.close()
+    members = join(2, store=Plain(store.values))
+    eventually(lambda: all(it.alive for it in members))
+    assert_all_talk(members)
+
+
+def _hold_rank_1(parent, root):
+    with rt.Endpoint(rank=1, size=2, root=root):
+        parent.say()
+        parent.hear(120)
+
+
+@pytest.mark.slow
+def test_a_frozen_holder_keeps_its_rank_until_peer_timeout(start, root, remote):
+    frozen = remote(_hold_rank_1, root)
+    first = start(0, 2, root=root, peer_timeout=3).result()
+    frozen.hear()
+    frozen.freeze()
+    started = time.monotonic()
+    second = start(1, 2, root=root).result()
+    assert time.monotonic() - started >= 3
+    assert_all_talk([first, second])
+
+
 # ---- At a root ----
 
 
@@ -155,14 +260,15 @@ def test_the_root_refuses_other_jobs_and_goes_on(start, root, other):
 
 
 def test_a_rank_is_taken_once_and_is_free_again_if_its_process_goes(start, root, caplog):
-    first = start(0, 3, root=root, stall_warning=0.02)
+    first = start(0, 3, root=root, auth=False)
     with call(root) as early:
         early.say(check_in_hello(1, 3, port_of(root)))
         assert [early.hear()["type"] for _ in range(2)] == ["hello", "waiting"]
-        with pytest.raises(rt.ConfigError, match="another process has checked in as worker:1"):
-            start(1, 3, root=root).result()
+        with pytest.raises(rt.ConfigError, match="running as worker:1, so another job"):
+            start(1, 3, root=root, auth=False).result()
         early.finish()
-    assert_all_talk([it.result() for it in [first, *(start(r, 3, root=root) for r in (1, 2))]])
+    rest = [start(rank, 3, root=root, auth=False) for rank in (1, 2)]
+    assert_all_talk([it.result() for it in [first, *rest]])
 
 
 def test_a_call_for_a_link_during_check_in_is_asked_to_call_again(start, root):
@@ -188,7 +294,7 @@ def test_a_root_that_restarts_alone_is_told_that_it_cannot(join, start, root):
 
 
 def test_the_roster_is_as_documented(start, root):
-    first = start(0, 2, root=root)
+    first = start(0, 2, root=root, auth=False)
     (port,) = free_ports(1)
     with call(root) as talk:
         talk.say(check_in_hello(1, 2, port, hosts=["127.0.0.1%not an address"]))
@@ -204,7 +310,9 @@ def test_the_roster_is_as_documented(start, root):
 def test_a_busy_root_says_what_moves_it(start, root):
     with (
         socket.create_server(("127.0.0.1", port_of(root))),
-        pytest.raises(rt.ConfigError, match=r"RDMA_TRANSPORT_ROOT.*the port is in use"),
+        pytest.raises(
+            rt.ConfigError, match=r"RDMA_TRANSPORT_ROOT.*the port is in use, so another job"
+        ),
     ):
         start(0, 2, root=root).result()
 
@@ -221,7 +329,7 @@ def test_probes_and_silent_callers_do_not_hold_check_in_up(start, root):
 
 @pytest.mark.parametrize(
     ("at_root", "at_member", "cause"),
-    [("right", "wrong", "different secrets"), ("right", None, "one side"), (None, "x", "one side")],
+    [("right", "wrong", "different secrets"), ("right", None, "_key"), (None, "x", "_key")],
 )
 def test_the_root_demands_the_secret_and_goes_on(start, root, caplog, at_root, at_member, cause):
     first = start(0, 2, root=root, secret=at_root, stall_warning=0.02)
@@ -237,7 +345,7 @@ def test_no_address_is_told_before_the_proof(start, root):
             talk.say(check_in_hello(1, 2, port_of(root), secret=True))
             talk.say({"type": "proof", "proof": "00" * 32})
             hello, refusal = talk.hear_the_rest()
-        assert set(hello) == {"type", "version", "nonce", "secret"}
+        assert set(hello) == {"type", "version", "nonce", "secret", "key_source"}
         assert (refusal["type"], refusal["cause"]) == ("refuse", "secret")
 
     first = start(0, 2, root=root, secret="right")
@@ -340,6 +448,31 @@ def test_a_job_that_restarts_as_one_ignores_its_last_run(first, last_run, caplog
         for it in joined:
             assert it.layout.addresses == [[a.getsockname()], [b.getsockname()]]
     assert joined[0].layout.identity == joined[1].layout.identity
+
+
+@pytest.mark.parametrize("known_from", ["the store", "torchrun"])
+def test_on_one_host_the_stores_key_admits_nobody(start, monkeypatch, known_from):
+    store = Plain()
+    if known_from == "torchrun":
+        for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
+            monkeypatch.setenv(name, value)
+    prefix = "rdma_transport//0/"
+    stack = roster.network_stack() if known_from == "the store" else "elsewhere"
+    names = digest(["worker:0", "worker:1"])
+    for topic in ("here", "entry", "done"):
+        note = {**ENTRY, "port": free_ports(1)[0], "names": names, "stack": stack}
+        store.set(f"{prefix}{topic}/1", json.dumps(note).encode())
+    monkeypatch.setattr(
+        stores, "listen_on_any_port", lambda **_: socket.create_server(("127.0.0.1", 0))
+    )
+    start(0, 2, store=store).result()
+    key = json.loads(store.get(f"{prefix}here/0"))["key"].encode()
+    holder = json.loads(store.get(f"{prefix}holder/0"))
+    with call(f":{holder['port']}") as talk:
+        first = talk.say(member_hello(1, secret=True, cluster=holder["cluster"], to="worker:0"))
+        talk.hear()
+        talk.say({"type": "proof", "proof": proof(key, b"caller", first, talk.heard)})
+        assert talk.hear()["cause"] == "secret"
 
 
 def test_with_a_store_the_secret_is_proved_by_each_link(start):

@@ -85,7 +85,7 @@ def test_members_that_insist_on_different_transports(endpoint, cluster):
 
 
 def test_an_answerer_learns_too_that_there_can_be_no_link(endpoint, cluster):
-    receiving = endpoint(cluster, rank=0, transport="shm").irecv("x", 1)
+    receiving = endpoint(cluster, rank=0, transport="shm", auth=False).irecv("x", 1)
     with call(cluster["worker"][0]) as talk:
         talk.say(link_hello(cluster, 1, transports=["tcp"]))
         talk.say({"type": "resume", "seen": 0})
@@ -121,8 +121,8 @@ def test_the_right_secret(endpoint, cluster, link, monkeypatch):
     ("mine", "theirs", "cause"),
     [
         ("hunter2", "hunter3", "different"),
-        ("hunter2", None, "one side"),
-        (None, "hunter2", "one s"),
+        ("hunter2", None, "caller uses the secret setting, and the answerer /.*_key"),
+        (None, "hunter2", "caller uses /.*_key.*, and the answerer the secret setting"),
     ],
 )
 def test_a_wrong_or_missing_secret(endpoint, cluster, caplog, mine, theirs, cause):
@@ -138,6 +138,26 @@ def test_a_wrong_or_missing_secret(endpoint, cluster, caplog, mine, theirs, caus
     b = endpoint(cluster, rank=1, secret=mine)
     eventually(lambda: a.alive)
     assert_all_talk([a, b])
+
+
+@pytest.mark.parametrize("off", [0, 1])
+def test_auth_off_on_one_side_is_refused(endpoint, cluster, off):
+    a, _ = (endpoint(cluster, rank=rank, auth=rank != off) for rank in (0, 1))
+    with pytest.raises(rt.PeerLostError, match=r"only one side has a secret.*auth=off"):
+        a.recv("x", 1)
+
+
+def test_auth_off_with_a_secret_is_an_error_that_frees_the_port(endpoint, cluster):
+    with pytest.raises(rt.ConfigError, match="auth is off, yet a secret is set"):
+        endpoint(cluster, rank=0, auth=False, secret="s")
+    assert_all_talk([endpoint(cluster, rank=rank, auth=False) for rank in (0, 1)])
+
+
+def test_by_default_a_caller_without_a_key_is_refused(endpoint, cluster):
+    endpoint(cluster, rank=0)
+    with call(cluster["worker"][0]) as talk:
+        talk.say(link_hello(cluster, 1))
+        assert [note["cause"] for note in talk.hear_the_rest()] == ["secret"]
 
 
 def test_a_proof_is_as_documented_and_works_once(endpoint, cluster):
@@ -267,12 +287,14 @@ def test_the_oldest_of_many_silent_callers_make_way(endpoint, cluster):
 
 
 def test_a_second_process_cannot_take_a_linked_name(endpoint, cluster):
-    members = [endpoint(cluster, rank=rank) for rank in (0, 1)]
+    members = [endpoint(cluster, rank=rank, auth=False) for rank in (0, 1)]
     assert_all_talk(members)
     eventually(lambda: members[0].alive)
     with call(cluster["worker"][0]) as talk:
         talk.say(link_hello(cluster, 1))
-        assert talk.hear_the_rest()[-1]["cause"] == "busy"
+        refusal = talk.hear_the_rest()[-1]
+    assert refusal["cause"] == "config"
+    assert "another job seems to use" in refusal["reason"]
     assert_all_talk(members)
 
 
@@ -280,7 +302,7 @@ def test_a_second_process_cannot_take_a_linked_name(endpoint, cluster):
 def test_when_calls_cross_the_lower_rank_wins(endpoint, cluster, rank, verdict):
     with socket.create_server(("127.0.0.1", port_of(cluster["worker"][1 - rank]))) as listener:
         listener.settimeout(20 * SLOWNESS)
-        endpoint(cluster, rank=rank).irecv("x", 1 - rank)
+        endpoint(cluster, rank=rank, auth=False).irecv("x", 1 - rank)
         with Talk(listener.accept()[0]) as theirs, call(cluster["worker"][rank]) as ours:
             theirs.hear()
             ours.say(link_hello(cluster, 1 - rank, to=f"worker:{rank}"))

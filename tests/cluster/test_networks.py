@@ -1,13 +1,16 @@
 """Addresses that need no configuring, on hosts made of namespaces."""
 
 import asyncio
+import contextlib
 import logging
 import os
+import re
 
 import numpy as np
 import pytest
 
 import rdma_transport as rt
+from rdma_transport._cluster import keys
 from support import SLOWNESS, assert_same, eventually, pattern
 
 pytestmark = pytest.mark.slow
@@ -168,33 +171,12 @@ def test_srun_across_hosts_needs_no_setting(site, hosts):
 # ---- Listening ----
 
 
-def test_one_port_for_each_member_and_one_warning(site, hosts, meeting):
+def test_one_port_for_each_member(site, hosts, meeting):
     plug(site, hosts, [A, B])
     reports = exchange([*hosts, hosts[1]], **meeting(A, B, B))
     assert [len(host.listening()) for host in hosts] == [1, 2]
     assert [host.configure("ss", "-Hlxu") for host in hosts] == ["", ""]
-    assert [len(warnings_of(report, "without a secret")) for report in reports] == [1, 1, 1]
-
-
-def test_with_a_secret_there_is_no_such_warning(site, hosts, meeting):
-    plug(site, hosts, [A, B])
-    reports = exchange(hosts, secret="s", **meeting(A, B))
-    assert [warnings_of(report, "secret") for report in reports] == [[], []]
-
-
-def _two_endpoints(parent):
-    warnings = []
-    logging.getLogger("rdma_transport").addFilter(lambda it: warnings.append(it.getMessage()))
-    for port in (5000, 5001):
-        start(cluster={"worker": [f"{A}:{port}"]})
-    return warnings
-
-
-def test_a_second_endpoint_does_not_warn_again(site):
-    host = site.host("a")
-    plug(site, [host], [A])
-    (warning,) = host.call(_two_endpoints).hear()
-    assert "set RDMA_TRANSPORT_SECRET" in warning
+    assert links(reports) == [["tcp", "tcp"], ["tcp", "shm"], ["tcp", "shm"]]
 
 
 def test_a_loopback_cluster_listens_on_loopback_alone(site, meeting):
@@ -202,7 +184,98 @@ def test_a_loopback_cluster_listens_on_loopback_alone(site, meeting):
     plug(site, [host], [A])
     reports = exchange([host, host], **meeting("localhost", "127.0.0.1"))
     assert [it.rpartition(":")[0] for it in host.listening()] == ["127.0.0.1", "127.0.0.1"]
-    assert [warnings_of(report, "secret") for report in reports] == [[], []]
+    assert links(reports) == [["shm"], ["shm"]]
+
+
+# ---- Keys ----
+
+
+def isolate(host):
+    """Gives it a host key of its own. Its home is still shared."""
+    host.configure("mount", "-t", "tmpfs", "none", "/dev/shm")
+    host.configure("sh", "-c", f"umask 077; echo {host.name} >/dev/shm/{keys.host_file_name(0)}")
+
+
+def _try_to_exchange(parent, arguments):
+    try:
+        _exchange(parent, arguments)
+    except rt.PeerLostError as error:
+        parent.say({"error": str(error)})
+    parent.hear(120)
+
+
+def test_hosts_that_share_a_home_need_no_setting(site, hosts, meeting):
+    plug(site, hosts, [A, B])
+    for host in hosts:
+        isolate(host)
+    assert links(exchange(hosts, **meeting(A, B))) == [["tcp"], ["tcp"]]
+
+
+def test_hosts_that_share_no_home_need_a_store_or_a_secret(site, hosts, meeting, tmp_path):
+    plug(site, hosts, [A, B])
+    ranks = []
+    for rank, host in enumerate(hosts):
+        isolate(host)
+        (home := tmp_path / f"home{rank}").mkdir()
+        arguments = {**meeting(A, B), "rank": rank, "size": 2}
+        ranks.append(host.call(_try_to_exchange, arguments, environment={"HOME": str(home)}))
+    report = ranks[1].hear(60)
+    if "store" in arguments:
+        assert report["links"] == ["tcp"]
+        assert not list(tmp_path.glob("home*/*"))
+    else:
+        assert re.search("caller uses .*home1.*answerer .*home0.*_SECRET", report["error"])
+
+
+def test_a_member_that_moves_to_rank_0s_host_keeps_the_stores_key(site, hosts, tmp_path):
+    plug(site, hosts, [A, B])
+    arguments = [{"store": Folder(tmp_path), "rank": rank, "size": 2} for rank in (0, 1)]
+    survivor = hosts[0].call(_echo, arguments[0])
+    for host in (hosts[1], hosts[0], hosts[0]):
+        life = host.call(_echo, arguments[1])
+        life.say()
+        survivor.say()
+        assert [survivor.hear(60), life.hear(60)] == [life.process.pid, survivor.process.pid]
+        life.kill()
+
+
+def _echo(parent, arguments):
+    me = start(**arguments)
+
+    def swap():
+        with contextlib.suppress(rt.PeerLostError):
+            me.send("pid", os.getpid(), 1 - me.rank)
+            return int(me.recv("pid", 1 - me.rank))
+
+    for _ in range(3):
+        parent.hear(60)
+        parent.say(eventually(swap, 30))
+
+
+def _listen(parent, arguments):
+    me = start(**arguments)
+    parent.say()
+    parent.hear(120)
+    me.send("x", me.rank, 1 - me.rank)
+    return int(me.recv("x"))
+
+
+def _claim(parent, arguments):
+    with pytest.raises(rt.ConfigError, match="running as worker:1, so another job"):
+        start(**arguments).recv("x", 0)
+
+
+def test_a_process_on_another_host_cannot_take_an_unlinked_rank(site, hosts, meeting):
+    hosts.append(site.host("c"))
+    plug(site, hosts, [A, B, C])
+    arguments = [{**meeting(A, B), "rank": rank, "size": 2} for rank in (0, 1)]
+    ranks = [host.call(_listen, it) for host, it in zip(hosts, arguments, strict=False)]
+    for it in ranks:
+        it.hear(60)
+    hosts[2].call(_claim, arguments[1]).hear(60)
+    for it in ranks:
+        it.say()
+    assert [it.hear(60) for it in ranks] == [1, 0]
 
 
 # ---- Sharing a host ----

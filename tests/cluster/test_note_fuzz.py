@@ -109,15 +109,18 @@ def test_an_oversized_note_is_dropped_unread(endpoint, length):
 @pytest.mark.parametrize("secret", [None, "s"])
 def test_damaged_calls_for_a_link(endpoint, chance, caplog, secret):
     cluster = loopback_cluster(3)
-    members = [endpoint(cluster, rank=rank, secret=secret) for rank in (0, 1)]
+    members = [endpoint(cluster, rank=rank, secret=secret, auth=bool(secret)) for rank in (0, 1)]
     assert_all_talk(members)
-    proofs = [{"type": "proof", "proof": "00" * 32}] if secret else []
+    proofs = (
+        [{"type": "proof", "proof": "00" * 32, "others": [{"proof": "11" * 32}]}] if secret else []
+    )
     for _ in range(ROUNDS):
         transports = chance.choice([["shm", "verbs", "tcp"], ["verbs"], ["tcp"]])
         hello = link_hello(cluster, 2, secret=bool(secret), transports=transports)
         play(chance, call(cluster["worker"][0]), [hello, *proofs, *LINK_NOTES])
+        play(chance, call(cluster["worker"][0]), [{**hello, "probe": True}])
     assert "lost worker:1" not in caplog.text
-    members.append(endpoint(cluster, rank=2, secret=secret))
+    members.append(endpoint(cluster, rank=2, secret=secret, auth=bool(secret)))
     members[2].send("here", 0, 0)
     eventually(lambda: "worker:2" in members[0].alive)
     assert_all_talk(members)
@@ -128,7 +131,7 @@ def test_damaged_answers_to_a_call_for_a_link(endpoint, chance):
     with socket.create_server(("127.0.0.1", port_of(cluster["worker"][1]))) as listener:
         listener.settimeout(20 * SLOWNESS)
         for _ in range(ROUNDS // 3):
-            with rt.Endpoint(cluster, rank=0) as me:
+            with rt.Endpoint(cluster, rank=0, auth=False) as me:
                 me.irecv("x", 1)
                 refusal = {"type": "refuse", "cause": "busy", "reason": "no"}
                 notes = [member_hello(1), {"type": "accept"}, *LINK_NOTES]
@@ -152,7 +155,9 @@ def test_damaged_check_ins_before_and_after_the_cluster_forms(endpoint, chance):
     root = f"127.0.0.1:{port}"
 
     def start(rank):
-        return in_background(endpoint, rank=rank, size=3, root=root, connect_timeout=100)
+        return in_background(
+            endpoint, rank=rank, size=3, root=root, connect_timeout=100, auth=False
+        )
 
     def fuzz(rounds):
         for _ in range(rounds):
@@ -179,7 +184,7 @@ def test_damaged_answers_from_a_root(chance):
 
         def visit():
             try:
-                rt.Endpoint(rank=1, size=2, root=root, connect_timeout=60).close(0)
+                rt.Endpoint(rank=1, size=2, root=root, connect_timeout=60, auth=False).close(0)
             except (rt.ConfigError, rt.PeerLostError):
                 return "refused"
             return "joined"

@@ -1,5 +1,6 @@
 """torch's TCPStore listens on every interface, so these run in namespaces."""
 
+import datetime
 import os
 
 import pytest
@@ -54,3 +55,47 @@ def test_without_torchrun_rank_0_serves_master_port_and_shares_it(site):
     host.resolve("a", "127.0.0.1")
     ranks = [host.call(_beside_a_process_group, environment={**MASTER, "RANK": it}) for it in "01"]
     assert [it.hear(90) for it in ranks] == [[3, 21, 11], [3, 20, 10]]
+
+
+def _job(parent, through):
+    import torch
+    from torch import distributed
+
+    try:
+        if through == "init":
+            me = rt.Endpoint(connect_timeout=60)
+        else:
+            import rdma_transport.torch  # noqa: F401
+
+            distributed.init_process_group("rdma", timeout=datetime.timedelta(seconds=60))
+    except (rt.ConfigError, distributed.DistNetworkError) as error:
+        return str(error)
+    parent.say("joined")
+    parent.hear(110)
+    if through == "init":
+        me.send("x", 3)
+        total = me.recv("x")
+    else:
+        total = torch.tensor(distributed.get_rank() + 1)
+        distributed.all_reduce(total)
+    parent.say(int(total))
+    parent.hear(90)
+
+
+@pytest.mark.parametrize("through", ["init", "the backend"])
+def test_a_second_job_with_the_same_master_port_is_refused(site, through):
+    host = site.host("a")
+    host.resolve("a", "127.0.0.1")
+
+    def start():
+        return [host.call(_job, through, environment={**MASTER, "RANK": it}) for it in "01"]
+
+    first = start()
+    assert [it.hear(90) for it in first] == ["joined", "joined"]
+    at_rank_0, at_rank_1 = (it.hear(90) for it in start())
+    # init_process_group fails on the port before the backend is called.
+    assert ("another job" if through == "init" else "EADDRINUSE") in at_rank_0
+    assert "another job seems to use" in at_rank_1
+    for it in first:
+        it.say()
+    assert [it.hear(90) for it in first] == [3, 3]

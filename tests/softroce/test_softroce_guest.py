@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -131,3 +132,16 @@ def test_each_guest_knows_the_layout(double):
 
 def test_verbs_cross_the_cable_after_one_command_has_ended(double):
     assert any(line.startswith("[1] 20 iters in") for line in double)
+
+
+def test_the_readmes_first_example_runs_between_two_guests_with_no_key_given(tmp_path):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    example = readme.split("```python\n")[1].split("```")[0]
+    report = "if me.rank: print(weights.min(), me.stats()['peers']['worker:0']['transport'])"
+    launch = 'RANK=$SOFTROCE_HOST WORLD_SIZE=2 RDMA_TRANSPORT_ROOT=guest0:29400 exec "$@"'
+    result = softroce(
+        *("--hosts", "2", "--", "sh", "-c", launch, "-", sys.executable, "-c", example + report),
+        env=os.environ | {"HOME": str(tmp_path)},
+        text=True,
+    )
+    assert (result.returncode, result.stdout) == (0, "[1] 1.0 verbs\n"), result.stderr

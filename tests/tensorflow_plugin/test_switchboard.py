@@ -7,6 +7,7 @@ import pytest
 
 from rdma_transport import _core
 from rdma_transport._cluster import switchboard
+from rdma_transport._cluster.handshake import Refusal
 from rdma_transport._cluster.listening import listen_on_any_port
 from rdma_transport._members import Members
 from rdma_transport._settings import read_settings
@@ -17,9 +18,9 @@ from support import SLOWNESS, eventually
 def board(link):
     with contextlib.ExitStack() as boards:
 
-        def make(name):
+        def make(name, **given):
             listener = listen_on_any_port(this_host_only=True, ports=None)
-            settings = read_settings({"transport": link})
+            settings = read_settings({"transport": link, **given})
             made = switchboard.Switchboard(Members([name], 0), listener, settings)
             boards.callback(made.close, 0)
             made.ranks = []
@@ -48,6 +49,13 @@ def test_a_caller_must_quote_the_token(board):
     b.close(0)
     with pytest.raises(ConnectionError, match="nothing listens there"):
         call(a, b).result(20 * SLOWNESS)
+
+
+def test_the_card_is_no_key(board):
+    a, b = board("a:0", auth=False), board("b:0")
+    with pytest.raises(Refusal, match="only one side has a secret"):
+        call(a, b).result(20 * SLOWNESS)
+    assert a.ranks == b.ranks == []
 
 
 def test_a_rank_that_is_used_again_starts_afresh(board, monkeypatch):

@@ -1,4 +1,4 @@
-"""Two processes make sure of each other: version, secret, cluster and names."""
+"""Two processes make sure of each other: version, key, cluster and names."""
 
 import hmac
 import math
@@ -6,13 +6,12 @@ import secrets
 from dataclasses import dataclass
 
 from rdma_transport import _core
+from rdma_transport._cluster.keys import ADVICE, Keys
 from rdma_transport._cluster.line import MAX_NOTE, Garbled, Line, Note
 from rdma_transport._settings import TRANSPORTS, Settings
 
 _LONGEST_TIMEOUT = 1e9
-_ADVICE = "set RDMA_TRANSPORT_SECRET to the same value on every member"
-_ONE_SIDED = f"only one side has a secret; {_ADVICE}"
-_DIFFERENT = f"the two sides have different secrets; {_ADVICE}"
+_MOST_KEYS = 4
 
 
 class Refusal(Exception):
@@ -55,36 +54,59 @@ async def refuse(line: Line, cause: str, reason: str) -> Refusal:
     return Refusal(cause, reason)
 
 
+def _proof(key: bytes, role: bytes, first: bytes, second: bytes) -> bytes:
+    # Both hellos are covered whole, and the role stops a proof from being played back.
+    return hmac.digest(key, b"\0".join([role, first, second]), "sha256")
+
+
 @dataclass(frozen=True)
 class Greeter:
     """The first notes of every call, whatever it is for."""
 
-    secret: bytes | None
+    keys: Keys
 
     async def _say_hello(self, line: Line, fields: dict[str, object]) -> bytes:
         return await line.send(
             "hello",
             version=_core.PROTOCOL_VERSION,
             nonce=secrets.token_hex(16),
-            secret=self.secret is not None,
+            secret=bool(self.keys.values),
+            key_source=self.keys.source,
             **fields,
         )
 
-    def _proof(self, role: bytes, first: bytes, second: bytes) -> bytes:
-        # Both hellos are covered whole, and the role stops a proof from being played back.
-        return hmac.digest(self.secret or b"", b"\0".join([role, first, second]), "sha256")
+    def _is_one_sided(self, theirs: Note) -> bool:
+        return theirs.field("secret", bool) != bool(self.keys.values)
+
+    def _mismatch(self, theirs: Note, *, calling: bool) -> str:
+        other = theirs.text("key_source")[:300] if "key_source" in theirs else "an unnamed source"
+        caller, answerer = (self.keys.source, other) if calling else (other, self.keys.source)
+        sources = f"the caller uses {caller}, and the answerer {answerer}"
+        if self._is_one_sided(theirs):
+            return f"only one side has a secret: {sources}; leave auth on, and {ADVICE}"
+        return f"the two sides have different secrets: {sources}; {ADVICE}"
+
+    def _proven_key(self, proofs: list[bytes], *covered: bytes) -> bytes | None:
+        for key in self.keys.values:
+            if any(hmac.compare_digest(proof, _proof(key, *covered)) for proof in proofs):
+                return key
+        return None
 
     async def call(self, line: Line, **fields: object) -> Note:
         mine = await self._say_hello(line, fields)
         theirs = await expect(line, "hello")
         if problem := _version_problem(_core.PROTOCOL_VERSION, theirs.count("version")):
             raise Refusal("config", problem)
-        if theirs.field("secret", bool) != (self.secret is not None):
-            raise Refusal("secret", _ONE_SIDED)
-        if self.secret is not None:
-            await line.send("proof", proof=self._proof(b"caller", mine, theirs.raw).hex())
+        if self._is_one_sided(theirs):
+            raise Refusal("secret", self._mismatch(theirs, calling=True))
+        if self.keys.values:
+            first, *others = (
+                {"proof": _proof(key, b"caller", mine, theirs.raw).hex()}
+                for key in self.keys.values
+            )
+            await line.send("proof", **first, others=others)
             proof = (await expect(line, "proof")).hex("proof", 32)
-            if not hmac.compare_digest(proof, self._proof(b"answerer", mine, theirs.raw)):
+            if not self._proven_key([proof], b"answerer", mine, theirs.raw):
                 raise Refusal("secret", "it failed to prove the secret")
         return theirs
 
@@ -95,15 +117,18 @@ class Greeter:
         return theirs
 
     async def answer(self, line: Line, theirs: Note, **fields: object) -> None:
-        if theirs.field("secret", bool) != (self.secret is not None):
-            raise await refuse(line, "secret", _ONE_SIDED)
+        if self._is_one_sided(theirs):
+            raise await refuse(line, "secret", self._mismatch(theirs, calling=False))
         mine = await self._say_hello(line, fields)
-        if self.secret is None:
+        if not self.keys.values:
             return
-        proof = _require(await line.receive(), "proof").hex("proof", 32)
-        if not hmac.compare_digest(proof, self._proof(b"caller", theirs.raw, mine)):
-            raise await refuse(line, "secret", _DIFFERENT)
-        await line.send("proof", proof=self._proof(b"answerer", theirs.raw, mine).hex())
+        note = _require(await line.receive(), "proof")
+        offered = [note, *(note.notes("others") if "others" in note else [])][:_MOST_KEYS]
+        proofs = [it.hex("proof", 32) for it in offered]
+        key = self._proven_key(proofs, b"caller", theirs.raw, mine)
+        if key is None:
+            raise await refuse(line, "secret", self._mismatch(theirs, calling=False))
+        await line.send("proof", proof=_proof(key, b"answerer", theirs.raw, mine).hex())
 
 
 @dataclass(frozen=True)

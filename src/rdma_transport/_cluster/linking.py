@@ -12,6 +12,7 @@ from rdma_transport import _core
 from rdma_transport._addresses import Address
 from rdma_transport._cluster import links
 from rdma_transport._cluster.handshake import Greeter, Introduction, Refusal
+from rdma_transport._cluster.keys import Keys
 from rdma_transport._cluster.line import Line, lines_to
 from rdma_transport._cluster.reception import (
     CALL_FAILURES,
@@ -62,11 +63,11 @@ class Linker(abc.ABC):
     """A subclass starts the thread, once it is ready for calls and notices."""
 
     def __init__(
-        self, engine: _core.Engine, listener: socket.socket | None, settings: Settings
+        self, engine: _core.Engine, listener: socket.socket | None, settings: Settings, keys: Keys
     ) -> None:
         self.engine = engine
         self._settings = settings
-        self._greeter = Greeter(settings.secret)
+        self._greeter = Greeter(keys)
         self._me = Introduction.new(engine.members.name, settings)
         self._greeting_time = greeting_time(settings)
         self._linking_time = self._greeting_time + links.MOST_ATTEMPTS * links.probe_time(settings)

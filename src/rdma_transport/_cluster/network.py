@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import functools
 import math
+import socket
 
 from rdma_transport import _core
-from rdma_transport._addresses import Address
+from rdma_transport._addresses import as_ip, is_loopback
+from rdma_transport._cluster import holders, keys
 from rdma_transport._cluster.handshake import Introduction, Refusal, expect, refuse
 from rdma_transport._cluster.line import Line, Note
 from rdma_transport._cluster.linking import FIRST_DELAY, LONGEST_DELAY, Linker, call_each_address
-from rdma_transport._cluster.roster import Entry, Joined
+from rdma_transport._cluster.roster import Entry, Joined, Register
 from rdma_transport._diagnosis import Ending
 from rdma_transport._errors import logger
 from rdma_transport._settings import Settings
@@ -18,17 +20,24 @@ from rdma_transport._settings import Settings
 LONGEST_REDIAL_DELAY = 1.0
 
 
+def _keys(joined: Joined, settings: Settings) -> keys.Keys:
+    if len(joined.layout.members.names) == 1:
+        return keys.Keys((keys.new_key().encode(),), "a key that nobody else has")
+    return joined.keys or keys.choose(settings)
+
+
 class Network(Linker):
     def __init__(self, engine: _core.Engine, joined: Joined, settings: Settings) -> None:
-        super().__init__(engine, joined.listener, settings)
+        super().__init__(engine, joined.listener, settings, _keys(joined, settings))
         self._joined = joined
         self._layout = joined.layout
         self._names = joined.layout.members.names
         self._obstacles = engine.diagnosis.obstacles
 
         self._linked: set[int] = set()
-        self._calling: set[int] = set()
+        self._calling: dict[int, Line] = {}
         self._answering: set[int] = set()
+        self._checking_in: set[int] = set()
         self._incarnations: dict[int, str] = {}
         self._deadlines: dict[int, float] = {}
         self._untried: set[int] = set()
@@ -137,7 +146,7 @@ class Network(Linker):
     async def _call(self, rank: int, line: Line) -> None:
         if rank in self._linked or rank in self._answering:
             return
-        self._calling.add(rank)
+        self._calling[rank] = line
         try:
             async with asyncio.timeout(self._greeting_time):
                 hello = await self._greeter.call(
@@ -150,28 +159,77 @@ class Network(Linker):
                 await expect(line, "accept")
             await self._link(rank, line, Introduction.read(hello), calling=True)
         finally:
-            self._calling.discard(rank)
+            del self._calling[rank]
 
     # ---- Answering ----
 
     async def _answer(self, line: Line) -> None:
         async with asyncio.timeout(self._greeting_time):
             hello = await self._greeter.hear(line)
-            if "job" in hello:
-                return await self._check_in_again(line, hello)
+        if "probe" in hello:
+            return await self._answer_probe(line, hello)
+        if "job" in hello:
+            return await self._check_in_again(line, hello)
+        async with asyncio.timeout(self._greeting_time):
             rank = await self._identify(line, hello)
             await self._greeter.answer(line, hello, **self._me.fields())
         line.trusted = True
         await self._admit(rank, line, hello)
 
+    async def _answer_probe(self, line: Line, hello: Note) -> None:
+        """Needs no key: a job with another key must also learn that this rank is taken."""
+        if (hello.text("cluster"), hello.text("to")) != (self._layout.identity, self._me.name):
+            raise await refuse(line, "stranger", f"that address leads to {self._me.name}")
+        await line.send("holder", incarnation=self._me.incarnation, closing=self._leaving)
+
     async def _check_in_again(self, line: Line, hello: Note) -> None:
         register = self._joined.register
         if register is None:
             raise await refuse(line, "stranger", f"that address leads to {self._me.name}")
-        rank, entry = await register.identify(line, hello, self._greeter)
-        await self._refuse_if_linked(rank, line)
-        register.entries[rank] = entry
+        async with asyncio.timeout(self._greeting_time):
+            rank, entry = await register.identify(line, hello, self._greeter)
+        line.trusted = True
+        if rank in self._checking_in:
+            raise await refuse(line, "busy", f"another {self._names[rank]} is checking in")
+        self._checking_in.add(rank)
+        try:
+            if await self._is_held(rank, register, entry):
+                raise await refuse(line, "config", holders.taken(self._names[rank], "this root"))
+            await self._refuse_if_linked(rank, line)
+            register.entries[rank] = entry
+        finally:
+            self._checking_in.discard(rank)
         await line.send("roster", returning=True, **register.fields())
+
+    async def _is_held(self, rank: int, register: Register, newcomer: Entry) -> bool:
+        if newcomer.has_port_of(register.entries[rank]):
+            return False
+        # Only a link shows for how long a holder has been silent already.
+        patience = holders.BRIEF_TIME if rank in self._incarnations else self._settings.peer_timeout
+        addresses = register.layout().addresses[rank]
+        return bool(
+            await holders.find(addresses, self._layout.identity, self._names[rank], patience)
+        )
+
+    def _may_be_a_second(self, rank: int, line: Line, hello: Note, incarnation: str) -> bool:
+        """False if the caller is the process that we know, or is at its member's address."""
+        if known := self._incarnations.get(rank):
+            return incarnation != known
+        addresses = self._layout.addresses[rank]
+        if self._joined.entry and "hosts" in hello:
+            return set(addresses).isdisjoint(Entry.read(hello).addresses())
+        host = addresses[0].host
+        if host == "localhost" or is_loopback(host):
+            return not is_loopback(line.there.host)
+        return as_ip(host) != as_ip(line.there.host)
+
+    async def _refuse_a_second(self, rank: int, line: Line, hello: Note) -> None:
+        name, caller = self._names[rank], Introduction.read(hello).incarnation
+        if self._may_be_a_second(rank, line, hello, caller):
+            addresses = self._layout.addresses[rank]
+            holder = await holders.find(addresses, self._layout.identity, name, holders.BRIEF_TIME)
+            if holder not in ("", caller):
+                raise await refuse(line, "config", holders.taken(name, "these addresses"))
 
     async def _refuse_if_linked(self, rank: int, line: Line) -> None:
         self.read_notices()
@@ -192,15 +250,16 @@ class Network(Linker):
         return self._names.index(name)
 
     async def _admit(self, rank: int, line: Line, hello: Note) -> None:
+        await self._refuse_a_second(rank, line, hello)
         await self._refuse_if_linked(rank, line)
+        if self._joined.entry and "hosts" in hello:
+            self._learn_address(rank, Entry.read(hello))
         # When two call at once, the lower rank's call wins.
         if rank in self._answering or (rank in self._calling and self._layout.members.rank < rank):
             raise await refuse(line, "busy", "it is in the middle of another call")
         self._answering.add(rank)
         try:
             await line.send("accept")
-            if self._joined.entry and "hosts" in hello:
-                self._learn_address(rank, Entry.read(hello))
             await self._link(rank, line, Introduction.read(hello), calling=False)
         except Refusal as refusal:
             # The caller gives up too, and may be gone before a call of ours could learn why.
@@ -212,8 +271,12 @@ class Network(Linker):
 
     def _learn_address(self, rank: int, entry: Entry) -> None:
         """A member that has restarted listens on a new port."""
-        if entry.port != self._layout.addresses[rank][0].port:
-            self._layout.addresses[rank] = [Address(host, entry.port) for host in entry.hosts]
+        if set(self._layout.addresses[rank]).isdisjoint(entry.addresses()):
+            self._layout.addresses[rank] = entry.addresses()
+            # A call of ours that waits for a frozen predecessor would win over every call of its.
+            if rank in self._calling:
+                with contextlib.suppress(OSError):
+                    self._calling[rank].socket.shutdown(socket.SHUT_RDWR)
 
     # ---- Both ----
 

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import errno
 import os
 import secrets
 import socket
@@ -10,7 +11,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from rdma_transport._addresses import Address, is_loopback, require_same_user
-from rdma_transport._cluster import roster
+from rdma_transport._cluster import holders, keys, roster
 from rdma_transport._cluster.handshake import Greeter, Refusal, expect, refuse
 from rdma_transport._cluster.layout import digest
 from rdma_transport._cluster.line import MAX_NOTE, Garbled, Line, Note, lines_to, track
@@ -36,6 +37,7 @@ class _Meeting:
     job: str
     # None on one host, where a Unix socket named for the job serves.
     root: Address | None
+    keys: keys.Keys
 
     @property
     def local(self) -> bool:
@@ -61,7 +63,7 @@ class _Desk:
 
     def __init__(self, meeting: _Meeting, mine: Entry) -> None:
         self._meeting = meeting
-        self._greeter = Greeter(meeting.settings.secret)
+        self._greeter = Greeter(meeting.keys)
         self._register = Register(meeting.members, meeting.job, secrets.token_hex(16), {0: mine})
         self._vigil = meeting.vigil()
         self._complete = asyncio.Event()
@@ -92,7 +94,7 @@ class _Desk:
         line.trusted = True
         if rank in self._register.entries:
             name = self._meeting.members.names[rank]
-            raise await refuse(line, "config", f"another process has checked in as {name}")
+            raise await refuse(line, "config", holders.taken(name, "this root"))
         self._register.entries[rank] = entry
         if not self._register.absent():
             self._complete.set()
@@ -177,7 +179,7 @@ class _Visitor:
         if line.socket.family == socket.AF_UNIX:
             require_same_user(line.socket)
         async with asyncio.timeout(greeting_time(self._meeting.settings)):
-            await Greeter(self._meeting.settings.secret).call(
+            await Greeter(self._meeting.keys).call(
                 line,
                 job=self._meeting.job,
                 names=digest(members.names),
@@ -192,14 +194,24 @@ class _Visitor:
         return note
 
 
+def _listen_as_root(meeting: _Meeting, root: Address) -> socket.socket:
+    who = f"{meeting.members.name}, the root (which RDMA_TRANSPORT_ROOT can move),"
+    # Links may be meant for another network than the one on which members check in.
+    everywhere = meeting.settings.interface is not None
+    try:
+        return listen(root, this_host_only=meeting.local, who=who, everywhere=everywhere)
+    except ConfigError as error:
+        if getattr(error.__context__, "errno", None) != errno.EADDRINUSE:
+            raise
+    raise ConfigError(
+        f"{who} cannot listen on {root}: the port is in use, so another job seems to use that "
+        "address"
+    )
+
+
 def _host(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
     if meeting.root:
-        who = f"{meeting.members.name}, the root (which RDMA_TRANSPORT_ROOT can move),"
-        # Links may be meant for another network than the one on which members check in.
-        everywhere = meeting.settings.interface is not None
-        listener = sockets.enter_context(
-            listen(meeting.root, this_host_only=meeting.local, who=who, everywhere=everywhere)
-        )
+        listener = sockets.enter_context(_listen_as_root(meeting, meeting.root))
         register = run_to_end(_Desk(meeting, meeting.entry(listener)).run(listener))
     else:
         listener = sockets.enter_context(
@@ -212,7 +224,9 @@ def _host(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
                 raise ConfigError("another process is checking in as rank 0 of this job") from None
             door.listen(socket.SOMAXCONN)
             register = run_to_end(_Desk(meeting, meeting.entry(listener)).run(door))
-    return Joined(register.layout(), listener, register.entries[0], register=register)
+    return Joined(
+        register.layout(), listener, register.entries[0], register=register, keys=meeting.keys
+    )
 
 
 def _visit(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
@@ -226,7 +240,9 @@ def _visit(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
         layout = Register.read(meeting.members, note).layout(fallback)
     except Garbled as error:
         raise ConfigError(f"the root's answer is malformed: {error}") from None
-    return Joined(layout, listener, mine, returning=note.get("returning") is True)
+    return Joined(
+        layout, listener, mine, returning=note.get("returning") is True, keys=meeting.keys
+    )
 
 
 def check_in(
@@ -236,7 +252,7 @@ def check_in(
     place = (job, root, members.rank)
     if root and movable:
         root = root._replace(port=root.port + _rounds[place])
-    meeting = _Meeting(members, settings, f"{job}/{_rounds[place]}", root)
+    meeting = _Meeting(members, settings, f"{job}/{_rounds[place]}", root, keys.choose(settings))
     with contextlib.ExitStack() as sockets:
         joined = (_visit if members.rank else _host)(meeting, sockets)
         sockets.pop_all()

@@ -18,6 +18,7 @@ from rdma_transport._addresses import (
     resolve_now,
 )
 from rdma_transport._cluster.handshake import Greeter, refuse
+from rdma_transport._cluster.keys import Keys
 from rdma_transport._cluster.layout import Layout, digest
 from rdma_transport._cluster.line import Garbled, Line, Note
 from rdma_transport._errors import ConfigError, TransferTimeoutError, logger
@@ -71,6 +72,13 @@ class Entry:
 
     def fields(self) -> dict[str, object]:
         return {"stack": self.stack, "hosts": list(self.hosts), "port": self.port}
+
+    def addresses(self) -> list[Address]:
+        return [Address(host, self.port) for host in self.hosts]
+
+    def has_port_of(self, other: "Entry") -> bool:
+        """Whether both name one port of one host, which two live processes cannot have."""
+        return self.port == other.port and (self.stack == other.stack or self.hosts == other.hosts)
 
     @classmethod
     def read(cls, note: Note) -> "Entry":
@@ -186,3 +194,5 @@ class Joined:
     # An earlier process had this name, at an address that the others still call.
     returning: bool = False
     register: Register | None = None
+    # None if no check-in has chosen them.
+    keys: Keys | None = None

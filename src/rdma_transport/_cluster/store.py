@@ -1,10 +1,12 @@
 """Check-in through a key-value store: the user's, or torchrun's."""
 
+import asyncio
 import collections
 import contextlib
 import datetime
 import importlib
 import json
+import os
 import secrets
 import socket
 import threading
@@ -13,12 +15,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any, Protocol, TypeVar
 
-from rdma_transport._addresses import Address
-from rdma_transport._cluster import roster
+from rdma_transport._addresses import Address, is_loopback
+from rdma_transport._cluster import holders, keys, roster
 from rdma_transport._cluster.launchers import Launch
 from rdma_transport._cluster.layout import digest
 from rdma_transport._cluster.line import Garbled, Note, decode
 from rdma_transport._cluster.listening import listen_on_any_port
+from rdma_transport._cluster.reception import run_to_end
 from rdma_transport._cluster.roster import Entry, Joined, Vigil
 from rdma_transport._errors import ConfigError
 from rdma_transport._members import Members
@@ -28,6 +31,9 @@ _Result = TypeVar("_Result")
 _SLICE = 0.02
 # Without `check`, a `get` that is this much slower than usual is held to await an absent key.
 _SLOWEST_GET = 0.5
+# A member that is checking in answers no calls yet, so it writes heartbeats to the store.
+_HEARTBEAT_INTERVAL = 0.4
+_HEARTBEAT_TIMEOUT = 2.0
 
 # Endpoints made through one store, one after another, must not read each other's keys.
 _rounds: collections.Counter[tuple[object, int]] = collections.Counter()
@@ -60,19 +66,28 @@ def _await(future: Future[_Result], vigil: Vigil) -> _Result:
     return future.result()
 
 
+def _decode(value: object) -> Note | None:
+    if not isinstance(value, str | bytes | bytearray | None):
+        raise Garbled(f"its get returned {value!r:.40}, which is neither bytes nor text")
+    if not value:
+        return None
+    return decode(value.encode() if isinstance(value, str) else bytes(value))
+
+
 class _Board:
     """This round's part of a store."""
 
     def __init__(self, store: Store, prefix: str, vigil: Vigil) -> None:
         self._store: Any = store
         self.prefix = prefix
-        self._vigil = vigil
+        self.vigil = vigil
         self._reads: dict[str, Future[Any]] = {}
         self._delay = _SLICE / 4
+        self.on_look: Callable[[], None] = lambda: None
 
     def post(self, key: str, fields: dict[str, object]) -> None:
         value = json.dumps(fields).encode()
-        _await(_in_thread(lambda: self._store.set(self.prefix + key, value)), self._vigil)
+        _await(_in_thread(lambda: self._store.set(self.prefix + key, value)), self.vigil)
 
     def _get_if_there(self, key: str) -> Any:
         return self._store.get(key) if self._store.check([key]) else None
@@ -85,19 +100,22 @@ class _Board:
 
     def look(self, key: str) -> Note | None:
         """None while it is not there, whether `get` then blocks, raises or returns None."""
+        self.on_look()
         whole = self.prefix + key
         if hasattr(self._store, "check"):
-            value = _await(_in_thread(lambda: self._get_if_there(whole)), self._vigil)
+            value = _await(_in_thread(lambda: self._get_if_there(whole)), self.vigil)
         else:
             if whole not in self._reads:
                 self._reads[whole] = _in_thread(lambda: self._get_patiently(whole))
                 wait([self._reads[whole]], _SLICE)
             value = self._reads.pop(whole).result() if self._reads[whole].done() else None
-        if not isinstance(value, str | bytes | bytearray | None):
-            raise Garbled(f"its get returned {value!r:.40}, which is neither bytes nor text")
-        if not value:
-            return None
-        return decode(value.encode() if isinstance(value, str) else bytes(value))
+        return _decode(value)
+
+    def read(self, key: str) -> Note | None:
+        """The present value of a key that is known to be set."""
+        return _decode(
+            _await(_in_thread(lambda: self._get_patiently(self.prefix + key)), self.vigil)
+        )
 
     def recall(self, key: str) -> Note | None:
         """As `look`, where absence counts, so that a slow `get` must not pass for a blocked one."""
@@ -106,17 +124,17 @@ class _Board:
             return note
         started, probe = time.monotonic(), f"probe/{key}"
         self.post(probe, {"probe": True})
-        _await(_in_thread(lambda: self._get_patiently(self.prefix + probe)), self._vigil)
+        _await(_in_thread(lambda: self._get_patiently(self.prefix + probe)), self.vigil)
         # Slices are counted, so that a pause of this whole process uses up only one.
         for _ in range(round((time.monotonic() - started + _SLOWEST_GET) / _SLICE)):
             if wait([read], _SLICE).done:
                 break
-            self._vigil.check()
+            self.vigil.check()
         return self.look(key)
 
     def await_more(self, absent: list[int]) -> None:
-        self._vigil.absent = absent
-        self._vigil.check()
+        self.vigil.absent = absent
+        self.vigil.check()
         time.sleep(self._delay)
         self._delay = min(1.5 * self._delay, 0.25)
 
@@ -135,9 +153,90 @@ class _Board:
         return dict(self.arrivals(topic, ranks))
 
 
+def rank_taken(members: Members) -> ConfigError:
+    reason = holders.taken(members.name, "this store, or this MASTER_ADDR:MASTER_PORT")
+    return ConfigError(f"{members.name} cannot check in: {reason}")
+
+
+async def _answers(holder: Note, vigil: Vigil, patience: float) -> bool:
+    addresses, cluster, name = (
+        Entry.read(holder).addresses(),
+        holder.text("cluster"),
+        holder.text("name"),
+    )
+    finding = asyncio.ensure_future(holders.find(addresses, cluster, name, patience))
+    try:
+        while not (await asyncio.wait([finding], timeout=_SLICE))[0]:
+            vigil.check()
+        return bool(finding.result())
+    finally:
+        finding.cancel()
+        await asyncio.wait([finding])
+
+
+def _require_free(board: _Board, key: str, members: Members, patience: float) -> Note | None:
+    """Raises if the holder that `key` tells of is alive. Returns its last note."""
+    holder = first = board.recall(key)
+    board.vigil.obstacle = f"asking whether an earlier {members.name} is alive"
+    deadline = time.monotonic() + _HEARTBEAT_TIMEOUT
+    while first and holder and "cluster" not in holder and time.monotonic() < deadline:
+        if holder.text("heartbeat") != first.text("heartbeat"):
+            raise rank_taken(members)
+        time.sleep(5 * _SLICE)
+        board.vigil.check()
+        holder = board.read(key)
+    if holder and "cluster" in holder and run_to_end(_answers(holder, board.vigil, patience)):
+        raise rank_taken(members)
+    board.vigil.obstacle = ""
+    return holder
+
+
+def require_free(store: Store, members: Members, settings: Settings) -> None:
+    """Raises if a live process has this rank from its first check-in through `store`."""
+    board = _Board(store, _prefix("", 0), Vigil(members, settings, "through the store"))
+    _require_free(board, f"holder/{members.rank}", members, holders.BRIEF_TIME)
+
+
+class _Claim:
+    """This process's hold on its rank while it checks in.
+
+    A store has no atomic update, so of two that claim a rank at once, the one overwritten yields.
+    """
+
+    def __init__(self, board: _Board, members: Members, here: Note) -> None:
+        self._board = board
+        self._members = members
+        self._id = secrets.token_hex(16)
+        self._beat()
+        board.post(f"here/{members.rank}", {**here, "claim": self._id})
+        board.on_look = self._renew
+
+    def _beat(self) -> None:
+        self._board.post(f"holder/{self._members.rank}", {"heartbeat": secrets.token_hex(8)})
+        self._due = time.monotonic() + _HEARTBEAT_INTERVAL
+
+    def _renew(self) -> None:
+        if time.monotonic() >= self._due:
+            self.verify()
+            self._beat()
+
+    def verify(self) -> None:
+        here = self._board.read(f"here/{self._members.rank}")
+        if here and here.get("claim") != self._id:
+            raise rank_taken(self._members)
+
+    def finish(self, entry: Entry, cluster: str) -> None:
+        """From now on, the endpoint answers for itself."""
+        fields = {"name": self._members.name, "cluster": cluster, **entry.fields()}
+        self._board.post(f"holder/{self._members.rank}", fields)
+
+
 def _agree_on_attempt(board: _Board, members: Members) -> str:
     """A name that no earlier run has used, for a store that outlives restarts of the whole job."""
     latest = f"attempt/{len(members.names)}"
+    if last := board.recall(latest):
+        holder = f"{last.text('token')}/holder/{members.rank}"
+        _require_free(board, holder, members, holders.BRIEF_TIME)
     if members.rank == 0:
         attempt = secrets.token_hex(16)
         board.post(latest, {"token": attempt})
@@ -158,23 +257,43 @@ def _agree_on_attempt(board: _Board, members: Members) -> str:
         board.await_more(absent or [0])
 
 
+def _launched_on_one_host(members: Members) -> bool:
+    """torchrun's word for it, which no writer to the store can forge."""
+    place = [
+        os.environ.get(name, "").strip() for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    ]
+    return place == [str(members.rank), str(len(members.names)), str(len(members.names))]
+
+
 def _exchange(
     board: _Board, members: Members, settings: Settings, towards: Address | None
 ) -> Joined:
     # Whether to listen beyond loopback is known only once everyone has said where they are.
     stack, names = roster.network_stack(), digest(members.names)
-    before = board.recall(f"here/{members.rank}")
+    before, holder = board.recall(f"here/{members.rank}"), None
+    if before:
+        holder = _require_free(board, f"holder/{members.rank}", members, settings.peer_timeout)
     token = before.text("token") if before else secrets.token_hex(16)
     here = Note(stack=stack, names=names, token=token)
-    board.post(f"here/{members.rank}", here)
+    if members.rank == 0:
+        here["key"] = before.text("key") if before and "key" in before else keys.new_key()
+    claim = _Claim(board, members, here)
     places = {members.rank: here}
     for rank, place in board.arrivals("here", members.others()):
         places[rank] = place
         if place.text("names") != names:
             raise ConfigError(
-                f"rank {rank} was given other jobs or another size than {members.name}"
+                f"rank {rank} was given other jobs or another size than {members.name}, or another "
+                "job uses this store"
             )
     local = all(place.text("stack") == stack for place in places.values())
+    # A restart must not change which key a running cluster uses.
+    if holder and "hosts" in holder:
+        earlier = Entry.read(holder)
+        local = local and earlier.stack == stack and is_loopback(earlier.hosts[0])
+    # Other users of a host can read its store.
+    on_one_host = local or _launched_on_one_host(members)
+    chosen = keys.choose(settings, None if on_one_host else places[0].text("key"))
 
     with contextlib.ExitStack() as on_failure:
         listener = on_failure.enter_context(
@@ -182,18 +301,23 @@ def _exchange(
         )
         host, port = listener.getsockname()[:2]
         mine = Entry(stack, [host] if local else roster.own_hosts(settings, towards), port)
+        claim.verify()
         board.post(f"entry/{members.rank}", mine.fields())
         notes = board.gather("entry", members.others())
         entries = [Entry.read(notes[rank]) if rank in notes else mine for rank in sorted(places)]
+        layout = roster.lay_out(members, entries, places[0].text("token"))
         # Rank 0 often serves the store, which must last until all have read it.
-        if members.rank:
-            with contextlib.suppress(Exception):
-                board.post(f"done/{members.rank}", {"done": True})
-        else:
+        if members.rank == 0:
             board.gather("done", members.others())
+        with contextlib.suppress(Exception):
+            claim.finish(mine, layout.identity)
+            board.post(f"done/{members.rank}", {"done": True})
         on_failure.pop_all()
-    layout = roster.lay_out(members, entries, places[0].text("token"))
-    return Joined(layout, listener, mine, returning=before is not None)
+    return Joined(layout, listener, mine, returning=before is not None, keys=chosen)
+
+
+def _prefix(job: str, count: int) -> str:
+    return f"rdma_transport/{job}/{count}/"
 
 
 def check_in(
@@ -211,7 +335,7 @@ def check_in(
         raise ConfigError(f"a store needs the methods set and get, which {store!r:.80} lacks")
     identity = identity or id(store)
     _stores[identity] = store
-    prefix = f"rdma_transport/{job}/{_rounds[identity, members.rank]}/"
+    prefix = _prefix(job, _rounds[identity, members.rank])
     board = _Board(store, prefix, Vigil(members, settings, "through the store"))
     try:
         if all_restart:
@@ -266,7 +390,10 @@ def check_in_with_torch(
         try:
             _stores[master] = _await(_in_thread(connect), vigil)
         except RuntimeError as error:
-            raise ConfigError(f"torch's store at {master} cannot be joined: {error}") from error
+            busy = "another job seems to use that address: " if "EADDRINUSE" in str(error) else ""
+            raise ConfigError(
+                f"torch's store at {master} cannot be joined: {busy}{error}"
+            ) from error
     store: Any = _stores[master]
     return check_in(
         store,

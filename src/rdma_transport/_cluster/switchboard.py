@@ -1,7 +1,8 @@
 """Links between processes that agree on no list of members, but can swap cards some other way.
 
-A card holds a port and a random token, which a caller must quote. Each link takes a spare rank of
-the engine and starts afresh, and one that is lost is not redialled.
+A card holds a port and a random token, which a caller must quote. The token is no key, since cards
+travel in the open. Each link takes a spare rank of the engine and starts afresh, and one that is
+lost is not redialled.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from typing import Any
 
 from rdma_transport import _core
 from rdma_transport._addresses import Address
+from rdma_transport._cluster import keys
 from rdma_transport._cluster.handshake import Introduction, Refusal, expect, refuse
 from rdma_transport._cluster.line import Line
 from rdma_transport._cluster.linking import FIRST_DELAY, LONGEST_DELAY, Linker, call_each_address
@@ -34,6 +36,7 @@ class Switchboard(Linker):
     """`on_link` is called with each new link's rank, on the switchboard's thread."""
 
     def __init__(self, known: Members, listener: socket.socket, settings: Settings) -> None:
+        chosen = keys.choose(settings)
         size = 2 * len(known.names) + SPARE_RANKS
         self.members = Members([known.name] * size, known.rank)
         engine = _core.Engine(self.members, settings)
@@ -42,7 +45,7 @@ class Switchboard(Linker):
         except BaseException:
             engine.close()
             raise
-        super().__init__(engine, listener, settings)
+        super().__init__(engine, listener, settings, chosen)
         self.on_link: Callable[[int], object] = lambda rank: None
         self.card = f"{listener.getsockname()[1]} {self._me.incarnation}"
 

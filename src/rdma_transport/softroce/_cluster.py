@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from rdma_transport._cluster import keys
+
 from . import _cpio, _image, _job, _machine, _qemu
 from ._guest import Guest
 from ._options import Options
@@ -43,6 +45,8 @@ class _Cluster:
         self._setup = setup
         self._deadline = deadline
         self._selector = selectors.DefaultSelector()
+        # The guests cannot write to the home that they share, so they get equal host keys.
+        self._key = keys.new_key()
         hosts = setup.options.hosts
         self._guests = [Guest(index, hosts, self._selector) for index in range(hosts)]
 
@@ -61,7 +65,7 @@ class _Cluster:
             return status
 
     def _write_ram_disk(self, guest: Guest, image: _image.Image, scratch: Path) -> Path:
-        job = _job.files(self._setup.options, guest.index, emulated=not self._setup.kvm)
+        job = _job.files(self._setup.options, guest.index, self._key, emulated=not self._setup.kvm)
         path = scratch / f"initrd{guest.index}"
         path.write_bytes(image.ram_disk.read_bytes() + _cpio.archive(job))
         return path

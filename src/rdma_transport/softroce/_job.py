@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+from rdma_transport._cluster import keys
+
 from . import _programs, _scripts
 from ._options import VARIABLE_NAME, Options
 from ._report import WRAPPER_FAILED, SoftRoceError
@@ -33,12 +35,14 @@ _INHERITED_NAMES = frozenset(
 _GUESTS_OWN_FOLDERS = ("/dev", "/proc", "/run", "/sys")
 
 
-def files(options: Options, index: int, *, emulated: bool) -> dict[str, bytes]:
+def files(options: Options, index: int, key: str, *, emulated: bool) -> dict[str, bytes]:
     """Return the files to add to the RAM disk of guest `index`."""
     settings = {
         "name": _name(index),
         "address": _address(index),
         "mtu": str(options.mtus[index]),
+        "key": key,
+        "key_file": f"/dev/shm/{keys.host_file_name(0)}",
         "rdma": _programs.require("rdma"),
         "end_of_output": os.fsdecode(_scripts.END_OF_OUTPUT),
     }

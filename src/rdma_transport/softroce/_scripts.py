@@ -80,6 +80,9 @@ cd /run/softroce
 /run/softroce/bin/busybox --install -s /run/softroce/bin
 export PATH=/run/softroce/bin
 
+(umask 077 && echo "$key" >"$key_file")
+chmod 600 settings
+
 hostname "$name"
 ip link set lo up
 # Duplicate detection would keep the link-local address unusable for the first seconds.

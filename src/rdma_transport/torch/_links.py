@@ -12,11 +12,17 @@ from typing import Any
 import torch.distributed as dist
 
 import rdma_transport as rt
+from rdma_transport._cluster import store as stores
+from rdma_transport._members import Members
+from rdma_transport._settings import read_settings
 from rdma_transport.collectives._failures import list_names
 from rdma_transport.torch._threads import Threads
 
 # For the callbacks of the futures that closing fails.
 _GRACE = 5.0
+
+# The parts of stores that this process has joined. It may have several groups of one name.
+_own_parts: set[str] = set()
 
 
 def _poll(absent: Callable[[], list[int]], timeout: float) -> None:
@@ -31,20 +37,43 @@ def _poll(absent: Callable[[], list[int]], timeout: float) -> None:
         time.sleep(min(0.002 + waited / 10, 0.25))
 
 
+def _last_part(store: Any, rank: int) -> str:
+    return str(store.get(f"part/{rank}").decode()) if store.check([f"part/{rank}"]) else ""
+
+
+def _enter_part(store: Any, rank: int, name: str) -> Any:
+    _own_parts.add(name)
+    store.set(f"part/{rank}", name)
+    return dist.PrefixStore(name, store)
+
+
 def _fresh_part(store: Any, rank: int, size: int, timeout: float) -> Any:
     """A part of the store that is new, although torchrun keeps the keys of earlier groups.
 
     Rank 0 names it in answer to questions that were never asked before.
     """
+    members = Members([f"rank:{index}" for index in range(size)], rank)
+    last = _last_part(store, rank)
+    if last and last not in _own_parts:
+        stores.require_free(dist.PrefixStore(last, store), members, read_settings({}))
     token = secrets.token_hex(16)
+
+    def unanswered() -> list[int]:
+        overtaken = _last_part(store, rank) != last
+        if store.check([f"answer/{token}"]):
+            return []
+        if overtaken:
+            raise stores.rank_taken(members)
+        return [0]
+
     if rank:
         store.set(f"question/{rank}", token)
-        _poll(lambda: [] if store.check([f"answer/{token}"]) else [0], timeout)
-        part = dist.PrefixStore(store.get(f"answer/{token}").decode(), store)
+        _poll(unanswered, timeout)
+        part = _enter_part(store, rank, store.get(f"answer/{token}").decode())
         part.set(f"heard/{rank}", "yes")
         return part
 
-    part = dist.PrefixStore(token, store)
+    part = _enter_part(store, rank, token)
     absent = list(range(1, size))
 
     def answer() -> list[int]:
