@@ -1,5 +1,6 @@
 """Members that find one another through a root or a store."""
 
+import functools
 import json
 import socket
 import threading
@@ -188,6 +189,16 @@ def test_a_second_job_with_another_secret_leaves_the_store_alone(join, start):
     members = join(2, **place)
     with pytest.raises(rt.ConfigError, match="another job seems to use"):
         in_new_process(start, 1, 2, place, secret="other").result()
+    assert_all_talk(members)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_second_job_is_refused_in_torchruns_store(join, start, monkeypatch, rank):
+    monkeypatch.setattr(stores, "check_in", functools.partial(stores.check_in, all_restart=True))
+    place = {"store": Plain()}
+    members = join(2, **place)
+    with pytest.raises(rt.ConfigError, match="another job seems to use"):
+        in_new_process(start, rank, 2, place).result()
     assert_all_talk(members)
 
 

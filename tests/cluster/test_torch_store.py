@@ -68,7 +68,7 @@ def _job(parent, through):
             import rdma_transport.torch  # noqa: F401
 
             distributed.init_process_group("rdma", timeout=datetime.timedelta(seconds=60))
-    except (rt.ConfigError, distributed.DistNetworkError) as error:
+    except (rt.ConfigError, distributed.DistError) as error:
         return str(error)
     parent.say("joined")
     parent.hear(110)
