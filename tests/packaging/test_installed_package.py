@@ -6,15 +6,19 @@ Nothing is downloaded. Builds use this environment's tools, and are not optimize
 import importlib.metadata
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+
+from support import free_ports
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -43,18 +47,36 @@ def build(kind, tree, into, cflags=""):
     return built
 
 
-class Installation:
-    """A new environment with the package, and links to the dependencies that it declares."""
+def readme_block(language, containing):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.S)
+    return next(block for block in blocks if containing in block)
 
-    def __init__(self, requirement, folder):
+
+class Installation:
+    """A new environment with the package, and links to the dependencies that it declares.
+
+    `install` is lines of shell that are run in `clone`, with the environment activated.
+    """
+
+    def __init__(self, install, folder, clone=None):
         venv.create(folder, symlinks=True)
         self.folder = folder
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-        options = ["--no-index", "--no-deps", "--no-cache-dir", "--target", self.packages]
-        building = ["--no-build-isolation", "--check-build-dependencies"]
-        run(sys.executable, "-m", "pip", "install", *options, *building, requirement, folder=folder)
-        [self.distribution] = importlib.metadata.distributions(path=[str(self.packages)])
-        self._link_dependencies(self.distribution)
+        # A pip that downloads nothing.
+        options = f"--no-index --no-deps --no-cache-dir --target {self.packages}"
+        building = "--no-build-isolation --check-build-dependencies"
+        pip = folder / "bin" / "pip"
+        pip.write_text(f'#!/bin/sh\nexec {sys.executable} -m pip "$@" {options} {building}\n')
+        pip.chmod(0o755)
+        for line in install.splitlines():
+            self.printed = self.shell(line, clone or folder)
+            [self.distribution] = importlib.metadata.distributions(
+                name="rdma_transport", path=[str(self.packages)]
+            )
+            self._link_dependencies(self.distribution)
+
+    def shell(self, lines, folder):
+        return run("sh", "-ec", f". {self.folder}/bin/activate\n{lines}", folder=folder)
 
     def _link_dependencies(self, distribution):
         for requirement in map(Requirement, distribution.requires or []):
@@ -95,18 +117,58 @@ def without_verbs(tree, tmp_path_factory):
     folder = tmp_path_factory.mktemp("without_verbs")
     (folder / "infiniband").mkdir()
     (folder / "infiniband" / "verbs.h").write_text("#error not installed\n")
-    return Installation(build("--wheel", tree, folder / "dist", f"-I{folder}"), folder / "venv")
+    wheel = build("--wheel", tree, folder / "dist", f"-I{folder}")
+    return Installation(f"pip install {wheel}", folder / "venv")
 
 
-@pytest.fixture(scope="module", params=["wheel", "sdist", "git"])
+@pytest.fixture(scope="module")
+def by_the_readme(tree, without_verbs, tmp_path_factory):
+    """As a user does who installs the header after a first build in the same tree."""
+    lines = re.sub(r"(?m)^sudo .*\n", "", readme_block("sh", "pip install"))
+    return Installation(lines, tmp_path_factory.mktemp("readme"), tree)
+
+
+@pytest.fixture(scope="module")
+def sdist(tree, tmp_path_factory):
+    return build("--sdist", tree, tmp_path_factory.mktemp("dist"))
+
+
+@pytest.fixture(scope="module", params=["readme", "sdist", "git"])
 def installed(request, tree, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    if request.param == "wheel":
-        # As a user does who installs the header after a first build in the same tree.
-        request.getfixturevalue("without_verbs")
-    if request.param == "git":
-        return Installation(f"git+{tree.as_uri()}", folder / "venv")
-    return Installation(build(f"--{request.param}", tree, folder / "dist"), folder / "venv")
+    if request.param == "readme":
+        return request.getfixturevalue("by_the_readme")
+    source = f"git+{tree.as_uri()}" if request.param == "git" else request.getfixturevalue("sdist")
+    return Installation(f"pip install {source}", tmp_path_factory.mktemp(request.param))
+
+
+def test_the_readmes_lines_install_it_and_run_the_doctor_in_the_clone(by_the_readme):
+    assert "launcher" in by_the_readme.printed
+
+
+@pytest.mark.parametrize(("size", "link"), [(1, "shm"), (2, "shm"), (2, "tcp")])
+def test_the_readmes_example_runs_in_the_clone(by_the_readme, tree, tmp_path, size, link):
+    report = """
+if me.rank == me.size - 1:
+    print(weights.shape, weights.dtype, (weights == 1).all(), rt.__file__)
+    print(me.stats()["peers"]["worker:0"]["transport"])
+"""
+    (tmp_path / "example.py").write_text(readme_block("python", "") + report)
+    python = f"python - < {tmp_path}/example.py"
+    as_a_launcher_does = f"""
+        export MASTER_ADDR=127.0.0.1 MASTER_PORT={free_ports(1)[0]} WORLD_SIZE=2
+        {"export RDMA_TRANSPORT_TRANSPORT=tcp" if link == "tcp" else ""}
+        RANK=0 {python} &
+        RANK=1 {python}
+        wait $!
+    """
+    printed = by_the_readme.shell(python if size == 1 else as_a_launcher_does, tree)
+    package = by_the_readme.packages / "rdma_transport" / "__init__.py"
+    assert printed.splitlines() == [f"(4096, 4096) float32 True {package}", link]
+
+
+def test_the_sdist_has_the_changelog(sdist):
+    with tarfile.open(sdist) as archive:
+        assert "CHANGELOG.md" in {name.partition("/")[2] for name in archive.getnames()}
 
 
 def test_it_runs_the_benchmark_outside_the_checkout(installed):
@@ -140,9 +202,10 @@ def test_it_ships_the_source_of_the_tensorflow_plugin(installed, tree):
     assert shipped == wanted
 
 
-def test_it_installs_nothing_else_but_its_command(installed):
-    folders = {file.parts[0] for file in installed.distribution.files}
-    assert {it for it in folders if not it.endswith(".dist-info")} <= {"rdma_transport", ".."}
+def test_it_installs_nothing_else_but_its_command_and_torchs_entry_point(installed):
+    names = {file.parts[0] for file in installed.distribution.files} - {"..", "__pycache__"}
+    ours = {"rdma_transport", "_rdma_transport_torch.py"}
+    assert {it for it in names if not it.endswith(".dist-info")} == ours
     version = installed.python(installed.packages / "bin" / "rdma-transport", "--version")
     assert version.strip() == installed.distribution.version
 
