@@ -79,7 +79,7 @@ lint: tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest rdma_transport._core rdma_transport.collectives._kernels \
-	    --ignore-missing-stub
+	    rdma_transport._exit_status --ignore-missing-stub
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	mkdir -p build/lint && cd build/lint && $(CC) -c -O2 -std=c11 -D_GNU_SOURCE -Wall -Wextra \
 	    -Werror -I../../csrc -I../../csrc/include $(abspath $(filter csrc/%.c,$(C_FILES)))

@@ -1,4 +1,4 @@
-"""Builds two extensions: the C core with its Cython binding, and the collectives' kernels."""
+"""Builds the C core with its Cython binding, the collectives' kernels, and the exit status."""
 
 import os
 import sys
@@ -107,7 +107,9 @@ kernels = Extension(
     libraries=["m"],
 )
 
+exit_status = Extension("rdma_transport._exit_status", ["src/rdma_transport/_exit_status.c"])
+
 setup(
-    ext_modules=[core, kernels],
+    ext_modules=[core, kernels, exit_status],
     cmdclass={"build_ext": BuildWithWhatIsPresent},
 )

@@ -1,10 +1,12 @@
 """The process's default endpoint, and the module functions that use it."""
 
+import contextvars
 import os
 import threading
 from collections.abc import Mapping
 from typing import Any
 
+from rdma_transport import _cancellation
 from rdma_transport._cluster.layout import ClusterSpec
 from rdma_transport._cluster.store import Store
 from rdma_transport._core import Scope, Transfer
@@ -13,8 +15,11 @@ from rdma_transport._errors import ConfigError
 from rdma_transport._keys import Key
 from rdma_transport._settings import read_settings
 
-_lock = threading.Lock()
+# Only `init` takes it. It is reentrant because a signal handler may interrupt `init` with another.
+_lock = threading.RLock()
 _endpoint: Endpoint | None = None
+# Set while `init` is making the endpoint.
+_starting: _cancellation.Token | None = None
 _first_arguments: dict[str, object] = {}
 
 
@@ -49,7 +54,6 @@ def init(
     **settings: object,
 ) -> Endpoint:
     """Makes the process's default endpoint, or returns it if these arguments agree with it."""
-    global _endpoint, _first_arguments
     arguments: dict[str, Any] = {
         "cluster": cluster,
         "name": name,
@@ -58,39 +62,76 @@ def init(
         "rank": rank,
         "size": size,
     }
+    endpoint = _endpoint
+    if endpoint is not None and endpoint._leaving and not endpoint._closed:
+        # Its successor may need its port, and this may be a handler that interrupted the closing.
+        endpoint.close()
     with _lock:
-        if _endpoint is not None and _endpoint._engine.inert and not _endpoint._closed:
-            # Starting afresh unasked would check in under the parent's name.
+        if _starting:
             raise ConfigError(
-                "the default endpoint belongs to the process that forked this one; call "
-                "shutdown() first to make another, or make an Endpoint"
+                "the default endpoint does not exist yet: this call interrupted the init that is "
+                "making it"
             )
-        if _endpoint is None or _endpoint._closed:
-            _endpoint = Endpoint(**{**arguments, **settings})
-            _first_arguments = arguments
-        elif conflicts := _conflicts(_endpoint, arguments, settings):
-            raise ConfigError(
-                f"the default endpoint exists already, with another {' and '.join(conflicts)}; "
-                "call shutdown() first, or make a second Endpoint"
-            )
-        return _endpoint
+        endpoint = _endpoint
+        if endpoint is None or endpoint._closed:
+            made = contextvars.copy_context().run(_start, arguments, settings)
+            return made or init(**{**arguments, **settings})
+    if endpoint._engine.inert:
+        # Starting afresh unasked would check in under the parent's name.
+        raise ConfigError(
+            "the default endpoint belongs to the process that forked this one; call "
+            "shutdown() first to make another, or make an Endpoint"
+        )
+    if conflicts := _conflicts(endpoint, arguments, settings):
+        raise ConfigError(
+            f"the default endpoint exists already, with another {' and '.join(conflicts)}; "
+            "call shutdown() first, or make a second Endpoint"
+        )
+    return endpoint
+
+
+def _start(arguments: dict[str, Any], settings: Mapping[str, object]) -> Endpoint | None:
+    """None if a signal handler has just made the endpoint."""
+    global _endpoint, _first_arguments, _starting
+    endpoint = None
+    try:
+        _starting = token = _cancellation.Token()
+        if _endpoint is not None and not _endpoint._closed:
+            return None
+        _cancellation.current.set(token)
+        endpoint = Endpoint(**{**arguments, **settings})
+        # Published first: a `shutdown` either finds the endpoint, or has cancelled by now.
+        _endpoint, _first_arguments = endpoint, arguments
+        _cancellation.check()
+        return endpoint
+    except BaseException:
+        if endpoint is not None:
+            _endpoint = None
+            endpoint.close(0)
+        raise
+    finally:
+        _starting = None
 
 
 def shutdown() -> None:
-    """Closes the default endpoint, if there is one. This also happens at exit."""
+    """Closes the default endpoint, or cancels the `init` that is making it. So does the exit."""
     global _endpoint
-    with _lock:
-        endpoint, _endpoint = _endpoint, None
-    if endpoint is not None:
-        endpoint.close()
+    if starting := _starting:
+        starting.cancelled = True
+    if (endpoint := _endpoint) is not None:
+        try:
+            endpoint.close()
+        finally:
+            # An `init` may have replaced it. No handler or thread runs within this statement.
+            _endpoint = None if _endpoint is endpoint else _endpoint
 
 
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
+def _forget_other_threads() -> None:
+    global _lock, _starting
+    _lock, _starting = threading.RLock(), None
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def send(
@@ -155,4 +196,6 @@ def scope(name: str) -> Scope:
 
 def stats() -> dict[str, Any]:
     """Pending transfers, buffered bytes, and the traffic with each peer, as plain data."""
+    if _starting:
+        return {"pending": [], "buffered_bytes": 0, "peers": {}}
     return (_endpoint or init()).stats()

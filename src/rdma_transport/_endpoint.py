@@ -1,24 +1,23 @@
 """An endpoint: one member's engine, network thread and callback thread."""
 
-import atexit
 import contextlib
-import functools
 import os
-import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-from rdma_transport import _arguments, _core
+from rdma_transport import _arguments, _core, _exit
 from rdma_transport._cluster import joining, line
 from rdma_transport._cluster.layout import ClusterSpec
 from rdma_transport._cluster.network import Network
+from rdma_transport._cluster.roster import Joined
 from rdma_transport._cluster.store import Store
 from rdma_transport._errors import ConfigError, logger
 from rdma_transport._members import list_names
 from rdma_transport._settings import read_settings
+from rdma_transport._threads import refuse_green_threads, run_shielded
 from rdma_transport._tracing import Tracer
 
 _SLICE = 0.1
@@ -43,29 +42,50 @@ class Endpoint(_core.Scope):
         size: int | None = None,
         **settings: object,
     ) -> None:
+        refuse_green_threads()
         self._settings = read_settings(settings)
+        # Called when the endpoint starts to close in good order, and can still send.
+        self._close_hooks: list[Callable[[], object]] = []
+        self._leaving = self._closed = False
+        # The lock guards the opening and releasing of the resources.
+        self._lock = threading.RLock()
+        self._resources = contextlib.ExitStack()
         request = joining.Request(cluster, name, jobs, store, rank, size)
-        joined = joining.join(request, self._settings)
-        self._members = joined.layout.members
-        with contextlib.ExitStack() as undo:
-            if joined.listener:
-                undo.enter_context(joined.listener)
-            self._engine = _core.Engine(self._members, self._settings)
-            undo.callback(self._engine.close)
-            self._tracer = Tracer(self._engine, self._members, self._settings.trace)
-            undo.callback(self._tracer.stop)
-            self._network = Network(self._engine, joined, self._settings)
-            undo.pop_all()
-        super().__init__(self._engine, "")
-        self._engine.on_abort = self._network.reach_everyone
-        self._callbacks = threading.Thread(
-            target=self._engine.serve_endings, name="rdma_transport callbacks", daemon=True
-        )
-        self._callbacks.start()
-        self._closing = threading.RLock()
-        self._closed = False
-        _open[id(self)] = self
-        _watch_for_child_exit(os.getpid())
+        joined = None
+        try:
+            joined = joining.join(request, self._settings)
+            run_shielded(lambda: self._start(joined))
+        except BaseException:
+            self._release()
+            if joined and joined.listener:
+                joined.listener.close()
+            raise
+
+    def _start(self, joined: Joined) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._members = joined.layout.members
+            self._engine = engine = _core.Engine(self._members, self._settings)
+            super().__init__(engine, "")
+            with contextlib.ExitStack() as undo:
+                undo.callback(engine.close)
+                self._tracer = Tracer(engine, self._members, self._settings.trace)
+                undo.pop_all()
+            # Released in reverse, so that the trace records the engine's closing.
+            self._resources.callback(_open.pop, id(self), None)
+            self._resources.callback(self._tracer.stop)
+            self._resources.callback(engine.close)
+            self._callbacks = threading.Thread(
+                target=engine.serve_endings, name="rdma_transport callbacks", daemon=True
+            )
+            self._callbacks.start()
+            self._network = Network(engine, joined, self._settings)
+            self._resources.callback(self._network.stop)
+            engine.on_abort = self._network.reach_everyone
+            self._resources.callback(setattr, engine, "on_abort", None)
+            _open[id(self)] = self
+            _exit.register(_close_all, last=True)
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.name} of {self.size}{', closed' if self._closed else ''}>"
@@ -146,8 +166,7 @@ class Endpoint(_core.Scope):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        orderly = error is None or (isinstance(error, SystemExit) and not error.code)
-        self.close(None if orderly else 0)
+        self.close(0 if _exit.is_failure(error) else None)
 
     def close(self, timeout: float | None = None) -> None:
         """Declines what it has not claimed, and delivers what it sent.
@@ -159,13 +178,21 @@ class Endpoint(_core.Scope):
         if self._engine.inert:
             return
         deadline = time.monotonic() + seconds
-        self._network.leave()
-        self._engine.leave()
         try:
+            self._leave(orderly=seconds > 0)
             self._await_first_calls(min(deadline, time.monotonic() + _GRACE))
             self._drain(deadline)
         finally:
             self._shut()
+
+    def _leave(self, orderly: bool) -> None:
+        hooks, self._close_hooks = self._close_hooks, []
+        if orderly and not _exit.failing():
+            for hook in hooks:
+                hook()
+        self._leaving = True
+        self._network.leave()
+        self._engine.leave()
 
     def _await_first_calls(self, deadline: float) -> None:
         while not self._network.has_tried_everyone and time.monotonic() < deadline:
@@ -193,46 +220,34 @@ class Endpoint(_core.Scope):
             )
 
     def _shut(self) -> None:
-        with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-            self._network.stop()
-            self._engine.on_abort = None
-            self._engine.close()
+        try:
+            run_shielded(self._release)
+        finally:
+            # After an interrupt, this waits for the release above.
+            self._release()
             self._network.read_notices()
-            self._tracer.stop()
-            _open.pop(id(self), None)
         if self._callbacks is not threading.current_thread():
             self._callbacks.join(_GRACE)
 
+    def _release(self) -> None:
+        if not self._closed:
+            with self._lock:
+                self._resources.close()
+                self._closed = True
 
-def _close_all(failing: bool = False) -> None:
-    # The interpreter keeps an uncaught exception here. At a prompt, so is any earlier one.
-    failing |= hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+def _close_all() -> None:
     endpoints = list(_open.values())
-    # One of them may hold a tensor that another is waiting to deliver.
-    for endpoint in endpoints:
-        endpoint._network.leave()
-        endpoint._engine.leave()
-    for endpoint in endpoints:
-        endpoint.close(0 if failing else None)
-
-
-def _close_all_in_child() -> None:
-    failing = not isinstance(sys.exception(), SystemExit | None)
-    if not failing:
-        # As at a program's exit, other threads finish first. Calling this twice is harmless.
-        threading._shutdown()  # type: ignore[attr-defined]
-    _close_all(failing)
-
-
-@functools.cache
-def _watch_for_child_exit(process: int) -> None:
-    """A process that multiprocessing forked runs no atexit handlers, only its own finalizers."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, _close_all_in_child, exitpriority=-1000)
+    with contextlib.ExitStack() as interrupted:
+        for endpoint in endpoints:
+            interrupted.callback(endpoint.close, 0)
+        if not _exit.failing():
+            # One of them may hold a tensor that another is waiting to deliver.
+            for endpoint in endpoints:
+                endpoint._leave(orderly=True)
+            for endpoint in endpoints:
+                endpoint.close()
+            interrupted.pop_all()
 
 
 def _disown_all() -> None:
@@ -244,5 +259,4 @@ def _disown_all() -> None:
 # Kept, so that a forked child does not run their destructors.
 _inherited: list[Endpoint] = []
 
-atexit.register(_close_all)
 os.register_at_fork(after_in_child=_disown_all)

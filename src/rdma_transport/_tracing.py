@@ -122,7 +122,12 @@ class Tracer:
         self._thread = threading.Thread(target=self._run, name="rdma_transport trace", daemon=True)
         if self._timeline or message_logger.isEnabledFor(logging.DEBUG):
             engine.start_trace()
-            self._thread.start()
+            try:
+                self._thread.start()
+            except RuntimeError:
+                if self._timeline:
+                    self._timeline.close()
+                raise
 
     def stop(self) -> None:
         """Writes out what is left."""

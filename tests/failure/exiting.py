@@ -1,5 +1,6 @@
 """A program that sends two tensors and ends without `close`: exiting.py CLUSTER LINK ENDING."""
 
+import atexit
 import json
 import multiprocessing
 import sys
@@ -8,7 +9,10 @@ import time
 
 import numpy as np
 
-import rdma_transport as rt
+# Before the import, which puts it last in atexit's own order.
+atexit.register(lambda: ending == "atexit" and rt.send("late", np.arange(100_000)))
+
+import rdma_transport as rt  # noqa: E402
 
 cluster, link, ending = json.loads(sys.argv[1]), *sys.argv[2:]
 
@@ -26,12 +30,17 @@ def fail():
     raise RuntimeError("the loss is NaN")
 
 
+def give_up():
+    send()
+    sys.exit("RuntimeError: the loss is NaN")
+
+
 def leave_things_in_flight():
     send()
     rt.irecv("never", 0, out=np.zeros(100_000)).add_done_callback(lambda _: time.sleep(0.01))
     rt.isend("borrowed", np.arange(100_000))
     threading.Thread(target=wait_for_good, daemon=True).start()
-    sys.exit(3)
+    sys.exit(0)
 
 
 def wait_for_good():
@@ -61,7 +70,10 @@ def in_a_child(target):
 {
     "return": send_from_a_thread,
     "exit": leave_things_in_flight,
+    "atexit": send,
     "raise": fail,
+    "give up": give_up,
     "child returns": lambda: in_a_child(send_from_a_thread),
     "child raises": lambda: in_a_child(fail),
+    "child gives up": lambda: in_a_child(give_up),
 }[ending]()

@@ -64,26 +64,26 @@ def await_goodbye(me, process):
     assert process.poll() is None
 
 
-def assert_delivered_quietly(me, process, last_key, status):
+def assert_delivered_quietly(me, process, last_key):
     await_goodbye(me, process)
     assert me.recv("small") == 7
     for key in ("large", last_key):
         assert_same(me.recv(key), np.arange(100_000))
-    assert (complaints(process), process.returncode) == ([], status)
+    assert (complaints(process), process.returncode) == ([], 0)
     await_loss(me, 1)
     with pytest.raises(rt.PeerLostError, match="it closed its endpoint"):
         me.recv("more")
 
 
 def test_an_exit_with_transfers_in_flight_delivers_and_is_quiet(program, caplog):
-    assert_delivered_quietly(*program("exit"), "borrowed", 3)
+    assert_delivered_quietly(*program("exit"), "borrowed")
     assert not [message for message in caplog.messages if "lost" in message]
 
 
 @without_verbs
-@pytest.mark.parametrize("ending", ["return", "child returns"])
-def test_an_exit_delivers_what_a_thread_sends_after_the_main_one_has_ended(program, ending):
-    assert_delivered_quietly(*program(ending), "late", 0)
+@pytest.mark.parametrize("ending", ["return", "child returns", "atexit"])
+def test_an_exit_delivers_what_is_sent_after_the_main_thread_has_ended(program, ending):
+    assert_delivered_quietly(*program(ending), "late")
 
 
 def assert_abandoned(me, process):
@@ -101,8 +101,9 @@ def test_an_uncaught_exception_does_not_wait_for_the_receiver(program):
 
 
 @without_verbs
-def test_nor_does_one_in_a_child_of_multiprocessing(program):
-    assert_abandoned(*program("child raises"))
+@pytest.mark.parametrize("ending", ["give up", "child raises", "child gives up"])
+def test_nor_does_a_failing_sys_exit_or_child_of_multiprocessing(program, ending):
+    assert_abandoned(*program(ending))
 
 
 @without_verbs

@@ -12,8 +12,8 @@ import pytest
 from faraway import LARGE, SMALL, await_link, converse, give, take
 
 import rdma_transport as rt
-from rdma_transport import _endpoint
-from support import SLOWNESS, assert_same, loopback_cluster, pattern
+from rdma_transport import _exit
+from support import SLOWNESS, assert_same, eventually, free_ports, loopback_cluster, pattern
 from support.stopwatch import stopwatch
 
 
@@ -70,7 +70,7 @@ def misuse_in_a_child(me):
         vars(me).pop("transfers").clear()
         del me.shared, me.out
         gc.collect()
-        _endpoint._close_all()
+        _exit._run_hooks()
 
     in_a_child(misuse)
 
@@ -129,6 +129,25 @@ def use_the_default_in_a_child(_):
 
 def test_a_child_must_shut_the_default_endpoint_down_to_have_its_own(remote):
     assert remote(use_the_default_in_a_child).hear() == 1
+
+
+def fork_during_init(_, port):
+    def check_in():
+        with contextlib.suppress(rt.TransportError):
+            rt.init(rank=0, size=2, root=f"127.0.0.1:{port}")
+
+    def use():
+        rt.send("w", 2)
+        assert rt.recv("w") == 2
+        assert rt.stats()["peers"] == rt.init().stats()["peers"]
+
+    threading.Thread(target=check_in, daemon=True).start()
+    eventually(lambda: any("check-in" in it.name for it in threading.enumerate()))
+    in_a_child(use)
+
+
+def test_a_child_can_init_though_a_thread_of_its_parent_was_in_init(remote):
+    remote(fork_during_init, *free_ports(1)).hear()
 
 
 def leave_a_child_behind(me):

@@ -100,7 +100,7 @@ def test_async_servers_return_when_only_a_lost_worker_is_left(job, caplog):
     serving = cluster.serve(ps.SGD(), "async", grace=0.05)
     finisher, _ = cluster.join(initial(), 0)
     doomed, _ = cluster.join(initial(), 1)
-    cluster.worker(1).close()
+    cluster.worker(1).close(0)
     doomed.close()
     finisher.close()
     results(serving)

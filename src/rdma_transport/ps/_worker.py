@@ -1,8 +1,6 @@
 """A worker pushes gradients and pulls parameters."""
 
-import atexit
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -10,6 +8,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import rdma_transport as rt
+from rdma_transport import _exit
 from rdma_transport.ps import _notes
 from rdma_transport.ps._layout import Array
 from rdma_transport.ps._notes import Note, logger
@@ -32,8 +31,9 @@ class Worker:
         self._global_step = self._local_step = 0
         self._deadline = 0.0
         self._closed = False
-        self._process = os.getpid()
-        atexit.register(self._at_exit)
+        # A worker that is made inside an `except` block has not failed by that exception.
+        self._earlier_error = sys.exception()
+        endpoint._close_hooks.append(self._on_endpoint_close)
 
     @property
     def global_step(self) -> int:
@@ -84,21 +84,23 @@ class Worker:
         traceback: TracebackType | None,
     ) -> None:
         """After an exception the worker has not finished, and the servers expect it back."""
-        if error is None or (isinstance(error, SystemExit) and not error.code):
+        if not _exit.is_failure(error):
             self.close()
         else:
             self._part("fail", text=f"{type(error).__name__}: {error}"[:200].removesuffix(": "))
 
-    def _at_exit(self) -> None:
-        # The interpreter keeps an uncaught exception here.
-        if os.getpid() == self._process and not hasattr(sys, "last_value"):
+    def _on_endpoint_close(self) -> None:
+        """`finally: rt.shutdown()` closes the endpoint on the way out of an exception too."""
+        error = sys.exception()
+        if error is self._earlier_error or not _exit.is_failure(error):
             self.close()
 
     def _part(self, kind: str, **fields: Any) -> None:
         if self._closed:
             return
         self._closed, self._replica = True, None
-        atexit.unregister(self._at_exit)
+        with contextlib.suppress(ValueError):
+            self._endpoint._close_hooks.remove(self._on_endpoint_close)
         with contextlib.suppress(rt.TransportError):
             note = _notes.encode({"kind": kind, "job": self._job, **fields})
             self._scope.send("request", note, self._servers[0])
