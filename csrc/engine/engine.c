@@ -27,6 +27,7 @@ static void release(rt_protocol *protocol, rt_buffer *buffer)
 static const rt_host host = {
     .emit = rt_host_emit,
     .ended = rt_host_ended,
+    .discarded = rt_host_discarded,
     .allocate = allocate,
     .release = release,
     .expose = rt_host_expose,
@@ -117,6 +118,19 @@ rt_engine *rt_engine_open(const rt_options *options, rt_error *error)
     }
     rt_fork_watch(engine);
     return engine;
+}
+
+rt_status rt_engine_inherit(rt_engine *engine, rt_engine *predecessor)
+{
+    if (predecessor->inert || predecessor->options.size != engine->options.size)
+        return RT_INVALID;
+    /* The older lock first, as before a fork. */
+    rt_lock(predecessor);
+    rt_lock(engine);
+    bool moved = rt_protocol_inherit(&engine->protocol, &predecessor->protocol);
+    rt_unlock(engine);
+    rt_unlock(predecessor);
+    return moved ? RT_OK : RT_NO_MEMORY;
 }
 
 /* ---- Links ---- */

@@ -61,6 +61,12 @@ struct rt_transfer {
     char text[];
 };
 
+/* Tensors that are lost by the thousand are counted, and reported together. */
+typedef struct rt_losses {
+    size_t count;
+    char first[400];
+} rt_losses;
+
 typedef struct rt_peer {
     int index;
     rt_link *link;
@@ -86,13 +92,16 @@ typedef struct rt_peer {
     double beat_interval;
     double last_heard;
     double asked_since;
+    double pinged_at; /* these three while a cancelled payload is stuck */
+    double probed_at;
+    double unanswered;
     bool spoke;
 
     uint64_t unpinnable; /* the landing whose memory could not be registered */
     unsigned attachments;
     int chunks_taken[2]; /* by receives, and by sends */
-    size_t undelivered;
-    char first_undelivered[400];
+    rt_losses undelivered;
+    rt_losses discarded;
 } rt_peer;
 
 typedef enum rt_background_state {
@@ -322,6 +331,8 @@ void rt_sleep(rt_engine *engine, double now, double deadline);
 int rt_milliseconds(double seconds);
 
 /* timer.c */
+/* How long a peer may ignore a CANCEL before its link is cut to free the user's memory. */
+double rt_patience(const rt_engine *engine);
 void rt_tick(rt_engine *engine, double now);
 void rt_track_asking(rt_engine *engine, rt_peer *peer);
 
@@ -353,7 +364,8 @@ void rt_transfer_unhold(rt_transfer *transfer);
 void rt_notify(rt_engine *engine, rt_notice_kind kind, int peer, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 void rt_note_undelivered(rt_engine *engine, const rt_op *send);
-void rt_report_undelivered(rt_engine *engine, rt_peer *peer);
+void rt_host_discarded(rt_protocol *protocol, int peer, const rt_key *key);
+void rt_report_losses(rt_engine *engine, rt_peer *peer);
 
 /* trace.c. Only while the trace is on. */
 void rt_trace_message(rt_engine *engine, rt_record_kind kind, int peer, const rt_message *message);

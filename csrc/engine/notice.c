@@ -48,26 +48,46 @@ bool rt_engine_next_notice(rt_engine *engine, rt_notice *notice)
     return found;
 }
 
-/* Such sends fail by the thousand, so they are counted and reported together. */
-void rt_note_undelivered(rt_engine *engine, const rt_op *send)
+static void note_loss(rt_engine *engine, rt_peer *peer, rt_losses *losses, const rt_key *key,
+                      const char *cause)
 {
-    rt_peer *peer = &engine->peers[send->peer];
     char step[32] = "";
-    if (peer->undelivered++)
+    if (losses->count++)
         return;
-    if (send->key.has_step)
-        snprintf(step, sizeof step, " (step %llu)", (unsigned long long)send->key.step);
-    snprintf(peer->first_undelivered, sizeof peer->first_undelivered, "'%.*s'%s: %s",
-             (int)rt_min(send->key.text.length, 120), send->key.text.data, step,
-             send->status == RT_CLOSED || !send->detail ? "this endpoint closed" : send->detail);
+    if (key->has_step)
+        snprintf(step, sizeof step, " (step %llu)", (unsigned long long)key->step);
+    snprintf(losses->first, sizeof losses->first, "'%.*s'%s: %s",
+             (int)rt_min(key->text.length, 120), key->text.data, step, cause);
     rt_peer_touch(engine, peer);
 }
 
-void rt_report_undelivered(rt_engine *engine, rt_peer *peer)
+void rt_note_undelivered(rt_engine *engine, const rt_op *send)
 {
-    if (peer->undelivered)
-        rt_notify(engine, RT_NOTICE_WARNING, peer->index,
-                  "%zu sent tensor%s not delivered, beginning with %s", peer->undelivered,
-                  peer->undelivered == 1 ? " was" : "s were", peer->first_undelivered);
-    peer->undelivered = 0;
+    rt_peer *peer = &engine->peers[send->peer];
+    note_loss(engine, peer, &peer->undelivered, &send->key,
+              send->status == RT_CLOSED || !send->detail ? "this endpoint closed" : send->detail);
+}
+
+void rt_host_discarded(rt_protocol *protocol, int index, const rt_key *key)
+{
+    rt_engine *engine = rt_engine_of(protocol);
+    rt_peer *peer = &engine->peers[index];
+    note_loss(engine, peer, &peer->discarded, key, "this endpoint closed");
+}
+
+static void report(rt_engine *engine, int peer, rt_losses *losses, const char *kind,
+                   const char *fate)
+{
+    if (losses->count)
+        rt_notify(engine, RT_NOTICE_WARNING, peer, "%zu %s tensor%s %s, beginning with %s",
+                  losses->count, kind, losses->count == 1 ? " was" : "s were", fate, losses->first);
+    losses->count = 0;
+}
+
+void rt_report_losses(rt_engine *engine, rt_peer *peer)
+{
+    report(engine, peer->index, &peer->undelivered, "sent", "not delivered");
+    /* More may arrive for as long as the link lasts. */
+    if (!peer->link)
+        report(engine, peer->index, &peer->discarded, "arrived", "never received");
 }

@@ -139,7 +139,7 @@ void rt_flush(rt_engine *engine)
         if (peer->link)
             rt_outbox_pump(engine, peer);
         rt_list_remove(&peer->dirty);
-        rt_report_undelivered(engine, peer);
+        rt_report_losses(engine, peer);
     }
     rt_cork_flushed(engine);
 }

@@ -35,7 +35,8 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_link *link,
         return rt_fail(error, RT_CLOSED, "the endpoint is closed, or has this link already");
     }
     if (terms->restarted)
-        rt_protocol_forget(&engine->protocol, peer->index);
+        rt_protocol_forget(&engine->protocol, peer->index, terms->reassigned);
+    rt_member_of(engine, peer)->ahead = terms->ahead;
     link->holds = 1;
     peer->link = link;
     peer->attachments++;
@@ -101,6 +102,7 @@ void rt_peer_drop(rt_engine *engine, rt_peer *peer, rt_status status, const char
     peer->link = NULL;
     count_link(engine, peer, -1);
     rt_link_release(link);
+    rt_peer_touch(engine, peer);
     rt_wake_waiters(engine, NULL);
 }
 

@@ -52,9 +52,9 @@ rt_status rt_host_retract(rt_protocol *protocol, rt_op *send, bool force)
     return outcome;
 }
 
-static bool advance(rt_link *link, const rt_landing *landing, rt_claim to)
+static bool advance(rt_link *link, const rt_landing *landing, rt_claim from, rt_claim to)
 {
-    return link->table->pull->advance(link, landing->number, &landing->place, to);
+    return link->table->pull->advance(link, landing->number, &landing->place, from, to);
 }
 
 static int read_slice(rt_engine *engine, rt_job *job, rt_landing *landing)
@@ -88,10 +88,13 @@ static bool pull_slice(rt_engine *engine, rt_job *job)
 {
     rt_peer *peer = &engine->peers[job->peer];
     rt_landing *landing = rt_job_landing(engine, job);
-    if (!landing || (job->offset == 0 && !advance(job->link, landing, RT_CLAIM_READING)))
+    if (!landing ||
+        (job->offset == 0 && !advance(job->link, landing, RT_CLAIM_PUBLISHED, RT_CLAIM_READING)))
         return true;
     int code = read_slice(engine, job, landing);
-    if (!(landing = rt_job_landing(engine, job)))
+    /* A sender that has retracted may have freed the memory, so a failed read is no fault then. */
+    if (!(landing = rt_job_landing(engine, job)) ||
+        !advance(job->link, landing, RT_CLAIM_READING, RT_CLAIM_READING))
         return true;
     if (code == ESRCH)
         rt_peer_fail(engine, peer, "%s", RT_HUNG_UP);
@@ -99,7 +102,7 @@ static bool pull_slice(rt_engine *engine, rt_job *job)
         rt_peer_fail(engine, peer, "its memory could not be read: %s", strerror(code));
     else if (job->offset < landing->size)
         return false;
-    else if (advance(job->link, landing, RT_CLAIM_DELIVERED))
+    else if (advance(job->link, landing, RT_CLAIM_READING, RT_CLAIM_DELIVERED))
         rt_inbox_landed(engine, peer, landing);
     return true;
 }

@@ -51,7 +51,7 @@ static void add_all(rt_engine *engine, listing *listing)
         rt_item_kind kind = op->sending ? RT_ITEM_SEND : RT_ITEM_RECEIVE;
         add(listing, (rt_item){kind, op->key, op->peer, now - transfer->started});
     }
-    rt_protocol_unclaimed(&engine->protocol, add_unclaimed, listing);
+    rt_protocol_unclaimed(&engine->protocol, SIZE_MAX, add_unclaimed, listing);
 }
 
 rt_item *rt_engine_list(rt_engine *engine, size_t *count)
@@ -71,4 +71,19 @@ rt_item *rt_engine_list(rt_engine *engine, size_t *count)
     rt_unlock(engine);
     *count = filled.count;
     return filled.items;
+}
+
+size_t rt_engine_count(rt_engine *engine, rt_item_kind kind, int peer, rt_bytes scope)
+{
+    size_t count = 0;
+    if (engine->inert)
+        return 0;
+    rt_lock(engine);
+    RT_EACH (node, &engine->pending) {
+        const rt_op *op = &RT_OWNER(node, rt_transfer, pending)->op;
+        count += op->sending == (kind == RT_ITEM_SEND) && op->peer == peer &&
+                 rt_bytes_equal(op->key.scope, scope);
+    }
+    rt_unlock(engine);
+    return count;
 }

@@ -3,8 +3,7 @@
 
 #include "engine/engine.h"
 
-/* How long a peer may ignore a CANCEL while it could still write to the user's memory. */
-static double patience(const rt_engine *engine)
+double rt_patience(const rt_engine *engine)
 {
     double timeout = engine->options.peer_timeout;
     return timeout > 30 && isfinite(timeout) ? timeout / 30 : rt_sooner(timeout, 1);
@@ -16,7 +15,7 @@ void rt_track_asking(rt_engine *engine, rt_peer *peer)
         peer->asked_since = 0;
     } else if (peer->asked_since == 0) {
         peer->asked_since = rt_now();
-        engine->next_tick = rt_sooner(engine->next_tick, peer->asked_since + patience(engine));
+        engine->next_tick = rt_sooner(engine->next_tick, peer->asked_since + rt_patience(engine));
         /* Whoever sleeps must learn of the nearer deadline. */
         rt_peer_wake(engine, peer);
     }
@@ -28,7 +27,7 @@ static double judge_silence(rt_engine *engine, rt_peer *peer, double now)
     double lost_at = peer->last_heard + engine->options.peer_timeout;
     double fence_at = INFINITY;
     if (peer->asked_since != 0)
-        fence_at = fmax(peer->asked_since, peer->last_heard) + patience(engine);
+        fence_at = fmax(peer->asked_since, peer->last_heard) + rt_patience(engine);
     if (now >= lost_at)
         rt_peer_fail(engine, peer,
                      "it was silent for %g s (peer_timeout), so it is frozen or cut off",
@@ -36,14 +35,14 @@ static double judge_silence(rt_engine *engine, rt_peer *peer, double now)
     else if (now >= fence_at)
         rt_peer_fail(engine, peer,
                      "it left a cancel unanswered for %g s while it could write to our memory",
-                     patience(engine));
+                     rt_patience(engine));
     return peer->failing ? INFINITY : rt_sooner(lost_at, fence_at);
 }
 
 void rt_tick(rt_engine *engine, double now)
 {
     /* If this process was suspended, its peers probably were too. */
-    bool overslept = now - engine->next_tick > patience(engine) / 2;
+    bool overslept = now - engine->next_tick > rt_patience(engine) / 2;
     bool beat = now >= engine->next_beat;
     double next_tick = INFINITY;
     engine->last_tick = now;

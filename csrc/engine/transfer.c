@@ -275,6 +275,16 @@ rt_status rt_abort(rt_engine *engine, rt_bytes scope, uint64_t step, rt_bytes re
     return status;
 }
 
+void rt_cancel_forced(rt_transfer *receive)
+{
+    if (rt_transfer_status(receive) != RT_PENDING)
+        return;
+    rt_lock(receive->engine);
+    receive->op.forced = true;
+    rt_protocol_cancel(&receive->engine->protocol, &receive->op, RT_CANCELLED);
+    rt_unlock(receive->engine);
+}
+
 rt_status rt_cancel(rt_transfer *transfer)
 {
     rt_engine *engine = transfer->engine;

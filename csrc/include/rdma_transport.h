@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 enum {
-    RT_PROTOCOL_VERSION = 1,
+    RT_PROTOCOL_VERSION = 2,
     RT_MAX_SCOPE = 255,
     RT_MAX_KEY = 16384,
     RT_MAX_DIMENSIONS = 64,
@@ -21,6 +21,9 @@ enum {
     RT_MAX_REASON = 1024,
     RT_ANY_PEER = -1,
 };
+
+/* Scopes that start so are the library's own. Their tensors do not outlive a sender's restart. */
+#define RT_INTERNAL_SCOPE "rdma_transport."
 
 typedef enum rt_status {
     RT_OK,
@@ -202,10 +205,14 @@ typedef struct rt_attachment {
     double peer_timeout; /* the peer's own, which sets how often it must hear from us */
     bool same_host;
     bool restarted;        /* another process had this rank's last link */
+    bool reassigned;       /* and was another member, so what it left is dropped */
+    bool ahead;            /* the peer has opened its next endpoint, and we have not */
     uint64_t headers_seen; /* by the peer, of ours */
 } rt_attachment;
 
 rt_engine *rt_engine_open(const rt_options *options, rt_error *error);
+/* Before any other use: takes over the tensors that a closed engine kept from peers `ahead`. */
+rt_status rt_engine_inherit(rt_engine *engine, rt_engine *predecessor);
 /* Takes the link, also on failure. */
 rt_status rt_engine_attach(rt_engine *engine, int peer, rt_link *link, const rt_attachment *terms,
                            rt_error *error);
@@ -282,6 +289,14 @@ bool rt_wait(rt_transfer *const *transfers, size_t count, rt_until until, double
 bool rt_settle(rt_transfer *send, double timeout);
 /* RT_CANCELLED: it will end so. RT_PENDING: the peer is being asked. RT_OK: too late. */
 rt_status rt_cancel(rt_transfer *transfer);
+/* Ends a receive without `out` at once, even if a younger one then holds a later tensor. */
+void rt_cancel_forced(rt_transfer *receive);
+/*
+ * For a transfer that rt_cancel came too late for, to be called every 0.1 s or so until it ends.
+ * Ends it if its peer has stopped answering, by cutting the link where nothing else frees its
+ * memory.
+ */
+void rt_cancel_stalled(rt_transfer *transfer);
 
 rt_status rt_transfer_status(const rt_transfer *transfer);
 int rt_transfer_peer(const rt_transfer *transfer);
@@ -293,6 +308,19 @@ rt_bytes rt_transfer_found(const rt_transfer *transfer);
 rt_bytes rt_transfer_description(const rt_transfer *transfer);
 /* Hands over the payload of a receive without `out`, once. */
 rt_region *rt_transfer_take(rt_transfer *transfer);
+
+/* Whether a receive has used up a tensor, or the notice of a lost one, that another could take. */
+bool rt_transfer_can_restore(rt_transfer *receive);
+/* A copy of what a receive has put in `out`, which must still be there. NULL on failure. */
+rt_region *rt_transfer_copy_out(const rt_transfer *receive);
+/*
+ * Queues that tensor or notice again, for the next receive. `payload` is NULL if the receive
+ * failed, and stays the caller's too. Returns an id for rt_transfer_reclaim, or 0 if nothing was
+ * done.
+ */
+uint64_t rt_transfer_restore(rt_transfer *receive, rt_region *payload);
+/* Undoes that, unless another receive has taken it meanwhile. */
+bool rt_transfer_reclaim(rt_transfer *receive, uint64_t id);
 
 /* Has rt_engine_next_ended return `context` once it has ended. False on a closed engine. */
 bool rt_transfer_notify(rt_transfer *transfer, void *context);
@@ -350,6 +378,11 @@ typedef struct rt_item {
 
 /* A snapshot of pending transfers and unclaimed tensors, in one allocation to be freed. */
 rt_item *rt_engine_list(rt_engine *engine, size_t *count);
+/* The unclaimed tensor, of the oldest few, whose key is most like this one. NULL, or to be freed.
+ */
+rt_item *rt_engine_nearest(rt_engine *engine, int peer, const rt_key *key);
+/* How many sends or receives with this peer and scope are pending. */
+size_t rt_engine_count(rt_engine *engine, rt_item_kind kind, int peer, rt_bytes scope);
 
 typedef enum rt_record_kind {
     RT_RECORD_SENT, /* messages */

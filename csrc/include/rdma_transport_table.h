@@ -5,7 +5,7 @@
 #include "rdma_transport.h"
 
 /* Goes up when this list, or anything that its functions take, changes. */
-#define RT_TABLE_VERSION 1
+#define RT_TABLE_VERSION 2
 
 #define RT_TABLE_FUNCTIONS(EACH)                                                                   \
     EACH(dtype_name)                                                                               \
@@ -20,6 +20,7 @@
     EACH(wait)                                                                                     \
     EACH(settle)                                                                                   \
     EACH(cancel)                                                                                   \
+    EACH(cancel_stalled)                                                                           \
     EACH(transfer_status)                                                                          \
     EACH(transfer_detail)                                                                          \
     EACH(transfer_found)                                                                           \

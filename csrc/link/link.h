@@ -87,8 +87,8 @@ typedef struct rt_pull_table {
     bool (*publish)(rt_link *, uint64_t number, const char *data, const rt_region *, rt_place *);
     /* As rt_host's. */
     rt_status (*retract)(rt_link *, uint64_t number, const rt_place *, bool force);
-    /* The receiver moves a claim one state on. False if the sender has retracted it. */
-    bool (*advance)(rt_link *, uint64_t number, const rt_place *, rt_claim to);
+    /* The receiver changes a claim's state. False if the sender has retracted it. */
+    bool (*advance)(rt_link *, uint64_t number, const rt_place *, rt_claim from, rt_claim to);
     /* Outside the lock, one at a time for a link. Returns 0 or an errno. */
     int (*read)(rt_link *, const rt_read *);
     /* Outside the lock: maps so much of the peer's heap, for writing, until munmap. */
@@ -112,8 +112,10 @@ typedef struct rt_link_table {
     bool (*has_event)(rt_link *);
     /* Whether the peer was woken after `since`, and has yet to run. */
     bool (*peer_is_waking)(rt_link *, double since);
-    /* Where the `following` bytes may be put. */
+    /* Where the `following` bytes may be put. NULL takes that back. */
     void (*sink)(rt_link *, char *to);
+    /* While `inside_chunk`: copies the rest of it, to be sent by `flush`. False without memory. */
+    bool (*copy_chunk)(rt_link *, rt_move *);
     /* After an empty poll: makes a descriptor readable at the next event, or returns false. */
     bool (*arm)(rt_link *, bool wants_room);
     /* Tells that the socket (0) or the other descriptor (1) is ready. */

@@ -37,6 +37,8 @@ typedef struct tcp_link {
     bool drained;   /* the last read was short, so the next would find nothing */
     bool backlog_is_short;
     uint32_t owed_out; /* bytes of the chunk being written */
+    char *copy;        /* of the end of that chunk, if its source has been given up */
+    uint32_t copy_length;
     uint32_t owed_in;
     uint32_t tag_in;
     char *sink;
@@ -128,17 +130,31 @@ static size_t write_out(tcp_link *tcp, rt_bytes extra)
     return (size_t)count > waiting ? (size_t)count - waiting : 0;
 }
 
+static void write_copy(tcp_link *tcp)
+{
+    rt_bytes rest = {tcp->copy + tcp->copy_length - tcp->owed_out, tcp->owed_out};
+    tcp->owed_out -= (uint32_t)write_out(tcp, rest);
+    if (tcp->owed_out)
+        return;
+    free(tcp->copy);
+    tcp->copy = NULL;
+}
+
 static bool tcp_flush(rt_link *link)
 {
     tcp_link *tcp = tcp_of(link);
-    if (queued(&tcp->out))
+    if (tcp->copy)
+        write_copy(tcp);
+    else if (queued(&tcp->out))
         write_out(tcp, (rt_bytes){0});
-    return queued(&tcp->out) == 0;
+    return queued(&tcp->out) == 0 && !tcp->copy;
 }
 
 /* Queues a frame's head, with room for `room` bytes behind it. */
 static bool begin_frame(tcp_link *tcp, uint64_t head, size_t room)
 {
+    if (tcp->copy && !tcp_flush(&tcp->link))
+        return false;
     if (!make_room(&tcp->out, RT_FRAME_HEAD + room)) {
         tcp_flush(&tcp->link);
         if (!make_room(&tcp->out, RT_FRAME_HEAD + room))
@@ -192,10 +208,11 @@ static bool tcp_push(rt_link *link, rt_move *move)
     if (!link->inside_chunk) {
         if (run < DIRECT && run < left)
             return push_gathered(tcp, move);
-        tcp->owed_out = (uint32_t)rt_min(rt_min(run, left), MAX_CHUNK);
-        uint64_t head = rt_frame_pack(RT_FRAME_CHUNK, tcp->owed_out, (uint32_t)move->place.buffer);
-        if (!begin_frame(tcp, head, 0))
+        uint32_t length = (uint32_t)rt_min(rt_min(run, left), MAX_CHUNK);
+        if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, (uint32_t)move->place.buffer),
+                         0))
             return false;
+        tcp->owed_out = length;
         /* Once for each chunk. On every try, it would undo tcp_arm and keep the thread awake. */
         limit_backlog_if_drained(tcp);
     }
@@ -204,6 +221,19 @@ static bool tcp_push(rt_link *link, rt_move *move)
     tcp->owed_out -= (uint32_t)written;
     link->inside_chunk = tcp->owed_out != 0;
     return !link->inside_chunk;
+}
+
+static bool tcp_copy_chunk(rt_link *link, rt_move *move)
+{
+    tcp_link *tcp = tcp_of(link);
+    if (!(tcp->copy = malloc(tcp->owed_out)))
+        return false;
+    tcp->copy_length = tcp->owed_out;
+    rt_layout_read(move->source, move->offset, tcp->copy, tcp->copy_length);
+    move->offset += tcp->copy_length;
+    link->staged += tcp->copy_length;
+    link->inside_chunk = false;
+    return true;
 }
 
 /* ---- Reading ---- */
@@ -317,6 +347,7 @@ static void tcp_sink(rt_link *link, char *to)
 static void tcp_free(rt_link *link)
 {
     close(link->descriptors[0]);
+    free(tcp_of(link)->copy);
     free(tcp_of(link));
 }
 
@@ -327,6 +358,7 @@ static const rt_link_table tcp_table = {
     .flush = tcp_flush,
     .poll = tcp_poll,
     .sink = tcp_sink,
+    .copy_chunk = tcp_copy_chunk,
     .arm = tcp_arm,
     .free = tcp_free,
 };

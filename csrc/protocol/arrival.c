@@ -70,7 +70,7 @@ static const char *write_into_offer(rt_protocol *protocol, rt_channel *channel,
         if (receive)
             rt_receive_unbind(protocol, receive);
         if (wanted)
-            rt_landing_enqueue(offer);
+            rt_landing_enqueue(protocol, offer);
     }
     start_moving(protocol, offer, header);
     return NULL;
@@ -87,7 +87,7 @@ static const char *announce(rt_protocol *protocol, rt_channel *channel, const rt
         rt_landing_free(protocol, landing);
         return rt_out_of_memory;
     }
-    rt_landing_enqueue(landing);
+    rt_landing_enqueue(protocol, landing);
     *made = landing;
     return NULL;
 }
@@ -100,7 +100,8 @@ static const char *accept_eager(rt_protocol *protocol, rt_channel *channel,
     member->room_taken += room;
     if (member->room_taken - member->room_released > protocol->room)
         return "more eager tensors than there is room for";
-    rt_op *receive = wanted ? rt_oldest_receive(channel) : NULL;
+    bool is_next = wanted && rt_list_empty(&channel->unclaimed);
+    rt_op *receive = is_next ? rt_oldest_receive(channel) : NULL;
     if (!wanted || (receive && rt_receive_take_eager(protocol, receive, channel->peer, header))) {
         rt_room_release(protocol, channel->peer, room);
         return NULL;
@@ -148,9 +149,12 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     if (aborted)
         rt_aborted_tell(protocol, peer, aborted);
     bool served_any_source = !rt_list_empty(&channel->topic->any_source);
-    const char *offence = take_header(protocol, channel, message, !aborted && !protocol->closing);
+    bool declined = protocol->closing && !member->ahead;
+    const char *offence = take_header(protocol, channel, message, !aborted && !declined);
     if (offence)
         return offence;
+    if (declined && !aborted && message->type == RT_TENSOR_WRITE)
+        rt_report_discarded(protocol, peer, &message->key);
     /* Only now: a header that was refused must come again as a tombstone (rule 13). */
     if (++member->headers_seen - member->headers_reported >= RT_HEADERS_PER_ACK)
         rt_protocol_heartbeat(protocol, peer);
@@ -173,7 +177,8 @@ const char *rt_on_withdraw(rt_protocol *protocol, int peer, const rt_message *me
         return NULL;
     rt_landing *landing = RT_OWNER(entry, rt_landing, by_number);
     if (landing->state == RT_LANDING_ARRIVED ||
-        (landing->state == RT_LANDING_MOVING && !rt_path_is_pulled(landing->place.path)))
+        (landing->state == RT_LANDING_MOVING && !rt_path_is_pulled(landing->place.path) &&
+         landing->place.path != RT_PATH_STREAM))
         return "a WITHDRAW for a tensor that it had begun to write";
     rt_channel *channel = landing->channel;
     if (landing->receive)

@@ -61,7 +61,7 @@ rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer);
 rt_channel *rt_channel_find(rt_protocol *protocol, const rt_key *key, int peer);
 void rt_channel_prune(rt_protocol *protocol, rt_channel *channel);
 void rt_topic_prune(rt_protocol *protocol, rt_topic *topic);
-/* Lets every channel of a topic make the offer that it now can, and prunes. */
+/* Lets every channel of a topic make the matches and the offer that it now can, and prunes. */
 void rt_topic_settle(rt_protocol *protocol, rt_topic *topic);
 
 /* protocol.c */
@@ -70,6 +70,7 @@ void rt_op_doom(rt_op *op, rt_status doom, const char *detail);
 void rt_op_end(rt_protocol *protocol, rt_op *op, rt_status status, const char *detail);
 /* Ends a new operation if the protocol is closing or its step is aborted. */
 bool rt_op_refused(rt_protocol *protocol, rt_op *op);
+void rt_report_discarded(rt_protocol *protocol, int peer, const rt_key *key);
 uint32_t rt_room_cost(const rt_key *key, rt_bytes description, uint64_t size);
 /* Copies into `small` if it fits there, and otherwise onto the heap. */
 bool rt_keep(rt_bytes *kept, rt_bytes bytes, char *small, size_t small_size);
@@ -107,8 +108,11 @@ rt_landing *rt_landing_new(rt_protocol *protocol, rt_channel *channel, rt_landin
 void rt_landing_enter(rt_protocol *protocol, rt_landing *landing, rt_landing_state state);
 bool rt_landing_describe(rt_protocol *protocol, rt_landing *landing, const rt_message *header);
 rt_landing *rt_landing_by_id(rt_protocol *protocol, int peer, uint64_t id);
-void rt_landing_enqueue(rt_landing *landing);
-void rt_landing_requeue(rt_landing *landing);
+void rt_landing_enqueue(rt_protocol *protocol, rt_landing *landing);
+/* Back to its place in the order of arrival. */
+void rt_landing_requeue(rt_protocol *protocol, rt_landing *landing);
+/* Frees its header's number for another incarnation. */
+void rt_landing_unnumber(rt_protocol *protocol, rt_landing *landing);
 void rt_landing_dequeue(rt_landing *landing);
 bool rt_landing_is_queued(const rt_landing *landing);
 bool rt_landing_is_offer(const rt_landing *landing);
@@ -126,6 +130,8 @@ bool rt_receive_accepts(const rt_op *receive, rt_bytes description);
 void rt_receive_bind(rt_protocol *protocol, rt_op *receive, rt_landing *landing);
 void rt_receive_unbind(rt_protocol *protocol, rt_op *receive);
 void rt_receive_end(rt_protocol *protocol, rt_op *receive, rt_status status, const char *detail);
+/* The engine fences a peer that leaves the CANCEL unanswered, which frees the exposed memory. */
+void rt_receive_start_asking(rt_protocol *protocol, rt_op *receive);
 void rt_receive_stop_asking(rt_protocol *protocol, rt_op *receive);
 bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
                            const rt_message *header);
@@ -135,7 +141,8 @@ void rt_channel_match(rt_protocol *protocol, rt_channel *channel);
 void rt_hint_record(rt_protocol *protocol, const rt_channel *channel, uint64_t size);
 void rt_offer_make(rt_protocol *protocol, rt_channel *channel);
 void rt_offer_send(rt_protocol *protocol, rt_landing *offer);
-void rt_offer_recall(rt_protocol *protocol, rt_landing *offer);
+/* Parts a waiting receive from its offer. False while the peer may still write to its `out`. */
+bool rt_offer_take_back(rt_protocol *protocol, rt_op *receive);
 void rt_offer_void(rt_protocol *protocol, rt_channel *channel);
 void rt_on_cancel_ack(rt_protocol *protocol, int peer, const rt_message *message);
 
@@ -164,6 +171,18 @@ static inline bool rt_member_is_linked(const rt_member *member)
 static inline bool rt_member_is_absent(const rt_member *member)
 {
     return member->state == RT_MEMBER_LOST || member->state == RT_MEMBER_LEAVING;
+}
+
+static inline bool rt_key_is_internal(const rt_key *key)
+{
+    size_t length = sizeof RT_INTERNAL_SCOPE - 1;
+    return key->scope.length >= length && memcmp(key->scope.data, RT_INTERNAL_SCOPE, length) == 0;
+}
+
+/* Rule 15. */
+static inline bool rt_landing_outlives_close(const rt_protocol *protocol, const rt_landing *landing)
+{
+    return landing->early && protocol->members[landing->channel->peer].ahead;
 }
 
 static inline bool rt_op_has_out(const rt_op *receive)

@@ -30,6 +30,7 @@ rt_landing *rt_landing_new(rt_protocol *protocol, rt_channel *channel, rt_landin
     *landing = (rt_landing){.state = state, .channel = channel, .place.buffer = id};
     rt_list_init(&landing->channel_queue);
     rt_list_init(&landing->topic_queue);
+    rt_list_init(&landing->protocol_queue);
     rt_list_append(&channel->landings, &landing->of_channel);
     rt_table_insert(&member_of(protocol, landing)->landings_by_id, &landing->by_id, (uint32_t)id);
     return landing;
@@ -52,27 +53,57 @@ bool rt_landing_describe(rt_protocol *protocol, rt_landing *landing, const rt_me
         return false;
     landing->size = header->size;
     landing->number = header->number;
+    landing->arrival = ++protocol->last_arrival;
+    landing->early = member_of(protocol, landing)->ahead;
     rt_table_insert(&member_of(protocol, landing)->landings_by_number, &landing->by_number,
                     header->number);
     return true;
 }
 
-void rt_landing_enqueue(rt_landing *landing)
+void rt_landing_unnumber(rt_protocol *protocol, rt_landing *landing)
+{
+    if (landing->number)
+        rt_table_remove(&member_of(protocol, landing)->landings_by_number, &landing->by_number);
+    landing->number = 0;
+}
+
+void rt_landing_enqueue(rt_protocol *protocol, rt_landing *landing)
 {
     rt_list_append(&landing->channel->unclaimed, &landing->channel_queue);
     rt_list_append(&landing->channel->topic->unclaimed, &landing->topic_queue);
+    rt_list_append(&protocol->unclaimed, &landing->protocol_queue);
 }
 
-void rt_landing_requeue(rt_landing *landing)
+/* `offset` is that of the queue's node. It looks from both ends, since its place is near one. */
+static void insert_by_arrival(rt_list *queue, rt_landing *landing, size_t offset)
 {
-    rt_list_prepend(&landing->channel->unclaimed, &landing->channel_queue);
-    rt_list_prepend(&landing->channel->topic->unclaimed, &landing->topic_queue);
+    rt_list *node = (rt_list *)((char *)landing + offset);
+    rt_list *front = queue->next;
+    rt_list *back = queue->previous;
+    for (; front != queue; front = front->next, back = back->previous) {
+        if (((rt_landing *)((char *)front - offset))->arrival > landing->arrival)
+            break;
+        if (((rt_landing *)((char *)back - offset))->arrival < landing->arrival) {
+            front = back->next;
+            break;
+        }
+    }
+    rt_list_prepend(front->previous, node);
+}
+
+void rt_landing_requeue(rt_protocol *protocol, rt_landing *landing)
+{
+    rt_channel *channel = landing->channel;
+    insert_by_arrival(&channel->unclaimed, landing, offsetof(rt_landing, channel_queue));
+    insert_by_arrival(&channel->topic->unclaimed, landing, offsetof(rt_landing, topic_queue));
+    rt_list_append(&protocol->unclaimed, &landing->protocol_queue);
 }
 
 void rt_landing_dequeue(rt_landing *landing)
 {
     rt_list_remove(&landing->channel_queue);
     rt_list_remove(&landing->topic_queue);
+    rt_list_remove(&landing->protocol_queue);
 }
 
 bool rt_landing_is_queued(const rt_landing *landing)
@@ -122,8 +153,7 @@ void rt_landing_free(rt_protocol *protocol, rt_landing *landing)
         rt_room_release(protocol, landing->channel->peer, landing->room);
     if (rt_landing_is_offer(landing))
         landing->channel->offer = NULL;
-    if (landing->number)
-        rt_table_remove(&member->landings_by_number, &landing->by_number);
+    rt_landing_unnumber(protocol, landing);
     rt_table_remove(&member->landings_by_id, &landing->by_id);
     rt_landing_dequeue(landing);
     rt_list_remove(&landing->of_channel);

@@ -1,4 +1,7 @@
-/* Pairs receives with tensors. No waiting receive could ever match a queued landing. */
+/*
+ * Pairs receives with tensors. No waiting receive could match a queued landing, except on a channel
+ * whose oldest receive is still taking back its offer (rule 14).
+ */
 #include "protocol/internal.h"
 
 rt_op *rt_oldest_receive(const rt_channel *channel)
@@ -17,6 +20,13 @@ bool rt_receive_accepts(const rt_op *receive, rt_bytes description)
            rt_description_equal(receive->description, description);
 }
 
+void rt_receive_start_asking(rt_protocol *protocol, rt_op *receive)
+{
+    if (!receive->asking)
+        protocol->members[receive->peer].asking++;
+    receive->asking = true;
+}
+
 void rt_receive_stop_asking(rt_protocol *protocol, rt_op *receive)
 {
     if (receive->asking)
@@ -33,6 +43,7 @@ void rt_receive_bind(rt_protocol *protocol, rt_op *receive, rt_landing *landing)
     receive->landing = landing;
     landing->receive = receive;
     protocol->members[receive->peer].matched++;
+    protocol->members[receive->peer].ahead &= !landing->early;
 }
 
 void rt_receive_unbind(rt_protocol *protocol, rt_op *receive)
@@ -81,6 +92,7 @@ static void deliver(rt_protocol *protocol, rt_landing *landing)
     if (needs_found(receive, landing->description))
         pass_description(landing, receive);
     receive->size = landing->size;
+    receive->arrival = landing->arrival;
     receive->buffer = landing->buffer;
     landing->buffer = NULL;
     rt_receive_end(protocol, receive, RT_OK, NULL);
@@ -105,6 +117,8 @@ bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
     receive->buffer = buffer;
     receive->peer = peer;
     receive->size = header->size;
+    receive->arrival = ++protocol->last_arrival;
+    protocol->members[peer].ahead = false;
     rt_receive_end(protocol, receive, RT_OK, NULL);
     return true;
 }
@@ -138,6 +152,7 @@ static void match(rt_protocol *protocol, rt_op *receive, rt_landing *landing)
 {
     if (landing->state == RT_LANDING_LOST) {
         receive->peer = landing->channel->peer;
+        receive->arrival = landing->arrival;
         rt_receive_end(protocol, receive, RT_PEER_LOST,
                        rt_member_loss(&protocol->members[receive->peer]));
         rt_landing_free(protocol, landing);
@@ -161,16 +176,30 @@ static void match(rt_protocol *protocol, rt_op *receive, rt_landing *landing)
 
 void rt_channel_match(rt_protocol *protocol, rt_channel *channel)
 {
-    while (!rt_list_empty(&channel->unclaimed) && rt_oldest_receive(channel))
-        match(protocol, rt_oldest_receive(channel),
-              RT_FIRST(&channel->unclaimed, rt_landing, channel_queue));
+    while (!rt_list_empty(&channel->unclaimed)) {
+        rt_op *receive = rt_oldest_receive(channel);
+        if (!receive || (receive->landing && !rt_offer_take_back(protocol, receive)))
+            return;
+        match(protocol, receive, RT_FIRST(&channel->unclaimed, rt_landing, channel_queue));
+    }
+}
+
+/* The first that no older receive is about to get. */
+static rt_landing *first_for_any_source(const rt_topic *topic)
+{
+    RT_EACH (node, &topic->unclaimed) {
+        rt_landing *landing = RT_OWNER(node, rt_landing, topic_queue);
+        if (rt_list_empty(&landing->channel->receives))
+            return landing;
+    }
+    return NULL;
 }
 
 static void receive_from_any(rt_protocol *protocol, rt_op *receive)
 {
     rt_topic *topic = receive->topic;
     rt_list_append(&topic->any_source, &receive->queue);
-    rt_landing *landing = RT_FIRST(&topic->unclaimed, rt_landing, topic_queue);
+    rt_landing *landing = first_for_any_source(topic);
     if (landing) {
         rt_channel *channel = landing->channel;
         match(protocol, receive, landing);

@@ -27,13 +27,19 @@ static void say_goodbye(rt_protocol *protocol, int peer, bool last)
 
 /* ---- Arriving ---- */
 
-void rt_protocol_forget(rt_protocol *protocol, int peer)
+/* Rule 13. */
+void rt_protocol_forget(rt_protocol *protocol, int peer, bool drop_all)
 {
     rt_member *member = &protocol->members[peer];
     RT_EACH (of_member, &member->channels) {
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
-        RT_EACH (node, &channel->unclaimed)
-            rt_landing_free(protocol, RT_OWNER(node, rt_landing, channel_queue));
+        bool drop = drop_all || rt_key_is_internal(&channel->topic->key);
+        RT_EACH (node, &channel->unclaimed) {
+            rt_landing *landing = RT_OWNER(node, rt_landing, channel_queue);
+            rt_landing_unnumber(protocol, landing);
+            if (drop)
+                rt_landing_free(protocol, landing);
+        }
         rt_channel_prune(protocol, channel);
     }
     rt_journal_restart(member);
@@ -113,10 +119,11 @@ static void stop_waiting(rt_protocol *protocol, int peer, rt_status status, cons
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
         rt_held_offer_drop(protocol, channel);
         rt_offer_void(protocol, channel);
-        RT_EACH (node, &channel->receives)
-            rt_receive_end(protocol, RT_OWNER(node, rt_op, queue), status, reason);
         if (!linked)
             rt_channel_lose(protocol, channel);
+        rt_channel_match(protocol, channel);
+        RT_EACH (node, &channel->receives)
+            rt_receive_end(protocol, RT_OWNER(node, rt_op, queue), status, reason);
         rt_channel_prune(protocol, channel);
     }
     if (peer != protocol->rank && all_others_gone(protocol))

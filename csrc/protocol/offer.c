@@ -82,7 +82,7 @@ void rt_offer_make(rt_protocol *protocol, rt_channel *channel)
     rt_offer_send(protocol, offer);
 }
 
-void rt_offer_recall(rt_protocol *protocol, rt_landing *offer)
+static void recall(rt_protocol *protocol, rt_landing *offer)
 {
     offer->state = RT_LANDING_RECALLED;
     rt_message cancel = {
@@ -91,6 +91,23 @@ void rt_offer_recall(rt_protocol *protocol, rt_landing *offer)
         .place.buffer = offer->place.buffer,
     };
     rt_emit(protocol, offer->channel->peer, &cancel, NULL);
+}
+
+bool rt_offer_take_back(rt_protocol *protocol, rt_op *receive)
+{
+    rt_landing *offer = receive->landing;
+    if (offer->state == RT_LANDING_PREPARING) {
+        rt_offer_void(protocol, offer->channel);
+        return true;
+    }
+    if (offer->state == RT_LANDING_OFFERED)
+        recall(protocol, offer);
+    if (rt_landing_exposes_out(offer)) {
+        rt_receive_start_asking(protocol, receive);
+        return false;
+    }
+    rt_receive_unbind(protocol, receive);
+    return true;
 }
 
 /* For an offer that the sender can no longer use. */
@@ -116,6 +133,7 @@ void rt_on_cancel_ack(rt_protocol *protocol, int peer, const rt_message *message
         return;
     rt_channel *channel = offer->channel;
     rt_offer_void(protocol, channel);
+    rt_channel_match(protocol, channel);
     rt_offer_make(protocol, channel);
     rt_channel_prune(protocol, channel);
 }

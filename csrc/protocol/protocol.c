@@ -7,6 +7,7 @@ bool rt_protocol_init(rt_protocol *protocol, const rt_host *host, int size, int 
 {
     *protocol = (rt_protocol){.host = host, .size = size, .rank = rank, .room = RT_EAGER_ROOM};
     rt_list_init(&protocol->all_topics);
+    rt_list_init(&protocol->unclaimed);
     rt_list_init(&protocol->aborts_by_age);
     protocol->members = calloc((size_t)size, sizeof *protocol->members);
     protocol->hints = calloc(RT_SIZE_HINTS, sizeof *protocol->hints);
@@ -26,6 +27,7 @@ void rt_protocol_free(rt_protocol *protocol)
 {
     rt_aborts_free(protocol);
     for (int peer = 0; peer < protocol->size; peer++) {
+        rt_protocol_forget(protocol, peer, true);
         free(protocol->members[peer].loss);
         free(protocol->members[peer].journal.bytes);
     }
@@ -46,6 +48,13 @@ void rt_unkeep(rt_bytes *kept, const char *small)
     if (kept->data != small)
         free((char *)kept->data);
     *kept = (rt_bytes){0};
+}
+
+/* The library's own layers leave messages unread, and report for themselves. */
+void rt_report_discarded(rt_protocol *protocol, int peer, const rt_key *key)
+{
+    if (!rt_key_is_internal(key))
+        protocol->host->discarded(protocol, peer, key);
 }
 
 uint32_t rt_room_cost(const rt_key *key, rt_bytes description, uint64_t size)
@@ -135,6 +144,12 @@ void rt_protocol_heartbeat(rt_protocol *protocol, int peer)
     rt_member *member = &protocol->members[peer];
     member->headers_reported = member->headers_seen;
     rt_emit(protocol, peer, &(rt_message){.type = RT_ACK, .number = member->headers_seen}, NULL);
+}
+
+/* No buffer has the id 0. */
+void rt_protocol_ping(rt_protocol *protocol, int peer)
+{
+    rt_emit(protocol, peer, &(rt_message){.type = RT_CANCEL}, NULL);
 }
 
 const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message)

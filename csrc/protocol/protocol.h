@@ -53,9 +53,11 @@ typedef struct rt_op {
     rt_buffer *buffer; /* the payload, when it did not go straight to `out` */
     rt_bytes found;
     uint64_t size;
+    uint64_t arrival; /* of the tensor, or the tombstone, that a receive used up; else 0 */
 
     rt_op_state state;
     rt_status doom;  /* why it was asked to end, or RT_OK */
+    bool forced;     /* cancelled even if a younger receive has matched (rule 8) */
     bool asking;     /* a CANCEL is out for its exposed memory */
     uint64_t number; /* a send's header; a receive's place in line */
     rt_place place;
@@ -89,15 +91,18 @@ struct rt_landing {
     rt_op *receive;
     rt_buffer *buffer; /* NULL when the payload goes to the receive's `out` */
     rt_place place;
-    uint64_t number;
+    uint64_t number;  /* of its header; 0 once that can no longer be referred to */
+    uint64_t arrival; /* its place among all tensors, from any peer */
     uint64_t size;
     uint64_t landed; /* kept by the host */
     bool started;    /* set by the host before it first writes */
+    bool early;      /* it came while its sender was ahead (rule 15) */
     uint32_t room;
     rt_bytes description;
     rt_list of_channel;
     rt_list channel_queue;
     rt_list topic_queue;
+    rt_list protocol_queue;
     rt_entry by_id;
     rt_entry by_number;
     char small_description[48];
@@ -124,6 +129,7 @@ typedef struct rt_member {
     rt_member_state state;
     bool unreachable;
     bool finished; /* said its last GOODBYE */
+    bool ahead;    /* it has opened its next endpoint before we have (rule 15); set by the host */
     char *loss;
     uint64_t eager_limit;
     uint64_t last_abort_told;
@@ -159,6 +165,8 @@ typedef struct rt_host {
     /* Copies the message, and the payload of an eager one, for delivery in order. */
     void (*emit)(rt_protocol *, int peer, const rt_message *, const rt_layout *payload);
     void (*ended)(rt_protocol *, rt_op *);
+    /* Closing drops a tensor that its sender takes for delivered. */
+    void (*discarded)(rt_protocol *, int peer, const rt_key *);
     rt_buffer *(*allocate)(rt_protocol *, uint64_t size);
     void (*release)(rt_protocol *, rt_buffer *);
 
@@ -193,9 +201,11 @@ struct rt_protocol {
     rt_member *members;
     uint64_t last_ticket;
     uint64_t last_id;
+    uint64_t last_arrival;
     uint64_t last_abort;
     rt_table topics;
     rt_list all_topics;
+    rt_list unclaimed; /* every queued landing */
     rt_table aborts;
     rt_list aborts_by_age;
     rt_size_hint *hints;
@@ -221,10 +231,30 @@ bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send);
 /* Frees the results that the host has not taken. */
 void rt_protocol_clear(rt_protocol *protocol, rt_op *op);
 
+/*
+ * Queues again what an ended receive used up (rule 14): the tensor in `buffer`, which it takes, or
+ * without one the tombstone. Returns an id for rt_protocol_reclaim, or 0 if nothing was done.
+ */
+uint64_t rt_protocol_restore(rt_protocol *protocol, const rt_op *receive, rt_buffer *buffer);
+/* Undoes that. False if another receive has taken it, or it has been dropped. */
+bool rt_protocol_reclaim(rt_protocol *protocol, int peer, uint64_t id);
+/* Whether a receive of this key could still be served. */
+bool rt_protocol_can_receive(rt_protocol *protocol, const rt_key *key);
+/* Moves over what a closed protocol has kept (rule 15). False without memory. */
+bool rt_protocol_inherit(rt_protocol *protocol, rt_protocol *predecessor);
+
+/* For a cancelled send that is published, or whose stream the host has stopped (rule 10). */
+void rt_protocol_withdraw(rt_protocol *protocol, rt_op *send);
+/* Asks the peer for an answer, which changes nothing (rule 5). */
+void rt_protocol_ping(rt_protocol *protocol, int peer);
+
 /* ---- From links ---- */
 
-/* Before a link to a new process: drops what its predecessor left, and counts from 0 again. */
-void rt_protocol_forget(rt_protocol *protocol, int peer);
+/*
+ * Before a link to a new process: counts from 0 again. What its predecessor left stays queued,
+ * except in the library's own scopes, or with `drop_all`.
+ */
+void rt_protocol_forget(rt_protocol *protocol, int peer, bool drop_all);
 /* `seen` is how many of our headers the peer has had. False if it cannot be, or without memory. */
 bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uint64_t seen);
 /* Returns NULL, or the peer's offence, after which the link must be dropped. */
@@ -249,8 +279,8 @@ void rt_protocol_tell(rt_protocol *protocol, int peer, rt_message *message);
 /* The send whose header has this number, or NULL. */
 rt_op *rt_protocol_sending(rt_protocol *protocol, int peer, uint64_t number);
 
-/* Visits the tensors that wait for a receive. */
-void rt_protocol_unclaimed(rt_protocol *protocol,
+/* Visits the tensors that wait for a receive: the oldest, and at most `limit` of them. */
+void rt_protocol_unclaimed(rt_protocol *protocol, size_t limit,
                            void (*visit)(void *context, int peer, const rt_key *key),
                            void *context);
 

@@ -245,6 +245,15 @@ void rt_protocol_moved(rt_protocol *protocol, rt_op *send)
 
 /* ---- Ending early ---- */
 
+static void withdraw(rt_protocol *protocol, rt_op *send)
+{
+    if (send->state != RT_OP_QUEUED) {
+        rt_message message = {.type = RT_WITHDRAW, .number = send->number};
+        rt_emit(protocol, send->peer, &message, NULL);
+    }
+    end_send(protocol, send, send->doom, NULL);
+}
+
 /* Rule 10. */
 rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send)
 {
@@ -257,12 +266,16 @@ rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send)
         if (outcome != RT_CANCELLED)
             return RT_OK;
     }
-    if (send->state != RT_OP_QUEUED) {
-        rt_message message = {.type = RT_WITHDRAW, .number = send->number};
-        rt_emit(protocol, send->peer, &message, NULL);
-    }
-    end_send(protocol, send, send->doom, NULL);
+    withdraw(protocol, send);
     return RT_CANCELLED;
+}
+
+void rt_protocol_withdraw(rt_protocol *protocol, rt_op *send)
+{
+    if (send->state == RT_OP_PUBLISHED && protocol->host->retract(protocol, send, true) == RT_OK)
+        end_send(protocol, send, RT_OK, NULL);
+    else
+        withdraw(protocol, send);
 }
 
 void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail)

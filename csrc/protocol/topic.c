@@ -120,18 +120,20 @@ void rt_topic_settle(rt_protocol *protocol, rt_topic *topic)
 {
     RT_EACH (node, &topic->channels) {
         rt_channel *channel = RT_OWNER(node, rt_channel, of_topic);
+        rt_channel_match(protocol, channel);
         rt_offer_make(protocol, channel);
         free_if_unused(channel);
     }
     rt_topic_prune(protocol, topic);
 }
 
-void rt_protocol_unclaimed(rt_protocol *protocol,
+void rt_protocol_unclaimed(rt_protocol *protocol, size_t limit,
                            void (*visit)(void *context, int peer, const rt_key *key), void *context)
 {
-    RT_EACH (node, &protocol->all_topics) {
-        rt_topic *topic = RT_OWNER(node, rt_topic, of_protocol);
-        RT_EACH (queued, &topic->unclaimed)
-            visit(context, RT_OWNER(queued, rt_landing, topic_queue)->channel->peer, &topic->key);
+    RT_EACH (node, &protocol->unclaimed) {
+        const rt_channel *channel = RT_OWNER(node, rt_landing, protocol_queue)->channel;
+        if (limit-- == 0)
+            return;
+        visit(context, channel->peer, &channel->topic->key);
     }
 }

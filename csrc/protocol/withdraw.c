@@ -1,26 +1,12 @@
 /* Ends receives early: on cancel, abort, close and the loss of a peer. */
 #include "protocol/internal.h"
 
-/* The engine fences a peer that leaves this unanswered, which frees the exposed memory. */
-static void start_asking(rt_protocol *protocol, rt_op *receive)
-{
-    receive->asking = true;
-    protocol->members[receive->peer].asking++;
-}
-
 static rt_status cancel_waiting(rt_protocol *protocol, rt_op *receive)
 {
-    rt_landing *offer = receive->landing;
-    bool sent = offer && offer->state == RT_LANDING_OFFERED;
-    if (sent)
-        rt_offer_recall(protocol, offer);
-    else if (offer)
-        rt_offer_void(protocol, offer->channel);
-    if (sent && rt_landing_exposes_out(offer)) {
+    if (receive->landing && !rt_offer_take_back(protocol, receive)) {
         /* Rule 6. */
         rt_list_remove(&receive->queue);
         receive->state = RT_OP_RECALLING;
-        start_asking(protocol, receive);
         return RT_PENDING;
     }
     /* Rule 7. */
@@ -31,7 +17,8 @@ static rt_status cancel_waiting(rt_protocol *protocol, rt_op *receive)
 /* Rule 8: a younger receive may already hold the next tensor. */
 static bool may_hand_back(const rt_op *receive)
 {
-    return receive->doom == RT_CANCELLED && receive->topic->last_ticket == receive->number;
+    return receive->doom == RT_CANCELLED &&
+           (receive->forced || receive->topic->last_ticket == receive->number);
 }
 
 /* Whether the receive's own memory is free of the payload, or can still be kept free. */
@@ -52,7 +39,7 @@ static bool hand_back(rt_protocol *protocol, rt_op *receive)
         return false;
     }
     rt_receive_end(protocol, receive, RT_CANCELLED, NULL);
-    rt_landing_requeue(landing);
+    rt_landing_requeue(protocol, landing);
     return true;
 }
 
@@ -68,12 +55,10 @@ static rt_status cancel_matched(rt_protocol *protocol, rt_op *receive)
         return may_hand_back(receive) && hand_back(protocol, receive) ? RT_CANCELLED : RT_OK;
     if (landing->state != RT_LANDING_AWAITED)
         return RT_OK;
-    /* A live sender is about to write. CANCEL changes nothing there, but must be answered. */
-    if (!receive->asking) {
-        rt_message cancel = {.type = RT_CANCEL, .place.buffer = landing->place.buffer};
-        rt_emit(protocol, receive->peer, &cancel, NULL);
-        start_asking(protocol, receive);
-    }
+    /* A live sender is about to write, and one that does not answer is fenced. */
+    if (!receive->asking)
+        rt_protocol_ping(protocol, receive->peer);
+    rt_receive_start_asking(protocol, receive);
     return RT_PENDING;
 }
 
@@ -92,6 +77,16 @@ static void doom_receive(rt_protocol *protocol, rt_op *receive, rt_status doom, 
     rt_receive_cancel(protocol, receive);
 }
 
+static void drop_unclaimed(rt_protocol *protocol, rt_landing *landing, rt_status doom)
+{
+    rt_channel *channel = landing->channel;
+    if (doom == RT_CLOSED && rt_landing_outlives_close(protocol, landing))
+        return;
+    if (doom == RT_CLOSED && landing->buffer)
+        rt_report_discarded(protocol, channel->peer, &channel->topic->key);
+    rt_landing_abandon(protocol, landing);
+}
+
 void rt_topic_clear(rt_protocol *protocol, rt_topic *topic, rt_status doom, const char *detail)
 {
     RT_EACH (node, &topic->any_source)
@@ -105,7 +100,7 @@ void rt_topic_clear(rt_protocol *protocol, rt_topic *topic, rt_status doom, cons
             if (landing->receive)
                 doom_receive(protocol, landing->receive, doom, detail);
             else if (rt_landing_is_queued(landing))
-                rt_landing_abandon(protocol, landing);
+                drop_unclaimed(protocol, landing, doom);
         }
         rt_held_offer_drop(protocol, channel);
     }
@@ -118,8 +113,9 @@ static void lose_landing(rt_protocol *protocol, rt_landing *landing)
     rt_op *receive = landing->receive;
     if (receive && receive->asking && may_hand_back(receive)) {
         rt_receive_end(protocol, receive, RT_CANCELLED, NULL);
-        rt_landing_requeue(landing);
+        rt_landing_requeue(protocol, landing);
     } else if (receive) {
+        receive->arrival = landing->arrival;
         rt_receive_end(protocol, receive, RT_PEER_LOST,
                        rt_member_loss(&protocol->members[receive->peer]));
     }

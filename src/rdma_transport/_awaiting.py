@@ -6,52 +6,83 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rdma_transport._diagnosis import Diagnosis, Subject
+from rdma_transport._diagnosis import Diagnosis
 
 if TYPE_CHECKING:
     from rdma_transport._core import Transfer
 
+Callback = Callable[["Transfer"], object]
 
-def _future_of_end(transfer: "Transfer") -> asyncio.Future[None]:
+# Between two looks at whether the peer of a cancelled payload still answers.
+_PROBE_INTERVAL = 0.1
+
+
+def loop_of_callback(callback: Callback) -> asyncio.AbstractEventLoop | None:
+    """`asyncio.wait` takes a transfer for a future, and its callback must run on its own loop."""
+    from_asyncio = getattr(callback, "__module__", None) == asyncio.wait.__module__
+    return asyncio.get_running_loop() if from_asyncio else None
+
+
+def wake(loop: asyncio.AbstractEventLoop, waker: Callback, transfer: "Transfer") -> None:
+    # The loop may have been closed since.
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(waker, transfer)
+
+
+async def _ends_within(transfer: "Transfer", seconds: float) -> bool:
+    if transfer._has_ended():
+        return True
     loop = asyncio.get_running_loop()
-    ended: asyncio.Future[None] = loop.create_future()
+    woken: asyncio.Future[None] = loop.create_future()
 
-    def wake(_: object) -> None:
-        # The loop may have been closed since.
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(ended.set_result, None)
+    def resume(_: object) -> None:
+        if not woken.done():
+            woken.set_result(None)
 
-    transfer.add_done_callback(wake)
-    return ended
+    transfer._add_waker(loop, resume)
+    timer = None if math.isinf(seconds) else loop.call_later(seconds, resume, None)
+    try:
+        await woken
+    finally:
+        transfer.remove_done_callback(resume)
+        if timer:
+            timer.cancel()
+    return transfer._has_ended()
+
+
+async def _withdraw(transfer: "Transfer") -> None:
+    """The caller is about to reuse the memory, so a payload that is moving must end first."""
+    transfer._urge_end()
+    while not await _ends_within(transfer, _PROBE_INTERVAL):
+        transfer._urge_end()
+
+
+async def _finish(
+    transfer: "Transfer", diagnosis: Diagnosis, timeout: float, stall_warning: float
+) -> None:
+    waited, until = 0.0, min(stall_warning, timeout)
+    while not await _ends_within(transfer, until - waited):
+        if until >= timeout:
+            error = diagnosis.timeout([transfer._subject()], timeout)
+            await _withdraw(transfer)
+            if transfer._was_cancelled():
+                raise error
+            return
+        diagnosis.warn([transfer._subject()], until)
+        waited, until = until, min(2 * until, timeout)
 
 
 async def wait(
-    transfer: "Transfer",
-    diagnosis: Diagnosis,
-    subject: Callable[[], Subject],
-    timeout: float,
-    stall_warning: float,
+    transfer: "Transfer", diagnosis: Diagnosis, timeout: float, stall_warning: float
 ) -> Any:
-    """As with `recv`, a time-out withdraws the transfer unless its payload is moving."""
-    if transfer.done():
-        return transfer.wait()
-    ended = _future_of_end(transfer)
-    waited = 0.0
+    """As with `recv`, any exception withdraws the transfer, and loses no tensor."""
     try:
-        while not ended.done():
-            until = min(max(stall_warning, 2 * waited), timeout)
-            await asyncio.wait([ended], timeout=None if math.isinf(until) else until - waited)
-            waited = until
-            if not ended.done() and waited < timeout:
-                diagnosis.warn([subject()], waited)
-            elif not ended.done():
-                error = diagnosis.timeout([subject()], timeout)
-                if transfer.cancel():
-                    raise error
-                timeout = math.inf
-    except asyncio.CancelledError:
-        # The caller is about to reuse the memory, so a payload that is moving must end first.
-        if not transfer.cancel():
-            await asyncio.wait([ended])
+        try:
+            await _finish(transfer, diagnosis, timeout, stall_warning)
+        except asyncio.CancelledError:
+            await _withdraw(transfer)
+            raise
+        return transfer.wait()
+    except BaseException:
+        transfer._withdraw()
         raise
-    return transfer.wait()

@@ -15,10 +15,11 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
+import functools
 import importlib.metadata
+import operator
 import os
 import sys
-import threading
 from collections.abc import Mapping
 from time import monotonic
 

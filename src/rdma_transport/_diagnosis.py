@@ -1,7 +1,9 @@
 """Says what a transfer is waiting for, or why it failed."""
 
+import collections
 import difflib
 import enum
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -13,6 +15,8 @@ from rdma_transport._members import Members, list_names
 _Array = tuple[str, tuple[int, ...]]
 Outline = _Array | dict[str, _Array] | None
 _Error = TypeVar("_Error", bound=TransportError)
+# Stalls of different kinds that are logged close together.
+_MOST_WARNINGS = 8
 
 
 class Ending(enum.StrEnum):
@@ -45,7 +49,9 @@ class _Engine(Protocol):
     @property
     def inert(self) -> bool: ...
     def peer_stats(self, peer: int) -> dict[str, Any]: ...
-    def subjects(self) -> list[Subject]: ...
+    def absent_and_silent(self) -> tuple[list[int], list[int]]: ...
+    def nearest_unclaimed(self, wanted: Subject) -> Subject | None: ...
+    def count_like(self, subject: Subject) -> int: ...
 
 
 def _quote(key: str) -> str:
@@ -92,6 +98,10 @@ class Diagnosis:
         self._members = engine.members
         # By rank: why the last attempt at a link failed, or why the link was lost.
         self.obstacles: dict[int, str] = {}
+        # When the latest stalls were logged, and the kind of each.
+        self._logged: collections.deque[tuple[float, object]] = collections.deque(
+            maxlen=_MOST_WARNINGS
+        )
 
     def name(self, subject: Subject) -> str:
         notes = [] if subject.step is None else [_step(subject.step)]
@@ -161,23 +171,39 @@ class Diagnosis:
 
     # ---- Waits ----
 
-    def timeout(self, subjects: Sequence[Subject], seconds: float) -> TransportError:
+    def timeout(self, subjects: Sequence[Subject], seconds: float, more: int = 0) -> TransportError:
+        """`more` counts those that are pending besides `subjects`."""
         if not subjects:
             return _errors.TransferTimeoutError(f"the wait timed out after {seconds:g} s")
-        what = f"timed out after {seconds:g} s. {self._explain(subjects)}"
+        what = f"timed out after {seconds:g} s. {self._explain(subjects, more)}"
         return self._error(_errors.TransferTimeoutError, subjects[0], what)
 
-    def warn(self, subjects: Sequence[Subject], seconds: float, during: str = "") -> None:
-        if subjects:
-            logger.warning(
-                "%s: %s has waited %.3g s. %s",
-                f"{self._members.name}, in {during}" if during else self._members.name,
-                self.name(subjects[0]),
-                seconds,
-                self._explain(subjects),
-            )
+    def warn(
+        self, subjects: Sequence[Subject], seconds: float, during: str = "", more: int = 0
+    ) -> None:
+        """One line stands for all the waits that are like it."""
+        if not subjects or not self._is_news(subjects[0], seconds, during):
+            return
+        first = subjects[0]
+        alike = self._engine.count_like(first) - 1 if len(subjects) == 1 else 0
+        logger.warning(
+            "%s: %s has waited %.3g s. %s%s",
+            f"{self._members.name}, in {during}" if during else self._members.name,
+            *(self.name(first), seconds, self._explain(subjects, more)),
+            f" Pending transfers like it: {alike} more." if alike > 0 else "",
+        )
 
-    def _explain(self, subjects: Sequence[Subject]) -> str:
+    def _is_news(self, subject: Subject, seconds: float, during: str) -> bool:
+        # A wait is logged at each doubling, so its own last line is too old to count here.
+        now = time.monotonic()
+        recent = [kind for when, kind in list(self._logged) if now - when < seconds / 3]
+        kind = (subject.op, subject.scope, subject.peer, during)
+        if kind in recent or len(recent) == _MOST_WARNINGS:
+            return False
+        self._logged.append((now, kind))
+        return True
+
+    def _explain(self, subjects: Sequence[Subject], more: int) -> str:
         first = subjects[0]
         sentences = [self._standing(first.peer)]
         if first.op == "recv":
@@ -185,9 +211,9 @@ class Diagnosis:
         elif first.peer is not None:
             sentences.append(self._why_unsent(first.peer))
         if len(subjects) > 1:
-            rest = [self.name(subject) for subject in subjects[1:4]]
-            more = f" and {len(subjects) - 4} more" if len(subjects) > 4 else ""
-            sentences.append(f"Also pending: {'; '.join(rest)}{more}.")
+            rest = "; ".join(self.name(subject) for subject in subjects[1:4])
+            more += max(len(subjects) - 4, 0)
+            sentences.append(f"Also pending: {rest}{f' and {more} more' if more else ''}.")
         return " ".join(filter(None, sentences))
 
     def _why_unsent(self, rank: int) -> str:
@@ -219,28 +245,25 @@ class Diagnosis:
         return f"{name} {state}{': ' + obstacle if obstacle else ''}."
 
     def _standing_of_all(self) -> str:
-        others = self._members.others()
-        if len(others) <= 1:
-            return self._standing(others[0]) if others else "This endpoint is the only member."
-        stats = {self._members.names[rank]: self._engine.peer_stats(rank) for rank in others}
-        absent = [name for name, peer in stats.items() if not peer["linked"]]
-        silent = [name for name, peer in stats.items() if peer.get("silence")]
+        names = self._members.names
+        if len(names) == 1:
+            return "This endpoint is the only member."
+        if len(names) == 2:
+            return self._standing(1 - self._members.rank)
+        absent, silent = ([names[it] for it in ranks] for ranks in self._engine.absent_and_silent())
         tail = f"; not {list_names(absent)}" if absent else ""
         tail += f". No heartbeat comes from {list_names(silent)}" if silent else ""
-        return f"{len(others) - len(absent)} of {len(others)} other members are linked{tail}."
+        return f"{len(names) - 1 - len(absent)} of {len(names) - 1} other members are linked{tail}."
 
     def _near_miss(self, wanted: Subject) -> str:
-        unclaimed = [other for other in self._engine.subjects() if other.op == "unclaimed"]
-        same_key = [other for other in unclaimed if other.key == wanted.key]
-        nearest = min(same_key, key=lambda other: _distance(wanted, other), default=None)
-        if nearest and nearest.scope == wanted.scope:
-            return self._how_it_differs(wanted, nearest)
-        # What lies in another scope is most likely some library's, so it is the last guess.
-        neighbours = [other for other in unclaimed if other.scope == wanted.scope]
-        senders = {other.key: other.peer for other in neighbours[:1000] if len(other.key) <= 300}
-        for key in difflib.get_close_matches(wanted.key[:300], senders, n=1, cutoff=0.8):
-            return f"{self._sender(senders[key])} has sent {_quote(key)}. Is one key misspelt?"
-        return self._how_it_differs(wanted, nearest) if nearest else ""
+        other = self._engine.nearest_unclaimed(wanted)
+        if other is None:
+            return ""
+        if other.key == wanted.key:
+            return self._how_it_differs(wanted, other)
+        if difflib.get_close_matches(wanted.key[:300], [other.key[:300]], cutoff=0.8):
+            return f"{self._sender(other.peer)} has sent {_quote(other.key)}. Is one key misspelt?"
+        return ""
 
     def _sender(self, rank: int | None) -> str:
         return "Someone" if rank is None else self._members.names[rank]
@@ -254,8 +277,3 @@ class Diagnosis:
             step = "with no step" if other.step is None else f"for step {other.step}"
             return f"{sent} {step}. Do both sides count steps alike?"
         return f"{sent}. Is src the right member?" if other.peer != wanted.peer else ""
-
-
-def _distance(wanted: Subject, other: Subject) -> tuple[bool, int, int]:
-    differences = (other.step != wanted.step) + (wanted.peer not in (None, other.peer))
-    return other.scope != wanted.scope, differences, abs((other.step or 0) - (wanted.step or 0))

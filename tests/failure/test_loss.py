@@ -97,7 +97,7 @@ def test_a_job_that_is_suspended_whole_loses_nobody(member):
 
 
 @pytest.mark.parametrize("rank", [0, 1], ids=["lower", "higher"])
-def test_a_successor_is_linked_unasked_and_inherits_only_aborts(endpoint, member, link, rank):
+def test_a_successor_is_linked_unasked_and_follows_its_predecessor(endpoint, member, link, rank):
     cluster = loopback_cluster()
     me = endpoint(cluster, rank=1 - rank, transport=link)
     first = member(cluster, rank)
@@ -119,9 +119,13 @@ def test_a_successor_is_linked_unasked_and_inherits_only_aborts(endpoint, member
         # A send to itself involves no peer, so the successor must know the abort already.
         with pytest.raises(rt.StepAbortedError, match=reason):
             second.ask(give, "w", rank, SMALL, step=step)
-    for key, size in [("small", SMALL), ("large", LARGE)]:
-        second.ask(give, key, me.rank, size, seed=2)
-        take(me, key, rank, size, seed=2)
+    second.ask(give, "small", me.rank, SMALL, seed=2)
+    second.ask(give, "large", me.rank, seed=2)
+    for seed in (1, 2):
+        take(me, "small", rank, SMALL, seed)
+    with pytest.raises(rt.PeerLostError, match="this tensor was lost"):
+        take(me, "large", rank)
+    take(me, "large", rank, seed=2)
     give(me, "owed", rank, seed=2)
     second.ask(take, "owed", me.rank, seed=2)
 

@@ -44,6 +44,14 @@ static void emit(rt_protocol *protocol, int peer, const rt_message *message,
     }
 }
 
+static void discarded(rt_protocol *protocol, int peer, const rt_key *key)
+{
+    (void)peer;
+    (void)key;
+    CHECK(world.members[protocol->rank].closing, "a tensor is discarded before close");
+    world.members[protocol->rank].discarded++;
+}
+
 static rt_buffer *allocate(rt_protocol *protocol, uint64_t size)
 {
     if (size > LONGEST_BUFFER || chance(world.habits.starve)) {
@@ -138,6 +146,7 @@ static rt_status retract(rt_protocol *protocol, rt_op *send, bool force)
 const rt_host host = {
     .emit = emit,
     .ended = end_transfer,
+    .discarded = discarded,
     .allocate = allocate,
     .release = release,
     .expose = expose,
@@ -230,8 +239,9 @@ static void advance_pull(job *work)
     work->begun = true;
     rt_protocol *protocol = protocol_of(work->rank);
     rt_landing *landing = rt_protocol_landing(protocol, work->peer, work->tag);
-    CHECK(landing, "the landing of #%d vanished while it was being read", send->id);
-    if (work->done < landing->size) {
+    CHECK(landing || send->claim == CLAIM_WITHDRAWN,
+          "the landing of #%d vanished while it was being read", send->id);
+    if (landing && work->done < landing->size) {
         read_piece(work, landing);
         return;
     }
@@ -243,6 +253,18 @@ static void advance_pull(job *work)
     send->arrived = true;
     count_landing(landing);
     rt_protocol_landed(protocol, landing);
+}
+
+bool stop_stream(const transfer *send)
+{
+    for (job *work = world.jobs; work < world.jobs + world.job_count; work++) {
+        if (work->kind == JOB_PUSH && work->send == send && work->place.path == RT_PATH_STREAM &&
+            work->done < source_of(work)->size) {
+            remove_job(work);
+            return true;
+        }
+    }
+    return false;
 }
 
 bool job_ready(const job *work)

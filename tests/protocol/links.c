@@ -40,7 +40,7 @@ void attach(int rank, int peer)
     TRACE("%d: linked to %d, which has seen %d", rank, peer, (int)end_of(rank, peer)->seen);
     link_end *end = end_of(rank, peer);
     if (end->reincarnated)
-        rt_protocol_forget(protocol_of(rank), peer);
+        rt_protocol_forget(protocol_of(rank), peer, false);
     end->resumed = end->generation == coming_generation(end);
     end->generation = coming_generation(end);
     end->state = END_UP;

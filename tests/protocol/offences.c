@@ -373,7 +373,7 @@ const scenario offences[] = {
     SCENARIO(write_into_an_offer_that_does_not_allow_it, ON_ALL),
     SCENARIO(write_that_differs_from_its_announcement_or_is_repeated, ON_ALL),
     SCENARIO(empty_tensor_that_is_not_streamed, ON_VERBS | ON_SHM),
-    SCENARIO(withdraw_of_a_tensor_that_is_being_written, ON_VERBS | ON_TCP),
+    SCENARIO(withdraw_of_a_tensor_that_is_being_written, ON_VERBS),
     SCENARIO(credit_for_more_than_was_sent, ON_TCP),
     SCENARIO(ack_that_goes_back_or_beyond_what_was_sent, ON_TCP),
     SCENARIO(offer_that_has_seen_a_header_never_sent, ON_TCP),

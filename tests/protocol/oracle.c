@@ -133,7 +133,7 @@ void judge_quiescence(void)
             judge_pending(each);
     }
     for (int rank = 0; rank < world.size; rank++) {
-        rt_protocol_unclaimed(protocol_of(rank), judge_unclaimed, &rank);
+        rt_protocol_unclaimed(protocol_of(rank), SIZE_MAX, judge_unclaimed, &rank);
         for (int peer = 0; peer < world.size; peer++)
             judge_aborts_heard(rank, peer);
     }
@@ -172,8 +172,7 @@ static bool on_channel_of(const transfer *each, const transfer *send)
 {
     int from = each->sending ? each->rank : each->source;
     int to = each->sending ? each->peer : each->rank;
-    return from == send->rank && to == send->peer && each->key == send->key &&
-           each->generation == send->generation;
+    return from == send->rank && to == send->peer && each->key == send->key && each->generation;
 }
 
 static bool may_use_up(const history *past, const transfer *receive, const transfer *send)
@@ -200,12 +199,18 @@ static bool may_leave(const transfer *receive, const transfer *send)
     return receive->status != RT_OK && receive->status != RT_WITHDRAWN;
 }
 
-/* Only a tensor that its sender took back may be passed over in silence. */
-static void pass_over_cancelled(history *past)
+/* Only a tensor that its sender took back, or that never left a dead process, may be passed over.
+ */
+static bool may_be_missed(const transfer *send)
+{
+    return send->status == RT_CANCELLED ||
+           (!send->arrived && send->generation != end_of(send->peer, send->rank)->generation);
+}
+
+static void pass_over_missed(history *past)
 {
     for (int used = 0; used < past->count; used++)
-        past->possible[used + 1] |=
-            past->possible[used] && past->sends[used]->status == RT_CANCELLED;
+        past->possible[used + 1] |= past->possible[used] && may_be_missed(past->sends[used]);
 }
 
 static void replay(history *past, const transfer *receive)
@@ -222,7 +227,7 @@ static void replay(history *past, const transfer *receive)
     }
     CHECK(explained, "#%d ended %s with #%d (%s), which was not next on its channel", receive->id,
           status_name(receive->status), receive->mark, kind_name(receive->found));
-    pass_over_cancelled(past);
+    pass_over_missed(past);
 }
 
 static bool aborted_anywhere(int key)
@@ -233,40 +238,77 @@ static bool aborted_anywhere(int key)
     return aborted;
 }
 
-static void judge_all_received(const history *past, const transfer *first)
+static void judge_not_received(const history *past, const transfer *send)
 {
-    if (world.members[first->peer].closing || aborted_anywhere(first->key) ||
-        end_of(first->peer, first->rank)->generation != first->generation)
-        return;
     /* Rule 13: over a live link, even a tensor that was lost is accounted for. */
-    bool linked = end_of(first->peer, first->rank)->state == END_UP;
-    for (int used = past->count; !past->possible[used]; used--) {
-        const transfer *send = past->sends[used - 1];
-        CHECK(!past->intact && !send->arrived && !linked, "#%d was lost", send->id);
+    bool linked = end_of(send->peer, send->rank)->state == END_UP;
+    CHECK(may_be_missed(send) || (!past->intact && !send->arrived && !linked), "#%d was lost",
+          send->id);
+}
+
+static void judge_in_order(history *past, const transfer *first, bool complete)
+{
+    for (int used = 0; used <= past->count; used++)
+        past->possible[used] = used == 0;
+    pass_over_missed(past);
+    EACH_TRANSFER (each) {
+        if (!each->sending && on_channel_of(each, first))
+            replay(past, each);
+    }
+    for (int used = past->count; complete && !past->possible[used]; used--)
+        judge_not_received(past, past->sends[used - 1]);
+}
+
+/* Rule 14 gives up the order, and nothing else. */
+static void judge_in_any_order(const history *past, const transfer *first, bool complete)
+{
+    bool taken[MAX_TRANSFERS] = {0};
+    int failures = 0;
+    EACH_TRANSFER (each) {
+        if (each->sending || !on_channel_of(each, first))
+            continue;
+        failures += each->status == RT_PEER_LOST && each->arrival;
+        /* Empty tensors look alike, and those that arrived are the ones that must be accounted for.
+         */
+        int found = -1;
+        for (int index = 0; index < past->count && each->status == RT_OK; index++) {
+            if (!taken[index] && may_use_up(past, each, past->sends[index]) &&
+                (found < 0 || !past->sends[found]->arrived))
+                found = index;
+        }
+        CHECK(each->status != RT_OK || found >= 0, "#%d got #%d a second time", each->id,
+              each->mark);
+        if (found >= 0)
+            taken[found] = true;
+    }
+    for (int index = 0; complete && index < past->count; index++) {
+        const transfer *send = past->sends[index];
+        if (!taken[index] && !may_be_missed(send) && (send->arrived || failures-- <= 0))
+            judge_not_received(past, send);
     }
 }
 
 static void judge_channel(const transfer *first, bool drained, bool *judged)
 {
     static history past;
+    bool reordered = false;
     past.count = 0;
-    past.intact = !end_of(first->rank, first->peer)->broken[first->generation];
-    EACH_TRANSFER (each) {
-        if (each->sending && on_channel_of(each, first))
-            past.sends[past.count++] = each;
-    }
-    for (int used = 0; used <= past.count; used++)
-        past.possible[used] = used == 0;
-    pass_over_cancelled(&past);
+    past.intact = true;
     EACH_TRANSFER (each) {
         if (!on_channel_of(each, first))
             continue;
         judged[each->id] = true;
-        if (!each->sending)
-            replay(&past, each);
+        reordered |= each->reordered;
+        if (each->sending) {
+            past.sends[past.count++] = each;
+            past.intact &= !end_of(first->rank, first->peer)->broken[each->generation];
+        }
     }
-    if (drained)
-        judge_all_received(&past, first);
+    bool complete = drained && !world.members[first->peer].closing && !aborted_anywhere(first->key);
+    if (reordered)
+        judge_in_any_order(&past, first, complete);
+    else
+        judge_in_order(&past, first, complete);
 }
 
 void judge_history(bool drained)

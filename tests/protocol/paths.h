@@ -28,6 +28,9 @@
     PATH(WITHDRAW_OF_UNCLAIMED)                                                                    \
     PATH(WITHDRAW_OF_MATCHED)                                                                      \
     PATH(WITHDRAW_OF_PUBLISHED)                                                                    \
+    PATH(WITHDRAWN_MID_STREAM)                                                                     \
+    PATH(TENSOR_RESTORED)                                                                          \
+    PATH(TOMBSTONE_RESTORED)                                                                       \
     PATH(CANCEL_OF_QUEUED_SEND)                                                                    \
     PATH(CANCEL_OF_MOVING_SEND)                                                                    \
     PATH(MATCH_HANDED_BACK)                                                                        \

@@ -128,16 +128,23 @@ static void promised_send_that_found_no_link_fails_one_receive(void)
     expect_losses(1);
 }
 
-static void new_incarnation_starts_afresh(void)
+static void new_incarnation_follows_what_its_predecessor_left(void)
 {
-    send_one(SMALL);
+    transfer *arrived = send_one(SMALL);
     take(RECEIVER, RT_TENSOR_WRITE);
+    send_one(LARGE);
+    take(RECEIVER, RT_BUFFER_REQUEST);
     send_one(SMALL);
     cut_both_ends();
     reincarnate(SENDER, RECEIVER);
     link_again();
     EXPECT(!next_frame(SENDER, RECEIVER));
-    expect_losses(0);
+    /* These have the numbers that the first two had. */
+    cancel(send_one(LARGE));
+    cancel(send_one(LARGE));
+    settle();
+    expect_delivery(receive_one(POOL), arrived);
+    expect_losses(1);
 }
 
 static void journal_is_emptied_without_heartbeats(void)
@@ -175,7 +182,7 @@ const scenario relinking[] = {
     SCENARIO(write_into_an_offer_refused_for_want_of_memory_is_not_seen, ON_TCP | ON_SHM),
     SCENARIO(tombstone_of_an_aborted_step_is_dropped, ON_TCP),
     SCENARIO(promised_send_that_found_no_link_fails_one_receive, ON_TCP),
-    SCENARIO(new_incarnation_starts_afresh, ON_ALL),
+    SCENARIO(new_incarnation_follows_what_its_predecessor_left, ON_ALL),
     SCENARIO(journal_is_emptied_without_heartbeats, ON_TCP),
     SCENARIO(peer_that_miscounts_is_not_linked, ON_TCP),
     {0},

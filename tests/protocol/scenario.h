@@ -28,6 +28,7 @@ typedef struct scenario {
 /* Each ends with an empty entry. */
 extern const scenario races[];
 extern const scenario relinking[];
+extern const scenario restoring[];
 extern const scenario offences[];
 
 static inline transfer *send_one(tensor_kind kind)

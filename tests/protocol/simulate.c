@@ -20,6 +20,8 @@ static struct {
     unsigned pool;
     unsigned progress;
     unsigned cancels;
+    unsigned forced; /* of the cancels */
+    unsigned restores;
     unsigned aborts;
     unsigned closes;
     unsigned cuts;
@@ -55,6 +57,8 @@ static void make_plan(void)
     plan.pool = 20 + below(60);
     plan.progress = 40 + below(45);
     plan.cancels = sometimes(80, 10 + below(25));
+    plan.forced = sometimes(25, 50);
+    plan.restores = sometimes(25, 20);
     plan.aborts = sometimes(25, 5);
     plan.closes = sometimes(25, 5);
     plan.cuts = sometimes(45, 10);
@@ -110,8 +114,22 @@ static void cancel_something(void)
         if (each->loan && below(++seen) == 0)
             chosen = each;
     }
-    if (chosen)
+    if (chosen && chance(plan.forced))
+        cancel_by_force(chosen);
+    else if (chosen)
         cancel(chosen);
+}
+
+static void restore_something(void)
+{
+    transfer *chosen = NULL;
+    unsigned seen = 0;
+    EACH_TRANSFER (each) {
+        if (each->arrival && below(++seen) == 0)
+            chosen = each;
+    }
+    if (chosen)
+        restore(chosen);
 }
 
 static void abort_something(void)
@@ -155,6 +173,8 @@ static void act(void)
 {
     if (chance(plan.cancels))
         cancel_something();
+    else if (chance(plan.restores))
+        restore_something();
     else if (chance(plan.aborts))
         abort_something();
     else if (chance(plan.closes))

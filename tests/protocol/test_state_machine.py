@@ -9,8 +9,8 @@ from support.c_programs import build_with_world, cases_in, run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 HERE = Path(__file__).resolve().parent
-CASES = [HERE / name for name in ("races.c", "relinking.c", "offences.c")]
-RACES, RELINKING, OFFENCES = (cases_in(source, "SCENARIO") for source in CASES)
+CASES = [HERE / name for name in ("races.c", "relinking.c", "restoring.c", "offences.c")]
+RACES, RELINKING, RESTORING, OFFENCES = (cases_in(source, "SCENARIO") for source in CASES)
 
 
 @pytest.fixture
@@ -30,6 +30,11 @@ def test_race(scenario, name):
 
 @pytest.mark.parametrize("name", RELINKING)
 def test_linking_again(scenario, name):
+    run(scenario, name)
+
+
+@pytest.mark.parametrize("name", RESTORING)
+def test_restoring(scenario, name):
     run(scenario, name)
 
 

@@ -113,6 +113,7 @@ static void read_result(transfer *receive, loan *lent)
 {
     rt_op *op = &lent->op;
     receive->source = op->peer;
+    receive->arrival = op->arrival;
     if (op->peer != RT_ANY_PEER) {
         const link_end *end = end_of(receive->rank, op->peer);
         receive->generation = end->generation;
@@ -172,6 +173,49 @@ rt_status cancel(transfer *pending)
           status_name(pending->status));
     count_cancel(&before, answer);
     return answer;
+}
+
+void cancel_by_force(transfer *pending)
+{
+    rt_op *op = &pending->loan->op;
+    op->forced = true;
+    pending->reordered = !pending->sending && op->state == RT_OP_MATCHED;
+    cancel(pending);
+    if (!pending->loan || !pending->sending)
+        return;
+    TRACE("%d: withdraw #%d by force", pending->rank, pending->id);
+    bool streamed = op->state == RT_OP_MOVING && stop_stream(pending);
+    if (streamed)
+        count(WITHDRAWN_MID_STREAM);
+    if (streamed || op->state == RT_OP_PUBLISHED)
+        rt_protocol_withdraw(protocol_of(pending->rank), op);
+}
+
+uint64_t restore(transfer *ended)
+{
+    TRACE("%d: restore what #%d got", ended->rank, ended->id);
+    rt_protocol *protocol = protocol_of(ended->rank);
+    rt_op op = {.peer = ended->source, .key = keys[ended->key], .arrival = ended->arrival};
+    tensor got = {0};
+    rt_buffer *buffer = NULL;
+    if (ended->status == RT_OK) {
+        tensor_init(&got, ended->found, false, ended->mark);
+        op.found = got.description;
+        op.size = got.layout.size;
+        if ((buffer = host.allocate(protocol, op.size)))
+            rt_layout_read(&got.layout, 0, buffer->data, op.size);
+    }
+    uint64_t id = buffer || ended->status != RT_OK ? rt_protocol_restore(protocol, &op, buffer) : 0;
+    if (id) {
+        count(buffer ? TENSOR_RESTORED : TOMBSTONE_RESTORED);
+        ended->status = RT_CANCELLED;
+        ended->arrival = 0;
+        ended->reordered = true;
+    } else if (buffer) {
+        host.release(protocol, buffer);
+    }
+    tensor_free(&got);
+    return id;
 }
 
 /* ---- Members ---- */

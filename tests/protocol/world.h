@@ -71,6 +71,8 @@ typedef struct transfer {
     bool source_present; /* when it ended */
     tensor_kind found;
     int mark;
+    uint64_t arrival;
+    bool reordered; /* it gave up a tensor that a later one may then have overtaken */
 } transfer;
 
 typedef enum frame_kind {
@@ -135,6 +137,7 @@ typedef struct member {
     bool aborted[KEY_COUNT]; /* as far as it has heard */
     bool aborted_here[KEY_COUNT];
     int buffers;
+    int discarded;
 } member;
 
 /* The chances, in percent, of what a host may do. */
@@ -182,6 +185,10 @@ transfer *post_send(int rank, int peer, int key, tensor_kind kind);
 transfer *post_receive(int rank, int peer, int key, tensor_kind kind);
 void end_transfer(rt_protocol *protocol, rt_op *op);
 rt_status cancel(transfer *pending);
+/* As for a transfer whose peer has stalled, or that nobody can wait for any more. */
+void cancel_by_force(transfer *pending);
+/* For a receive that has used something up. The oracle then takes it for cancelled. */
+uint64_t restore(transfer *ended);
 void learn_abort(bool *aborted, const rt_key *step);
 void abort_step(int rank, int key);
 void close_member(int rank);
@@ -191,6 +198,8 @@ extern const rt_host host;
 bool job_ready(const job *work);
 /* Does one piece of the job. */
 void job_advance(job *work);
+/* False unless its payload is being streamed, and some is left. */
+bool stop_stream(const transfer *send);
 void jobs_drop(int rank, int peer);
 
 /* links.c */

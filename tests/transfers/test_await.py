@@ -1,12 +1,13 @@
 """Transfers under asyncio."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
 
 import rdma_transport as rt
-from support import assert_same, eventually, pattern
+from support import SLOWNESS, assert_same, eventually, pattern
 from support.traffic import LARGE, SMALL, flush, offer, pending
 
 
@@ -101,3 +102,61 @@ def test_a_transfer_cancelled_elsewhere_fails_its_await(pair):
 
     with pytest.raises(rt.TransferCancelledError):
         asyncio.run(main())
+
+
+def test_asyncio_wait_takes_transfers(pair):
+    async def main():
+        one, two, failing = (pair.b.irecv("w", step=step) for step in range(3))
+        assert await asyncio.wait([one, two], timeout=0.01) == (set(), {one, two})
+
+        later = asyncio.get_running_loop().call_later
+        later(0.01, lambda: pair.a.send("w", 2, step=1))
+        assert await asyncio.wait([one, two], return_when=asyncio.FIRST_COMPLETED) == ({two}, {one})
+        assert two.result() == 2
+
+        later(0.01, pair.a.abort, 2)
+        done, _ = await asyncio.wait([one, failing], return_when=asyncio.FIRST_EXCEPTION)
+        assert done == {failing}
+
+        later(0.01, lambda: pair.a.send("w", 1, step=0))
+        assert await asyncio.wait([one, two]) == ({one, two}, set())
+        return one.result()
+
+    # In this mode the loop refuses what is done to it from other threads.
+    assert asyncio.run(main(), debug=True) == 1
+
+
+def test_a_callback_that_blocks_holds_up_no_await(pair):
+    entered, released = threading.Event(), threading.Event()
+    pair.b.irecv("block").add_done_callback(lambda _: (entered.set(), released.wait()))
+    pair.a.send("block", 0)
+
+    async def main():
+        task = await start(pair.b.irecv("w"))
+        pair.a.send("w", 1)
+        await asyncio.wait([task], timeout=5 * SLOWNESS)
+        return task.done() and task.result()
+
+    try:
+        assert entered.wait(10 * SLOWNESS)
+        assert asyncio.run(main()) == 1
+    finally:
+        released.set()
+
+
+def test_many_idle_awaits_log_one_line_at_each_doubling(members, caplog):
+    _, b = members(stall_warning=1)
+
+    async def main():
+        receives = [b.irecv(f"w{index}", 0) for index in range(200)]
+        tasks = [asyncio.create_task(result_of(receive)) for receive in receives]
+        while not caplog.records:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)
+        assert not any(task.done() for task in tasks)
+
+    asyncio.run(main())
+    assert "from worker:0 has waited 1 s" in caplog.messages[0]
+    assert "like it: 199 more" in caplog.messages[0]
+    # A pause of the machine may have let in another round.
+    assert len(caplog.messages) <= 4

@@ -1,5 +1,6 @@
 """What errors and warnings say."""
 
+import difflib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,3 +98,30 @@ def test_a_long_wait_logs_what_it_waits_for_and_goes_on(members, caplog):
         a.send("slow", 1, step=2)
         assert waiting.result() == 1
     assert {record.name for record in caplog.records} == {"rdma_transport"}
+
+
+def test_explaining_a_time_out_compares_one_key_however_many_are_unclaimed(endpoint, monkeypatch):
+    me = endpoint()
+    for index in range(1000):
+        me.send(f"encoder.layers.{index}.attention.weight", 0)
+    me.send("flush", 0)
+    me.recv("flush")
+    compared = []
+    ratio = difflib.SequenceMatcher.ratio
+    monkeypatch.setattr(
+        difflib.SequenceMatcher, "ratio", lambda it: compared.append(it.a) or ratio(it)
+    )
+    with pytest.raises(rt.TransferTimeoutError, match=r"sent 'encoder\.layers\.731\.attention"):
+        me.recv("Encoder.layers.731.attention.wieght", timeout=0)
+    assert set(compared) == {"encoder.layers.731.attention.weight"}
+
+
+def test_a_time_out_points_to_the_nearest_step_and_to_no_unlike_key(endpoint):
+    me = endpoint()
+    for step in (3, 9, 20):
+        me.send("grad", 0, step=step)
+    me.recv("grad", step=20)
+    with pytest.raises(rt.TransferTimeoutError, match="for step 9"):
+        me.recv("grad", step=8, timeout=0)
+    with pytest.raises(rt.TransferTimeoutError, match=r"only member\.$"):
+        me.recv("grid search", timeout=0)

@@ -92,6 +92,17 @@ def test_the_callback_of_a_dropped_transfer_may_use_the_endpoint(pair):
     assert pair.a.recv("echo") == 3
 
 
+def test_a_callback_that_is_removed_does_not_run(pair):
+    removed, kept = [], []
+    receive = pair.b.irecv("w")
+    for callback in (removed.append, removed.append, kept.append):
+        receive.add_done_callback(callback)
+    assert receive.remove_done_callback(removed.append) == 2
+    pair.a.send("w", 1)
+    assert eventually(lambda: kept) == [receive]
+    assert removed == []
+
+
 def test_a_callback_that_raises_is_logged_and_the_rest_run(pair, caplog):
     called = []
     receive = pair.b.irecv("w")

@@ -56,9 +56,10 @@ static rt_status retract(rt_link *link, uint64_t number, const rt_place *place, 
 
 /* ---- The receiver ---- */
 
-static bool advance(rt_link *link, uint64_t number, const rt_place *place, rt_claim to)
+static bool advance(rt_link *link, uint64_t number, const rt_place *place, rt_claim from,
+                    rt_claim to)
 {
-    uint64_t word = claim_word(number, to - 1);
+    uint64_t word = claim_word(number, from);
     return place->token < RT_SHM_CLAIMS &&
            atomic_compare_exchange_strong(&rt_shm_of(link)->in->claims[place->token], &word,
                                           claim_word(number, to));

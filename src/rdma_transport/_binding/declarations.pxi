@@ -137,9 +137,12 @@ cdef extern from "rdma_transport.h" nogil:
         double peer_timeout
         bint same_host
         bint restarted
+        bint reassigned
+        bint ahead
         uint64_t headers_seen
 
     rt_engine *rt_engine_open(const rt_options *, rt_error *)
+    rt_status rt_engine_inherit(rt_engine *, rt_engine *predecessor)
     rt_status rt_engine_attach(rt_engine *, int peer, rt_link *, const rt_attachment *, rt_error *)
     void rt_engine_give_up(rt_engine *, int peer, rt_status, const char *reason)
     void rt_engine_drop(rt_engine *, int peer, const char *reason)
@@ -186,12 +189,18 @@ cdef extern from "rdma_transport.h" nogil:
     bint rt_wait(rt_transfer **, size_t count, rt_until, double timeout)
     bint rt_settle(rt_transfer *, double timeout)
     rt_status rt_cancel(rt_transfer *)
+    void rt_cancel_forced(rt_transfer *)
+    void rt_cancel_stalled(rt_transfer *)
     rt_status rt_transfer_status(const rt_transfer *)
     int rt_transfer_peer(const rt_transfer *)
     const char *rt_transfer_detail(const rt_transfer *)
     rt_bytes rt_transfer_found(const rt_transfer *)
     rt_bytes rt_transfer_description(const rt_transfer *)
     rt_region *rt_transfer_take(rt_transfer *)
+    bint rt_transfer_can_restore(rt_transfer *)
+    rt_region *rt_transfer_copy_out(const rt_transfer *)
+    uint64_t rt_transfer_restore(rt_transfer *, rt_region *payload)
+    bint rt_transfer_reclaim(rt_transfer *, uint64_t id)
     bint rt_transfer_notify(rt_transfer *, void *context)
     void *rt_engine_next_ended(rt_engine *)
     void rt_transfer_release(rt_transfer *)
@@ -227,6 +236,8 @@ cdef extern from "rdma_transport.h" nogil:
         double age
 
     rt_item *rt_engine_list(rt_engine *, size_t *count)
+    rt_item *rt_engine_nearest(rt_engine *, int peer, const rt_key *)
+    size_t rt_engine_count(rt_engine *, rt_item_kind, int peer, rt_bytes scope)
 
     ctypedef enum rt_record_kind:
         RT_RECORD_SENT

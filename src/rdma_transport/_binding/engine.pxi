@@ -52,6 +52,10 @@ cdef object subject_of(rt_item *item):
     )
 
 
+cdef int peer_of(object subject) except -2:
+    return RT_ANY_PEER if subject.peer is None else subject.peer
+
+
 cdef object record_of(rt_record *record):
     ended = not record.message and record.status != RT_PENDING
     return Record(
@@ -118,10 +122,18 @@ cdef class Engine:
     def inert(self):
         return rt_engine_inert(self.handle)
 
+    def inherit(self, Engine predecessor not None):
+        cdef rt_status status
+        with nogil:
+            status = rt_engine_inherit(self.handle, predecessor.handle)
+        if status == RT_NO_MEMORY:
+            raise OutOfMemoryError("no memory for the tensors that the last endpoint kept")
+
     def attach(self, int peer, Link link not None, *, double peer_timeout, bint same_host,
-               bint restarted, uint64_t headers_seen):
+               bint restarted, uint64_t headers_seen, bint reassigned=False, bint ahead=False):
         cdef rt_link *handle = link.opened()
-        cdef rt_attachment terms = rt_attachment(peer_timeout, same_host, restarted, headers_seen)
+        cdef rt_attachment terms = rt_attachment(
+            peer_timeout, same_host, restarted, reassigned, ahead, headers_seen)
         cdef rt_error error
         cdef rt_status status
         link.handle = NULL
@@ -162,8 +174,11 @@ cdef class Engine:
             found = rt_engine_next_notice(self.handle, &notice)
         return (notice_kinds[notice.kind], notice.peer, text_at(notice.text)) if found else None
 
-    def serve_endings(self):
-        """Runs callbacks, and lets go of dropped transfers' tensors, until the engine closes."""
+    def serve_endings(self, submit):
+        """Until the engine closes: wakes awaits, and lets go of dropped transfers' tensors.
+
+        Users' callbacks may block, so it gives them to `submit` to run elsewhere.
+        """
         cdef void *context
         cdef void *gil
         while True:
@@ -175,9 +190,22 @@ cdef class Engine:
                 return
             try:
                 if type(<object>context) is Transfer:
-                    (<Transfer>context).run_callbacks()
+                    (<Transfer>context).announce_end(submit)
             finally:
                 Py_DECREF(<object>context)
+
+    def absent_and_silent(self):
+        """The ranks of the other members that are not linked, and of those with no heartbeat."""
+        cdef rt_peer_stats stats
+        cdef int peer
+        absent, silent = [], []
+        for peer in range(self.size):
+            rt_engine_peer_stats(self.handle, peer, &stats)
+            if peer != self.rank and not stats.linked:
+                absent.append(peer)
+            if peer != self.rank and stats.silence:
+                silent.append(peer)
+        return absent, silent
 
     def peer_stats(self, int peer):
         cdef rt_peer_stats stats
@@ -207,6 +235,21 @@ cdef class Engine:
             return [subject_of(&items[index]) for index in range(count)]
         finally:
             free(items)
+
+    def nearest_unclaimed(self, wanted):
+        """The unclaimed tensor that this receive most likely meant, or None."""
+        cdef rt_key key = rt_key(utf8_of(wanted.scope, "a scope"), utf8_of(wanted.key, "a key"),
+                                 wanted.step is not None, wanted.step or 0)
+        cdef rt_item *item = rt_engine_nearest(self.handle, peer_of(wanted), &key)
+        try:
+            return subject_of(item) if item else None
+        finally:
+            free(item)
+
+    def count_like(self, subject):
+        """How many transfers of its kind, with its peer and scope, are pending."""
+        return rt_engine_count(self.handle, RT_ITEM_SEND if subject.op == "send" else RT_ITEM_RECEIVE,
+                               peer_of(subject), utf8_of(subject.scope, "a scope"))
 
     def start_trace(self):
         with nogil:

@@ -28,20 +28,13 @@ cdef class Scope:
         cdef double seconds = self.live_engine().timeout_of(timeout)
         if type(tensor) is np_ndarray and self.send_at_once(key, tensor, dst, step):
             return
-        cdef Transfer transfer = self.start_send(key, tensor, dst, step)
-        finish_or_withdraw(transfer, seconds, True)
-        # If it is still pending, it has a copy of its own.
-        transfer.borrowed = None
-        if transfer.status() != RT_PENDING:
-            transfer.result()
+        finish(self.start_send(key, tensor, dst, step), seconds)
 
     def recv(self, key, src=None, *, step=None, out=None, framework="numpy", device=None,
              timeout=None):
         """Returns the next tensor of this key and step, or fills and returns `out`."""
         cdef double seconds = self.live_engine().timeout_of(timeout)
-        cdef Transfer transfer = self.start_receive(key, src, step, out, framework, device)
-        finish_or_withdraw(transfer, seconds, False)
-        return transfer.result()
+        return finish(self.start_receive(key, src, step, out, framework, device), seconds)
 
     def isend(self, key, tensor, dst=None, *, step=None):
         """Starts a send that borrows the tensor until it ends."""

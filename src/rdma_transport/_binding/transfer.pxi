@@ -1,8 +1,10 @@
 # One send or receive, from the caller's side.
+#
+# What a receive got is its caller's only once a call has returned it. Until then an exception, a
+# cancelled await or the loss of the last reference restores it to the queue, for the next receive.
+# Asking the transfer after that reclaims it, unless another receive has taken it.
 
 cdef object pending_result = object()
-# Conversion to a framework's tensor may let go of the GIL.
-cdef object converting = threading.RLock()
 
 
 @cython.final
@@ -24,6 +26,16 @@ cdef class Transfer:
     cdef object outcome
     cdef object error
     cdef list callbacks
+    # What asyncio has to be told, as (its loop, a function to call there).
+    cdef list wakers
+    # The engine holds a reference, and will announce the end.
+    cdef bint watched
+    # The caller has learnt that it ended, and has been given the result or the error.
+    cdef bint seen
+    cdef bint collected
+    # The id under which what it got is queued again, and whether that is gone from the queue.
+    cdef uint64_t restored
+    cdef bint forfeited
     cdef readonly object key
     cdef readonly object step
     cdef object __weakref__
@@ -34,6 +46,11 @@ cdef class Transfer:
     def __dealloc__(self):
         if not self.handle:
             return
+        if self.out is None and not self.seen and self.is_restorable():
+            # Nobody is left who could ask for the result.
+            rt_cancel_forced(self.handle)
+            if rt_transfer_can_restore(self.handle):
+                rt_transfer_restore(self.handle, self.payload())
         if self.borrowed is not None and rt_transfer_status(self.handle) == RT_PENDING:
             # The transfer goes on, so the engine's thread takes over the tensor.
             if rt_transfer_notify(self.handle, <void *>self.borrowed):
@@ -54,16 +71,19 @@ cdef class Transfer:
         """Returns the result, or raises the failure. A time-out leaves the transfer pending."""
         cdef double seconds = self.engine.timeout_of(timeout)
         if not wait_for_one(self, seconds, False):
-            raise self.engine.diagnosis.timeout([self.subject()], seconds)
-        return self.result()
+            raise timeout_error((self,), seconds)
+        return self.collect()
+
+    def result(self):
+        """As `wait(0)`, under the name that asyncio's futures have for it."""
+        return self.wait(0)
 
     def done(self):
         """Whether it has ended, either way."""
-        cdef bint ended
-        with nogil:
-            ended = rt_wait(&self.handle, 1, RT_UNTIL_ANY, 0)
-        self.let_go()
-        return ended
+        if not self.poll():
+            return False
+        self.see()
+        return True
 
     def exception(self):
         """The error that it ended with. None if it succeeded or has not ended."""
@@ -80,37 +100,84 @@ cdef class Transfer:
             outcome = self.ask_to_end()
         if outcome == RT_CANCELLED:
             wait_for_one(self, INFINITY, False)
+        if self.restored:
+            self.restored, self.forfeited = 0, True
         self.let_go()
         return self.status() == RT_CANCELLED
+
+    def cancelled(self):
+        """Whether it has ended as cancelled at this end."""
+        return self.done() and self.status() == RT_CANCELLED
 
     def add_done_callback(self, fn):
         """Calls `fn(transfer)` on a thread of the library's once it has ended."""
         if not callable(fn):
             raise TypeError(f"a callback must be callable, and {fn!r:.80} is not")
-        if self.callbacks is not None:
-            self.callbacks.append(fn)
+        if loop := _awaiting.loop_of_callback(fn):
+            self._add_waker(loop, fn)
             return
-        self.callbacks = [fn]
-        if rt_transfer_notify(self.handle, <void *>self):
-            Py_INCREF(self)
-        else:
-            self.run_callbacks()
+        if self.callbacks is None:
+            self.callbacks = []
+        self.callbacks.append(fn)
+        self.watch()
+
+    def remove_done_callback(self, fn):
+        """Takes back `add_done_callback(fn)`. Returns how many calls it has prevented."""
+        callbacks, wakers = self.callbacks or [], self.wakers or []
+        self.callbacks = [it for it in callbacks if it != fn]
+        self.wakers = [it for it in wakers if it[1] != fn]
+        return len(callbacks) - len(self.callbacks) + len(wakers) - len(self.wakers)
 
     def __await__(self):
         cdef Engine engine = self.engine
-        return _awaiting.wait(self, engine.diagnosis, self._subject, engine.timeout,
+        return _awaiting.wait(self, engine.diagnosis, engine.timeout,
                               engine.stall_warning).__await__()
+
+    # ---- For _awaiting ----
 
     def _subject(self):
         return self.subject()
 
+    def _has_ended(self):
+        return self.poll()
+
+    def _add_waker(self, loop, fn):
+        if self.wakers is None:
+            self.wakers = []
+        self.wakers.append((loop, fn))
+        self.watch()
+
+    def _urge_end(self):
+        """One step of withdrawing, which does not wait."""
+        self.ask_to_end()
+        with nogil:
+            rt_cancel_stalled(self.handle)
+
+    def _withdraw(self):
+        abandon((self,))
+
+    def _was_cancelled(self):
+        return self.status() == RT_CANCELLED
+
+    # ---- State ----
+
     cdef inline rt_status status(self) noexcept:
-        return rt_transfer_status(self.handle)
+        return RT_CANCELLED if self.forfeited else rt_transfer_status(self.handle)
+
+    cdef bint poll(self) noexcept:
+        with nogil:
+            return rt_wait(&self.handle, 1, RT_UNTIL_ANY, 0)
 
     cdef inline void let_go(self) noexcept:
         """An export of a buffer stops its owner from resizing it, so it ends with the transfer."""
         if self.status() != RT_PENDING:
             self.borrowed = None
+
+    cdef inline void see(self) noexcept:
+        """The caller is about to learn that it has ended."""
+        self.reclaim()
+        self.seen = True
+        self.borrowed = None
 
     cdef rt_status ask_to_end(self) noexcept:
         with nogil:
@@ -131,15 +198,30 @@ cdef class Transfer:
                                              text_at(error.text), found=None, out=None,
                                              framework=None)
 
-    cdef int run_callbacks(self) except -1:
-        callbacks, self.callbacks = self.callbacks, None
-        self.let_go()
-        for callback in callbacks:
-            try:
-                callback(self)
-            except BaseException:
-                logger.exception("a callback of %r failed", self)
+    # ---- Callbacks ----
+
+    cdef int watch(self) except -1:
+        if self.watched:
+            return 0
+        self.watched = rt_transfer_notify(self.handle, <void *>self)
+        if self.watched:
+            Py_INCREF(self)
+        else:
+            self.announce_end(operator.call)
         return 0
+
+    cdef int announce_end(self, object submit) except -1:
+        wakers, callbacks = self.wakers, self.callbacks
+        self.wakers = self.callbacks = None
+        self.watched = False
+        for loop, waker in wakers or ():
+            _awaiting.wake(loop, waker, self)
+        if callbacks:
+            self.see()
+            submit(functools.partial(run_callbacks, self, callbacks))
+        return 0
+
+    # ---- The result ----
 
     cdef object failure(self):
         cdef rt_status status = self.status()
@@ -156,27 +238,79 @@ cdef class Transfer:
             )
         return self.error
 
-    cdef object build(self, object convert):
-        if self.outcome is pending_result:
-            if self.block is None:
-                self.block = Block.__new__(Block)
-                self.block.region = rt_transfer_take(self.handle)
-            outcome = build_result(rt_transfer_found(self.handle), self.block, convert)
-            # Another thread may have got here first, during a garbage collection.
-            if self.outcome is pending_result:
-                self.outcome = outcome
-        return self.outcome
+    cdef rt_region *payload(self) except? NULL:
+        """Of a receive without `out`. NULL if it has not succeeded."""
+        if self.block is None and rt_transfer_status(self.handle) == RT_OK:
+            self.block = Block.__new__(Block)
+            self.block.region = rt_transfer_take(self.handle)
+        return NULL if self.block is None else self.block.region
 
-    cdef object result(self):
-        """For a transfer that has ended."""
-        self.borrowed = None
-        if self.status() != RT_OK:
-            raise self.failure()
+    cdef object value(self):
+        """For one that has succeeded."""
         if self.sending:
             return None
         if self.out is not None:
             return DEAD if rt_transfer_found(self.handle).length else self.out
-        if self.framework is None:
-            return self.build(None)
-        with converting:
-            return self.build(self.framework.convert)
+        if self.outcome is pending_result:
+            self.payload()
+            convert = None if self.framework is None else self.framework.convert
+            outcome = build_result(rt_transfer_found(self.handle), self.block, convert)
+            # Converting lets go of the GIL, so another thread may have got here first.
+            if self.outcome is pending_result:
+                self.outcome = outcome
+        return self.outcome
+
+    cdef inline int hand_over(self) except -1:
+        """The result or the error is the caller's from here on."""
+        self.see()
+        self.collected = True
+        if self.status() != RT_OK:
+            raise self.failure()
+        return 0
+
+    cdef object collect(self):
+        """For one that has ended."""
+        value = self.value() if self.status() == RT_OK else None
+        # A handler that is due would otherwise raise in the caller, before it has kept the value.
+        PyErr_CheckSignals()
+        self.hand_over()
+        return value
+
+    cdef inline void reclaim(self) noexcept:
+        if self.restored:
+            self.forfeited = not rt_transfer_reclaim(self.handle, self.restored)
+            self.restored = 0
+
+    cdef bint is_restorable(self) noexcept:
+        """Once the caller knows that `out` is filled, the tensor is delivered."""
+        return not (self.sending or self.collected or self.restored or self.forfeited
+                    or (self.out is not None and self.borrowed is None))
+
+    cdef int restore(self) except -1:
+        """Offers what it got to the next receive."""
+        cdef Block copy = Block.__new__(Block)
+        cdef bint succeeded = self.status() == RT_OK
+        if not (self.is_restorable() and rt_transfer_can_restore(self.handle)):
+            return 0
+        if succeeded and self.out is not None:
+            borrowed = self.borrowed
+            with nogil:
+                copy.region = rt_transfer_copy_out(self.handle)
+            del borrowed
+            if not self.is_restorable():
+                return 0
+        cdef rt_region *payload = self.payload() if self.out is None else copy.region
+        if payload or not succeeded:
+            self.restored = rt_transfer_restore(self.handle, payload)
+        if not self.restored:
+            logger.warning("%r ended too late for its caller, and what it got could not be kept "
+                           "for the next receive", self)
+        return 0
+
+
+def run_callbacks(Transfer transfer, list callbacks):
+    for callback in callbacks:
+        try:
+            callback(transfer)
+        except BaseException:
+            logger.exception("a callback of %r failed", transfer)

@@ -18,13 +18,24 @@ cdef inline bint wait_a_slice(
     return over
 
 
-cdef list pending_subjects(object transfers, Engine engine):
-    return [
-        (<Transfer>transfer).subject()
-        for transfer in transfers
-        if (<Transfer>transfer).status() == RT_PENDING
-        and (<Transfer>transfer).engine is engine
-    ]
+cdef tuple first_pending(object transfers, Engine engine):
+    """The subjects of the first few that are pending, and how many more there are."""
+    cdef list subjects = []
+    cdef Py_ssize_t more = 0
+    for transfer in transfers:
+        if (<Transfer>transfer).status() != RT_PENDING or (<Transfer>transfer).engine is not engine:
+            continue
+        if len(subjects) < 4:
+            subjects.append((<Transfer>transfer).subject())
+        else:
+            more += 1
+    return subjects, more
+
+
+cdef object timeout_error(object transfers, double timeout):
+    cdef Engine engine = first_pending_engine(transfers)
+    subjects, more = first_pending(transfers, engine)
+    return engine.diagnosis.timeout(subjects, timeout, more)
 
 
 cdef Engine first_pending_engine(object transfers):
@@ -35,7 +46,8 @@ cdef Engine first_pending_engine(object transfers):
 
 
 cdef int keep_waiting(
-    object transfers, rt_transfer **handles, rt_until until, bint settle, double timeout
+    object transfers, rt_transfer **handles, rt_until until, bint settle, double timeout,
+    bint cancelled = False
 ) except -1:
     """After a first slice that was not enough."""
     cdef Engine engine = first_pending_engine(transfers)
@@ -49,8 +61,12 @@ cdef int keep_waiting(
             return False
         if waited >= warn_after:
             engine = first_pending_engine(transfers)
-            engine.diagnosis.warn(pending_subjects(transfers, engine), waited)
+            subjects, more = first_pending(transfers, engine)
+            engine.diagnosis.warn(subjects, waited, more=more)
             warn_after = 2 * waited
+        if cancelled:
+            with nogil:
+                rt_cancel_stalled(handles[0])
         if wait_a_slice(handles, len(transfers), until, settle, timeout - waited):
             return True
 
@@ -93,48 +109,56 @@ cdef int cut_links_of(tuple transfers) except -1:
 
 
 cdef int withdraw(tuple transfers) except -1:
-    """Cancels them and sees them end, so that their memory is the caller's again."""
+    """Cancels them and sees them end."""
     cdef Transfer transfer
     # Youngest first: an older receive must not pass its turn to one that is about to go too.
     for transfer in reversed(transfers):
         transfer.ask_to_end()
     try:
         for transfer in transfers:
-            wait_for_one(transfer, INFINITY, False)
+            if not wait_a_slice(&transfer.handle, 1, RT_UNTIL_ANY, False, SIGNAL_SLICE):
+                keep_waiting((transfer,), &transfer.handle, RT_UNTIL_ANY, False, INFINITY, True)
     except BaseException:
         # Only cutting the link frees memory that a payload is moving through.
         cut_links_of(transfers)
         raise
+    return 0
+
+
+cdef int abandon(tuple transfers) except -1:
+    """For a call that raises. Their memory is the caller's again, and no tensor is lost."""
+    cdef Transfer transfer
+    try:
+        withdraw(transfers)
     finally:
-        for transfer in transfers:
+        for transfer in reversed(transfers):
+            transfer.restore()
             transfer.let_go()
     return 0
 
 
-cdef object time_out(tuple transfers, double timeout):
-    """Withdraws them. Returns the error, or None if they got through after all."""
-    cdef Engine engine = first_pending_engine(transfers)
-    try:
-        error = engine.diagnosis.timeout(pending_subjects(transfers, engine), timeout)
-    finally:
-        withdraw(transfers)
+cdef int time_out(tuple transfers, double timeout) except -1:
+    """Withdraws them and raises, unless they get through after all."""
+    error = timeout_error(transfers, timeout)
+    withdraw(transfers)
     for transfer in transfers:
         if (<Transfer>transfer).status() == RT_CANCELLED:
-            return error
-    return None
-
-
-cdef int finish_or_withdraw(Transfer transfer, double timeout, bint settle) except -1:
-    try:
-        if wait_for_one(transfer, timeout, settle):
-            return 0
-    except BaseException:
-        withdraw((transfer,))
-        raise
-    error = time_out((transfer,), timeout)
-    if error is not None:
-        raise error
+            raise error
     return 0
+
+
+cdef object finish(Transfer transfer, double timeout):
+    """The result of a blocking call."""
+    try:
+        if not wait_for_one(transfer, timeout, transfer.sending):
+            time_out((transfer,), timeout)
+        if transfer.status() != RT_PENDING:
+            return transfer.collect()
+    except BaseException:
+        abandon((transfer,))
+        raise
+    # A send that is still pending has a copy of its own.
+    transfer.borrowed = None
 
 
 cdef tuple as_transfers(object transfers):
@@ -145,12 +169,12 @@ cdef tuple as_transfers(object transfers):
     return listed
 
 
-cdef object first_failure(tuple transfers):
+cdef int raise_first_failure(tuple transfers) except -1:
+    cdef Transfer transfer
     for transfer in transfers:
-        error = (<Transfer>transfer).failure()
-        if error is not None:
-            return error
-    return None
+        if transfer.status() != RT_OK and transfer.status() != RT_PENDING:
+            transfer.hand_over()
+    return 0
 
 
 def wait_all(transfers, timeout=None):
@@ -159,21 +183,27 @@ def wait_all(transfers, timeout=None):
     On a failure, a time-out or Ctrl-C it cancels the rest, sees them end, and raises.
     """
     cdef tuple listed = as_transfers(transfers)
+    cdef Transfer transfer
     if not listed:
         return []
     cdef double seconds = (<Transfer>listed[0]).engine.timeout_of(timeout)
     try:
+        for transfer in listed:
+            transfer.reclaim()
+        raise_first_failure(listed)
         in_time = wait_for_many(listed, RT_UNTIL_ALL, seconds)
-        error = first_failure(listed)
-        if error is not None:
-            raise error
+        raise_first_failure(listed)
+        if not in_time:
+            time_out(listed, seconds)
+            raise_first_failure(listed)
+        results = [transfer.value() for transfer in listed]
+        PyErr_CheckSignals()
+        for transfer in listed:
+            transfer.hand_over()
     except BaseException:
-        withdraw(listed)
+        abandon(listed)
         raise
-    error = None if in_time else time_out(listed, seconds)
-    if error is not None:
-        raise error
-    return [(<Transfer>transfer).result() for transfer in listed]
+    return results
 
 
 def wait_any(transfers, timeout=None):
@@ -186,6 +216,7 @@ def wait_any(transfers, timeout=None):
     wait_for_many(listed, RT_UNTIL_ANY, seconds)
     for transfer in listed:
         if (<Transfer>transfer).status() != RT_PENDING:
-            (<Transfer>transfer).let_go()
+            PyErr_CheckSignals()
+            (<Transfer>transfer).see()
             return transfer
-    raise engine.diagnosis.timeout(pending_subjects(listed, engine), seconds)
+    raise timeout_error(listed, seconds)

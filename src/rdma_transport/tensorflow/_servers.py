@@ -192,7 +192,7 @@ def stats() -> dict[str, Any]:
         pending += [
             {"op": it.op, "key": it.key, "step": it.step, "peer": names[it.peer], "age": it.age}
             for it in switchboard.engine.subjects()
-            if it.scope == "tensorflow" and it.peer is not None
+            if it.scope == "rdma_transport.tensorflow" and it.peer is not None
         ]
     counts = _library.counts()
     return {

@@ -135,12 +135,12 @@ class TransferOp : public tf::AsyncOpKernel
                         absl::DeadlineExceededError(StrCat("it timed out after ", timeout, " s")));
     }
 
-    // One whose payload is already moving finishes instead.
+    // One whose payload is already moving finishes instead, unless its peer has stopped.
     Status Withdraw(const Job &job, const Status &cause)
     {
         core->cancel(job.transfer.get());
-        while (!WaitForEnd(job, 1)) {
-        }
+        while (!WaitForEnd(job, kSlice))
+            core->cancel_stalled(job.transfer.get());
         return core->transfer_status(job.transfer.get()) == RT_CANCELLED ? cause : Finish(job);
     }
 

@@ -19,8 +19,8 @@ namespace rdma_transport
 {
 
 // Tensors travel in the first. The second has only the plug-in's own standing receives.
-constexpr Text kTensorScope = "tensorflow";
-constexpr Text kControlScope = "tensorflow control";
+constexpr Text kTensorScope = RT_INTERNAL_SCOPE "tensorflow";
+constexpr Text kControlScope = RT_INTERNAL_SCOPE "tensorflow control";
 
 // It is never destroyed, as a server that has started never is.
 class Pump

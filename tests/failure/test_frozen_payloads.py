@@ -1,0 +1,155 @@
+"""A time-out holds although the peer has frozen in the middle of the payload."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from faraway import SMALL, await_link, converse, give, take
+
+import rdma_transport as rt
+from support import SLOWNESS, assert_same, eventually, loopback_cluster, pattern
+from support.traffic import received
+
+pytestmark = pytest.mark.slow
+
+# Much more than a link's buffers hold.
+SIZE = (48 << 20) // SLOWNESS**2
+
+
+@pytest.fixture
+def ends(endpoint, member, link):
+    """With no peer_timeout, nothing else can end a wait."""
+    cluster = loopback_cluster()
+    me = endpoint(cluster, rank=0, transport=link, peer_timeout=math.inf)
+    sleeper = member(cluster, 1)
+    converse(me, sleeper, 1, SMALL)
+    return me, sleeper
+
+
+def await_stop(sleeper):
+    eventually(lambda: "\tT (" in Path(f"/proc/{sleeper.process.pid}/status").read_text())
+
+
+def strided(tensor):
+    spread = np.empty(2 * tensor.size, tensor.dtype)[::2]
+    spread[:] = tensor
+    return spread
+
+
+def send_a_part_and_freeze(me):
+    """A strided tensor is copied through the link, which takes this process's help."""
+    eventually(lambda: received(me, "TENSOR_REQUEST"))
+    me.sending = me.isend("w", strided(pattern(SIZE)), 0)
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def time_out_blocking(transfer):
+    rt.wait_all([transfer], 0.1)
+
+
+def time_out_awaiting(transfer):
+    async def main():
+        async with asyncio.timeout(0.1):
+            await transfer
+
+    asyncio.run(main())
+
+
+both_ways = pytest.mark.parametrize("time_out", [time_out_blocking, time_out_awaiting])
+
+
+@both_ways
+def test_a_receive_into_out_times_out_and_leaves_out_alone(ends, link, time_out):
+    me, sleeper = ends
+    out = np.zeros(SIZE, np.uint8)
+    receive = me.irecv("w", 1, out=out)
+    sleeper.order(send_a_part_and_freeze)
+    await_stop(sleeper)
+    eventually(lambda: out[:64].any())
+    assert not receive.cancel()
+    with pytest.raises((TimeoutError, rt.PeerLostError)):
+        time_out(receive)
+    assert me.stats()["pending"] == []
+
+    out[:] = 7
+    sleeper.thaw()
+    sleeper.outcome()
+    if link != "verbs":
+        assert me.alive == ["worker:1"]
+        take(me, "w", 1, SIZE)
+    else:
+        # The link was cut, and the loss of the tensor is told exactly once.
+        await_link(me, 1)
+        sleeper.ask(await_link, 0)
+        if time_out is time_out_awaiting:
+            with pytest.raises(rt.PeerLostError):
+                me.recv("w", 1)
+    sleeper.ask(give, "w", 0, SMALL, seed=3)
+    take(me, "w", 1, SMALL, seed=3)
+    assert (out == 7).all()
+
+
+def offer(me):
+    me.offered = me.irecv("w", 0, out=np.empty(SIZE, np.uint8))
+
+
+def result_of_offer(me):
+    return me.offered.wait()
+
+
+@both_ways
+@pytest.mark.parametrize("layout", ["dense", "strided"])
+def test_a_send_is_withdrawn_or_delivered_whole(ends, link, time_out, layout):
+    me, sleeper = ends
+    sleeper.ask(offer)
+    eventually(lambda: received(me, "TENSOR_REQUEST"))
+    sleeper.freeze()
+    tensor = strided(pattern(SIZE)) if layout == "strided" else pattern(SIZE)
+    send = me.isend("w", tensor, 1)
+    with contextlib.suppress(TimeoutError):
+        time_out(send)
+    tensor[:] = 0
+    assert send.done()
+
+    sleeper.thaw()
+    if link == "verbs":
+        # A card writes without its host's help.
+        assert send.exception() is None
+        assert_same(sleeper.ask(result_of_offer), pattern(SIZE))
+    else:
+        assert send.cancelled()
+        with pytest.raises(rt.TransferCancelledError, match="by the sender"):
+            sleeper.ask(result_of_offer)
+    converse(me, sleeper, 1)
+
+
+def read_a_part_and_freeze(me):
+    out = np.zeros(4 * SIZE, np.uint8)
+    me.offered = me.irecv("w", 0, out=out)
+    while not out[0]:
+        me.offered.done()
+    os.kill(os.getpid(), signal.SIGSTOP)
+    return me.offered.wait().all()
+
+
+@pytest.mark.parametrize("link", ["shm"])
+def test_a_send_that_a_frozen_peer_was_reading_can_be_freed(ends):
+    me, sleeper = ends
+    sleeper.order(read_a_part_and_freeze)
+    send = me.isend("w", np.ones(4 * SIZE, np.uint8), 1)
+    await_stop(sleeper)
+    try:
+        time_out_blocking(send)
+    except rt.TransferTimeoutError:
+        sleeper.thaw()
+        with pytest.raises(rt.TransferCancelledError, match="by the sender"):
+            sleeper.outcome()
+    else:
+        sleeper.thaw()
+        assert sleeper.outcome()
+    converse(me, sleeper, 1)

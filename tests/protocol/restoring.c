@@ -1,0 +1,88 @@
+/* An ended receive gives its tensor to the next one (rule 14), and closing drops tensors. */
+#include "scenario.h"
+
+static transfer *delivered(tensor_kind kind, transfer **send)
+{
+    *send = send_one(kind);
+    transfer *receive = receive_one(POOL);
+    settle();
+    expect_delivery(receive, *send);
+    return receive;
+}
+
+static void restored_tensors_keep_the_order_in_which_they_came(void)
+{
+    transfer *sends[5];
+    transfer *receives[4];
+    for (int index = 0; index < 4; index++)
+        receives[index] = delivered(index % 2 ? SMALL : LARGE, &sends[index]);
+    sends[4] = send_one(SMALL);
+    settle();
+    static const int order[] = {2, 0, 3, 1};
+    for (int index = 0; index < 4; index++)
+        EXPECT(restore(receives[order[index]]));
+    for (int index = 0; index < 5; index++) {
+        int source = index % 2 ? SENDER : RT_ANY_PEER;
+        expect_delivery(post_receive(RECEIVER, source, STEP_KEY, POOL), sends[index]);
+    }
+}
+
+static void restored_tensor_goes_to_a_receive_that_has_offered_its_memory(void)
+{
+    transfer *send;
+    transfer *first = delivered(LARGE, &send);
+    transfer *second = receive_one(LARGE);
+    take(SENDER, RT_TENSOR_REQUEST);
+    restore(first);
+    /* The sender could write there until it has answered. */
+    EXPECT((second->status == RT_PENDING) == link_is(VERBS));
+    settle();
+    expect_delivery(second, send);
+}
+
+static void small_tensor_does_not_overtake_a_restored_one(void)
+{
+    transfer *send;
+    transfer *first = delivered(LARGE, &send);
+    transfer *second = receive_one(LARGE);
+    take(SENDER, RT_TENSOR_REQUEST);
+    transfer *later = send_one(DEAD);
+    restore(first);
+    transfer *third = post_receive(RECEIVER, RT_ANY_PEER, STEP_KEY, POOL);
+    settle();
+    expect_delivery(second, send);
+    EXPECT(third->status == RT_OK && third->found == later->kind);
+}
+
+static void restored_tensor_can_be_reclaimed_until_it_is_taken(void)
+{
+    transfer *send;
+    transfer *first = delivered(SMALL, &send);
+    EXPECT(rt_protocol_reclaim(protocol_of(RECEIVER), SENDER, restore(first)));
+    EXPECT(protocol_of(RECEIVER)->topics.count == 0);
+    first->status = RT_OK;
+
+    uint64_t id = restore(delivered(SMALL, &send));
+    expect_delivery(receive_one(POOL), send);
+    EXPECT(!rt_protocol_reclaim(protocol_of(RECEIVER), SENDER, id));
+}
+
+static void closing_reports_what_the_sender_takes_for_delivered(void)
+{
+    send_one(SMALL);
+    send_one(LARGE);
+    settle();
+    send_one(SMALL);
+    close_member(RECEIVER);
+    take(RECEIVER, RT_TENSOR_WRITE);
+    EXPECT(world.members[RECEIVER].discarded == 2);
+}
+
+const scenario restoring[] = {
+    SCENARIO(restored_tensors_keep_the_order_in_which_they_came, ON_ALL),
+    SCENARIO(restored_tensor_goes_to_a_receive_that_has_offered_its_memory, ON_ALL),
+    SCENARIO(small_tensor_does_not_overtake_a_restored_one, ON_ALL),
+    SCENARIO(restored_tensor_can_be_reclaimed_until_it_is_taken, ON_TCP),
+    SCENARIO(closing_reports_what_the_sender_takes_for_delivered, ON_TCP),
+    {0},
+};

@@ -1,0 +1,264 @@
+"""What a receive got goes to the next one, if its own caller cannot be given it."""
+
+import asyncio
+import contextlib
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import rdma_transport as rt
+from rdma_transport import _frameworks
+from support import SLOWNESS, assert_same, eventually, loopback_cluster, pattern
+from support.traffic import LARGE, SMALL, assert_idle, both_sizes, flush, offer, pending
+
+pool_and_out = pytest.mark.parametrize("into", ["pool", "out"])
+
+
+def out_for(into, size):
+    return np.zeros(2 * size, np.uint8)[::2] if into == "out" else None
+
+
+def send_two(pair, size):
+    """The first receive of "w" then ends, although nobody has looked at it."""
+    for seed in (1, 2):
+        pair.a.send("w", pattern(size, seed))
+    eventually(lambda: ("recv", "w") not in pending(pair.b))
+
+
+def expect_two(pair, size):
+    for seed in (1, 2):
+        assert_same(pair.b.recv("w"), pattern(size, seed))
+    flush(pair.a, pair.b)
+    with pytest.raises(rt.TransferTimeoutError):
+        pair.b.recv("w", timeout=0)
+
+
+async def result_of(transfer):
+    return await transfer
+
+
+def time_out_beside_another(me, *receives):
+    with pytest.raises(rt.TransferTimeoutError):
+        rt.wait_all([*receives, me.irecv("never")], 0)
+
+
+@both_sizes
+@pool_and_out
+def test_an_await_that_is_cancelled_after_its_tensor_came(pair, size, into):
+    out = out_for(into, size)
+    receive = pair.b.irecv("w", 0, out=out)
+
+    async def main():
+        task = asyncio.create_task(result_of(receive))
+        await asyncio.sleep(0)
+        send_two(pair, size)
+        task.cancel()
+        await task
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(main())
+    if out is not None:
+        out[:] = 0
+    expect_two(pair, size)
+    assert isinstance(receive.exception(), rt.TransferCancelledError)
+
+
+@both_sizes
+@pool_and_out
+def test_polling_with_asyncio_time_outs_loses_and_repeats_nothing(pair, size, into):
+    count = 100 // SLOWNESS
+    out = out_for(into, size)
+
+    def produce():
+        for seed in range(count):
+            pair.a.recv("next")
+            pair.a.send("w", pattern(size, seed))
+
+    async def poll():
+        for attempt in range(20):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(attempt * 2e-5):
+                    return await pair.b.irecv("w", 0, out=out)
+        return await pair.b.irecv("w", 0, out=out)
+
+    async def main():
+        for seed in range(count):
+            pair.b.send("next", 0)
+            assert_same(await poll(), pattern(size, seed))
+
+    producer = threading.Thread(target=produce, daemon=True)
+    producer.start()
+    asyncio.run(main())
+    producer.join()
+    assert_idle(pair.a, pair.b)
+
+
+class Interrupt(BaseException):
+    pass
+
+
+def interrupt(*_):
+    raise Interrupt
+
+
+def be_interrupted_as_each_arrives(parent, cluster, link, size, into):
+    signal.signal(signal.SIGUSR1, interrupt)
+    main = threading.get_ident()
+    a, b = (rt.Endpoint(cluster, rank=rank, transport=link) for rank in (0, 1))
+    flush(a, b)
+    out = out_for(into, size)
+
+    def signal_and_send(seed):
+        eventually(lambda: pending(b))
+        signal.pthread_kill(main, signal.SIGUSR1)
+        a.send("w", pattern(size, seed))
+
+    calls = [
+        lambda: b.recv("w", 0, out=out),
+        lambda: rt.wait_all([b.irecv("w", 0, out=out)]),
+        *([lambda: b.irecv("w", 0).wait()] if out is None else []),
+    ]
+    for seed, call in enumerate(calls * 3):
+        sender = threading.Thread(target=signal_and_send, args=(seed,))
+        with pytest.raises(Interrupt):
+            sender.start()
+            call()
+        sender.join()
+        assert_same(b.recv("w", timeout=10 * SLOWNESS), pattern(size, seed))
+
+
+@both_sizes
+@pool_and_out
+def test_a_signal_that_comes_just_before_the_tensor(remote, link, size, into):
+    remote(be_interrupted_as_each_arrives, loopback_cluster(), link, size, into).hear()
+
+
+@both_sizes
+def test_a_result_that_cannot_be_converted(pair, size, monkeypatch):
+    def fail(self, array):
+        raise MemoryError("the device is full")
+
+    monkeypatch.setattr(_frameworks.Framework, "convert", fail)
+    send_two(pair, size)
+    with pytest.raises(MemoryError, match="device is full"):
+        pair.b.recv("w", device="cpu")
+    expect_two(pair, size)
+
+
+@both_sizes
+@pool_and_out
+def test_the_receives_that_had_ended_when_wait_all_failed(pair, size, into):
+    receives = [pair.b.irecv("w", out=out_for(into, size)) for _ in range(2)]
+    send_two(pair, size)
+    time_out_beside_another(pair.b, *reversed(receives))
+    expect_two(pair, size)
+    assert all(it.cancelled() for it in receives)
+
+
+@pool_and_out
+@pytest.mark.parametrize("ask", [rt.Transfer.wait, rt.Transfer.done, rt.Transfer.exception])
+def test_a_transfer_that_is_asked_first_keeps_its_tensor(pair, into, ask):
+    receive = pair.b.irecv("w", out=out_for(into, SMALL))
+    send_two(pair, SMALL)
+    time_out_beside_another(pair.b, receive)
+    ask(receive)
+    assert_same(pair.b.recv("w"), pattern(SMALL, 2))
+    assert_same(receive.wait(), pattern(SMALL, 1))
+
+
+def test_cancelling_a_transfer_whose_tensor_is_queued_again_leaves_it_there_once(pair):
+    receive = pair.b.irecv("w")
+    send_two(pair, SMALL)
+    time_out_beside_another(pair.b, receive)
+    assert receive.cancel()
+    del receive
+    expect_two(pair, SMALL)
+
+
+@pool_and_out
+def test_a_tensor_that_was_returned_is_not_queued_again(pair, into):
+    receive = pair.b.irecv("w", out=out_for(into, SMALL))
+    send_two(pair, SMALL)
+    receive.wait()
+    time_out_beside_another(pair.b, receive)
+    del receive
+    assert_same(pair.b.recv("w"), pattern(SMALL, 2))
+
+
+def test_mappings_and_dead_tensors_are_restored_from_out(pair):
+    state = {"a": pattern(SMALL, 1), "b": np.arange(6.0).reshape(2, 3).T}
+    outs = [{name: np.zeros_like(part) for name, part in state.items()}, np.zeros(3)]
+    receives = [pair.b.irecv("w", out=out) for out in outs]
+    pair.a.send("w", state)
+    pair.a.send("w", rt.DEAD)
+    assert_idle(pair.b)
+    time_out_beside_another(pair.b, *receives)
+    for name, part in pair.b.recv("w").items():
+        assert_same(part, state[name])
+    assert pair.b.recv("w") is rt.DEAD
+
+
+@pytest.mark.parametrize("into", ["pool", "out"])
+def test_it_goes_to_a_receive_that_is_waiting_with_an_offer(pair, into):
+    first = pair.b.irecv("w", 0)
+    pair.a.send("w", pattern(LARGE, 1))
+    assert_idle(pair.b)
+    second = offer(pair.a, pair.b, "w", np.zeros(LARGE, np.uint8) if into == "out" else None)
+    del first
+    assert_same(second.wait(), pattern(LARGE, 1))
+    pair.a.send("w", pattern(LARGE, 2))
+    assert_same(pair.b.recv("w"), pattern(LARGE, 2))
+
+
+@both_sizes
+@pytest.mark.parametrize("when", ["pending", "ended"])
+def test_a_dropped_receive_without_out(pair, size, when):
+    receive = pair.b.irecv("w", 0)
+    with pytest.raises(rt.TransferTimeoutError):
+        receive.wait(0)
+    if when == "pending":
+        del receive
+    send_two(pair, size)
+    receive = None
+    expect_two(pair, size)
+
+
+@pytest.mark.parametrize("learn", ["done", "wait_any", "callback"])
+def test_a_receive_whose_caller_only_wanted_to_know_that_it_ended(pair, learn):
+    receive = pair.b.irecv("w")
+    called = threading.Event()
+    if learn == "callback":
+        receive.add_done_callback(lambda _: called.set())
+    send_two(pair, SMALL)
+    if learn == "callback":
+        assert called.wait(10 * SLOWNESS)
+    else:
+        assert receive.done() if learn == "done" else rt.wait_any([receive])
+    del receive
+    assert_same(pair.b.recv("w"), pattern(SMALL, 2))
+
+
+def test_the_notice_of_a_lost_tensor_goes_to_the_next_receive_too(endpoint, link):
+    cluster = loopback_cluster()
+    me, first = (endpoint(cluster, rank=rank, transport=link) for rank in (0, 1))
+    first.send("w", pattern(LARGE))
+    flush(first, me)
+    first.close(0)
+    eventually(lambda: not me.alive)
+    endpoint(cluster, rank=1, transport=link).send("w", 1)
+    eventually(lambda: me.alive)
+    me.irecv("w", 1)
+    with pytest.raises(rt.PeerLostError, match="this tensor was lost"):
+        me.recv("w", 1)
+    assert me.recv("w", 1) == 1
+
+
+def test_closing_logs_the_tensors_that_arrived_and_were_never_received(pair, caplog):
+    for step in range(3):
+        pair.a.send("unread", 1, step=step)
+    flush(pair.a, pair.b)
+    pair.b.close()
+    expected = "3 arrived tensors were never received, beginning with 'unread' (step 0)"
+    assert f"worker:1, with worker:0: {expected}" in caplog.text
