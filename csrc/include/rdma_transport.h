@@ -112,8 +112,6 @@ typedef struct rt_region rt_region;
 rt_region *rt_region_share(size_t size);
 /* The caller keeps these pages in place until rt_region_forget. */
 rt_region *rt_region_adopt(void *data, size_t size, bool writable);
-/* Which region a transfer of these bytes would use. Not a reference: only for comparing. */
-const rt_region *rt_region_peek(const void *data, size_t size, bool writing);
 void rt_region_forget(rt_region *region);
 void rt_region_release(rt_region *region);
 void *rt_region_data(const rt_region *region);

@@ -149,14 +149,7 @@ def list_verbs_ports() -> list[dict[str, Any]]: ...
 
 @final
 class Adoption:
-    def __new__(
-        cls,
-        address: int,
-        size: int,
-        writable: bool,
-        anchors: tuple[object, ...],
-        in_place: Callable[[], bool] | None,
-    ) -> Self: ...
+    def __new__(cls, array: NDArray[Any]) -> Self: ...
     def close(self) -> None: ...
 
 @final

@@ -1,4 +1,4 @@
-"""An endpoint: one member's engine, network thread and callback thread."""
+"""An endpoint: one member's engine, network thread and callback threads."""
 
 import contextlib
 import os
@@ -9,7 +9,8 @@ from types import TracebackType
 from typing import Any, Self
 
 from rdma_transport import _arguments, _core, _exit
-from rdma_transport._cluster import joining, line
+from rdma_transport._callbacks import Callbacks
+from rdma_transport._cluster import generations, joining, line
 from rdma_transport._cluster.layout import ClusterSpec
 from rdma_transport._cluster.network import Network
 from rdma_transport._cluster.roster import Joined
@@ -75,10 +76,10 @@ class Endpoint(_core.Scope):
             # Released in reverse, so that the trace records the engine's closing.
             self._resources.callback(_open.pop, id(self), None)
             self._resources.callback(self._tracer.stop)
+            self._resources.callback(generations.retire, joined, engine)
             self._resources.callback(engine.close)
-            self._callbacks = threading.Thread(
-                target=engine.serve_endings, name="rdma_transport callbacks", daemon=True
-            )
+            generations.inherit(joined, engine)
+            self._callbacks = Callbacks(engine)
             self._callbacks.start()
             self._network = Network(engine, joined, self._settings)
             self._resources.callback(self._network.stop)
@@ -110,8 +111,8 @@ class Endpoint(_core.Scope):
     @property
     def alive(self) -> list[str]:
         """The other members that are linked now, in rank order."""
-        names, stats = self._members.names, self._engine.peer_stats
-        return [names[rank] for rank in self._members.others() if stats(rank)["linked"]]
+        absent = set(self._engine.absent_and_silent()[0])
+        return [self._members.names[rank] for rank in self._members.others() if rank not in absent]
 
     @property
     def timeout(self) -> float:
@@ -172,7 +173,7 @@ class Endpoint(_core.Scope):
         """Declines what it has not claimed, and delivers what it sent.
 
         It waits while the receivers live, for at most `timeout`, and logs what it could not
-        deliver. It may be called again.
+        deliver and what arrived in vain. It may be called again.
         """
         seconds = self._settings.timeout if timeout is None else _arguments.check_timeout(timeout)
         if self._engine.inert:
@@ -210,7 +211,7 @@ class Endpoint(_core.Scope):
                 warn_after = 2 * waited
 
     def _warn_of_stall(self, waited: float) -> None:
-        subjects = self._engine.subjects()
+        subjects = [it for it in self._engine.subjects() if it.op != "unclaimed"]
         if subjects:
             self._engine.diagnosis.warn(subjects, waited, during="close")
         else:
@@ -226,8 +227,7 @@ class Endpoint(_core.Scope):
             # After an interrupt, this waits for the release above.
             self._release()
             self._network.read_notices()
-        if self._callbacks is not threading.current_thread():
-            self._callbacks.join(_GRACE)
+        self._callbacks.join(_GRACE)
 
     def _release(self) -> None:
         if not self._closed:

@@ -27,7 +27,7 @@ class TransferTimeoutError(TransportError, TimeoutError):
 
 
 class PeerLostError(TransportError, ConnectionError):
-    """The peer died, froze, was cut off, left, or failed to prove the secret."""
+    """The peer died, froze, was cut off, left, or failed to prove the key."""
 
 
 class StepAbortedError(TransportError):

@@ -69,7 +69,7 @@ def _adopt(tensor: Any) -> _core.Adoption | _OnGpu:
     _check_dtype(array.dtype)
     if isinstance(array, _gpu.View):
         return _OnGpu(array)
-    return _core.Adoption(array)  # type: ignore[arg-type, call-arg]
+    return _core.Adoption(array)
 
 
 class Registration:

@@ -28,7 +28,7 @@ def proof(secret, role, first, second):
 def member_hello(rank, **changes):
     return {
         "type": "hello",
-        "version": 1,
+        "version": 2,
         "nonce": "00" * 16,
         "secret": False,
         "key_source": "a test",
@@ -36,6 +36,7 @@ def member_hello(rank, **changes):
         "incarnation": "11" * 16,
         "transports": ["shm", "verbs", "tcp"],
         "peer_timeout": 30,
+        "generation": 0,
         **changes,
     }
 
@@ -50,7 +51,7 @@ def link_hello(cluster, rank, **changes):
 def check_in_hello(rank, size, port, **changes):
     return {
         "type": "hello",
-        "version": 1,
+        "version": 2,
         "nonce": "00" * 16,
         "secret": False,
         "job": "/0",

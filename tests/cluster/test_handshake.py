@@ -40,23 +40,23 @@ def answer(cluster):
 def test_a_caller_of_another_version_is_refused(endpoint, cluster, caplog):
     endpoint(cluster, rank=0)
     with call(cluster["worker"][0]) as talk:
-        talk.say({"type": "hello", "version": 2})
+        talk.say({"type": "hello", "version": 1})
         (refusal,) = talk.hear_the_rest()
     assert refusal["cause"] == "config"
-    assert "caller speaks protocol version 2 and the answerer version 1" in refusal["reason"]
+    assert "caller speaks protocol version 1 and the answerer version 2" in refusal["reason"]
     assert refusal["reason"] in caplog.text
 
 
 @pytest.mark.parametrize(
     "reply",
-    [member_hello(1, version=2), {"type": "refuse", "cause": "config", "reason": "version 2"}],
+    [member_hello(1, version=1), {"type": "refuse", "cause": "config", "reason": "version 1"}],
 )
 def test_an_answerer_of_another_version_is_a_config_error(endpoint, cluster, answer, reply):
     receiving = endpoint(cluster, rank=0).irecv("x", 1)
     with answer() as talk:
         talk.hear()
         talk.say(reply)
-        with pytest.raises(rt.ConfigError, match=r"no link to worker:1.*version 2"):
+        with pytest.raises(rt.ConfigError, match=r"no link to worker:1.*version 1"):
             receiving.wait()
 
 

@@ -174,7 +174,7 @@ def test_damaged_check_ins_before_and_after_the_cluster_forms(endpoint, chance):
 def test_damaged_answers_from_a_root(chance):
     (unused,) = free_ports(1)
     entries = [{**ENTRY, "port": unused}] * 2
-    hello = {"type": "hello", "version": 1, "nonce": "00" * 16, "secret": False}
+    hello = {"type": "hello", "version": 2, "nonce": "00" * 16, "secret": False}
     roster = {"type": "roster", "token": "44" * 16, "entries": entries}
     waiting = {"type": "waiting", "absent": [0]}
     outcomes = set()

@@ -1,6 +1,5 @@
 """An endpoint that cannot be made says why, and keeps no port, thread or descriptor."""
 
-import gc
 import itertools
 import signal
 import socket
@@ -42,13 +41,32 @@ def fail_at_each_thread(_, port, folder, failure):
         socket.create_server(("127.0.0.1", port)).close()
     assert len(errors) >= 3
     errors.clear()
-    gc.collect()
     eventually(lambda: holdings() == before)
 
 
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
 def test_a_thread_that_cannot_start_or_ctrl_c_leaves_nothing_open(remote, tmp_path, failure):
     remote(fail_at_each_thread, *free_ports(1), str(tmp_path), failure).hear()
+
+
+def fail_to_check_in(_, port, failure):
+    def start(thread):
+        if failure is KeyboardInterrupt:
+            really_start(thread)
+        raise failure
+
+    before = holdings()
+    really_start, threading.Thread.start = threading.Thread.start, start
+    with pytest.raises(failure) as kept:
+        rt.Endpoint(rank=0, size=2, root=f"127.0.0.1:{port}")
+    socket.create_server(("127.0.0.1", port)).close()
+    eventually(lambda: holdings() == before)
+    del kept
+
+
+@pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
+def test_nor_does_either_at_the_start_of_check_in(remote, failure):
+    remote(fail_to_check_in, *free_ports(1), failure).hear()
 
 
 def close_with_no_threads(_, port):

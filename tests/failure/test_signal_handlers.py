@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -50,21 +51,22 @@ def check_in(rank, port, make=rt.init, **settings):
     return make(rank=rank, size=2, root=f"127.0.0.1:{port}", stall_warning=0.01, **settings)
 
 
-def shut_down_during_init(_, port, where):
-    def shut_down_and_let_init_end():
-        rt.shutdown()
-        threading.Thread(target=check_in, args=(1, port, rt.Endpoint), daemon=True).start()
-
-    once_waiting(shut_down_and_let_init_end, where)
+def shut_down_during_init(_, port, where, meeting):
+    once_waiting(rt.shutdown, where)
     with pytest.raises(rt.TransferCancelledError, match="shutdown"):
-        check_in(0, port)
+        if meeting == "store":
+            store = types.SimpleNamespace(set=(values := {}).__setitem__, get=values.get)
+            rt.init(rank=0, size=2, store=store, stall_warning=0.01)
+        else:
+            check_in(int(meeting == "client"), port)
     assert_free(port)
     assert rt.init().size == 1
 
 
 @pytest.mark.parametrize("where", ["handler", "thread"])
-def test_shutdown_cancels_init(remote, where):
-    remote(shut_down_during_init, *free_ports(1), where).hear()
+@pytest.mark.parametrize("meeting", ["root", "client", "store"])
+def test_shutdown_cancels_init(remote, where, meeting):
+    remote(shut_down_during_init, *free_ports(1), where, meeting).hear()
 
 
 def exit_during_init(_, port):

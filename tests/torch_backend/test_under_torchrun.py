@@ -19,7 +19,7 @@ print("the total is", int(ones.sum()))
 dist.barrier()
 if dist.get_rank() == 0:
     dist.all_reduce(torch.ones(3), async_op=True).get_future().then(print)
-    raise ValueError("a fault of the program's")
+    {ending}("a fault of the program's")
 dist.recv(torch.ones(1), 0)
 """
 
@@ -39,17 +39,18 @@ def test_the_example_learns(node):
     assert losses[-1] < losses[0] / 10
 
 
-def test_across_hosts_an_exception_ends_a_program_that_has_work_pending(site):
+@pytest.mark.parametrize("ending", ["raise ValueError", "raise SystemExit"])
+def test_across_hosts_an_exception_ends_a_program_that_has_work_pending(site, ending):
     switch, processes = site.switch(), []
     for rank in range(2):
         host = site.host(f"node{rank}")
         switch.plug(host, "eth0", f"192.0.2.{rank + 1}/24")
         master = {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500"}
         environment = {**master, "WORLD_SIZE": "2", "RANK": str(rank)}
-        command = [sys.executable, "-c", FAIL_WITH_WORK_PENDING]
+        command = [sys.executable, "-c", FAIL_WITH_WORK_PENDING.format(ending=ending)]
         processes.append(host.start(*command, environment=environment))
     (first, its_words), (second, other_words) = map(output_of, processes)
     assert (first, second) == (1, 1), its_words + other_words
     assert "the total is 2000000" in its_words and "the total is 2000000" in other_words
-    assert "ValueError: a fault of the program's" in its_words
+    assert "a fault of the program's" in its_words
     assert re.search("DistBackendError: .* rank:0 is lost", other_words)

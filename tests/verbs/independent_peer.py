@@ -79,7 +79,7 @@ def shake_hands(notes, calling, members, rank, secret):
     )
     cluster = hashlib.sha256(lines.encode()).hexdigest()
     hello = {
-        "version": 1,
+        "version": 2,
         "name": f"worker:{rank}",
         "incarnation": os.urandom(16).hex(),
         "nonce": os.urandom(16).hex(),

@@ -68,7 +68,6 @@ cdef extern from "rdma_transport.h" nogil:
     ctypedef struct rt_region
     rt_region *rt_region_share(size_t size)
     rt_region *rt_region_adopt(void *data, size_t size, bint writable)
-    const rt_region *rt_region_peek(const void *data, size_t size, bint writing)
     void rt_region_forget(rt_region *)
     void rt_region_release(rt_region *)
     void *rt_region_data(const rt_region *)

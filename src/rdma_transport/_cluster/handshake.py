@@ -139,6 +139,8 @@ class Introduction:
     incarnation: str
     transports: tuple[str, ...]
     peer_timeout: float
+    # How many endpoints its process has closed at this address.
+    generation: int = 0
 
     @classmethod
     def new(cls, name: str, settings: Settings) -> "Introduction":
@@ -152,6 +154,7 @@ class Introduction:
             "incarnation": self.incarnation,
             "transports": self.transports,
             "peer_timeout": min(self.peer_timeout, _LONGEST_TIMEOUT),
+            "generation": self.generation,
         }
 
     @classmethod
@@ -165,4 +168,5 @@ class Introduction:
             tuple(kind for kind in hello.field("transports", list) if type(kind) is str),
             # A peer must not be able to make us spin on heartbeats.
             min(max(peer_timeout, 0.01), _LONGEST_TIMEOUT),
+            hello.count("generation") if "generation" in hello else 0,
         )

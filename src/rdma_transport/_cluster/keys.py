@@ -17,7 +17,7 @@ from rdma_transport._settings import Settings
 ADVICE = "set RDMA_TRANSPORT_SECRET to the same value on every member"
 HOME_FILE = ".rdma_transport_key"
 # Tried before any variable, since the variables of one user's processes may differ.
-HOST_FOLDERS = ("/dev/shm", "/tmp", "/var/tmp")
+HOST_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,8 @@ def _is_own_file(path: Path) -> bool:
 def _host_file() -> Path | None:
     """Anyone can write to these folders, so a name that another user has taken is passed over."""
     user, folders = os.geteuid(), list(map(Path, _host_folders()))
-    for folder in folders:
+    # A key in a later folder was made by a process that cannot write to the earlier ones.
+    for folder in reversed(folders):
         with contextlib.suppress(OSError):
             if own := sorted(filter(_is_own_file, folder.glob(host_file_name(user, "*")))):
                 return own[0]

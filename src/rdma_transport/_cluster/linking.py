@@ -75,11 +75,17 @@ class Linker(abc.ABC):
         self._loop = new_loop()
         self._stopping = asyncio.Event()
         self._thread = threading.Thread(
-            target=run_and_close,
-            args=(self._loop, self._serve(listener)),
+            target=lambda: run_and_close(self._loop, self._serve(listener)),
             name="rdma_transport links",
             daemon=True,
         )
+
+    def _start_thread(self) -> None:
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._loop.close()
+            raise
 
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import math
 import socket
 
 from rdma_transport import _core
 from rdma_transport._addresses import as_ip, is_loopback
-from rdma_transport._cluster import holders, keys
+from rdma_transport._cluster import generations, holders, keys
 from rdma_transport._cluster.handshake import Introduction, Refusal, expect, refuse
 from rdma_transport._cluster.line import Line, Note
 from rdma_transport._cluster.linking import FIRST_DELAY, LONGEST_DELAY, Linker, call_each_address
@@ -42,7 +43,8 @@ class Network(Linker):
         self._deadlines: dict[int, float] = {}
         self._untried: set[int] = set()
         self._leaving = False
-        self._thread.start()
+        self._me = dataclasses.replace(self._me, generation=generations.current(joined))
+        self._start_thread()
         if joined.returning:
             self.reach_everyone()
 
@@ -294,6 +296,7 @@ class Network(Linker):
             peer_timeout=peer.peer_timeout,
             same_host=line.same_host or kind == "shm",
             restarted=restarted,
+            ahead=peer.generation > self._me.generation,
             headers_seen=seen_by_peer,
         )
         self._linked.add(rank)

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import contextvars
 import selectors
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, wait
 from typing import Any, Self, TypeVar
 
 from rdma_transport._cluster.handshake import Refusal
@@ -39,26 +41,40 @@ def run_and_close(loop: asyncio.AbstractEventLoop, work: Awaitable[object]) -> N
 
 def run_to_end(work: Coroutine[Any, Any, _Result]) -> _Result:
     """On another thread, since this one may have a loop running already, as in Jupyter."""
-    loop = new_loop()
-    task = loop.create_task(work)
-    ended = threading.Event()
+    ended: Future[asyncio.Task[_Result]] = Future()
+    interrupted = False
+
+    async def cancel_if_interrupted(task: asyncio.Task[_Result]) -> None:
+        while not (interrupted or task.done()):
+            await asyncio.wait([task], timeout=0.02)
+        task.cancel()
+        await asyncio.wait([task])
 
     def run() -> None:
+        if not ended.set_running_or_notify_cancel():
+            return
         try:
-            run_and_close(loop, task)
-        finally:
-            ended.set()
+            loop = new_loop()
+            task = loop.create_task(work)
+            run_and_close(loop, cancel_if_interrupted(task))
+            ended.set_result(task)
+        except BaseException as error:
+            ended.set_exception(error)
 
-    threading.Thread(target=run, name="rdma_transport check-in", daemon=True).start()
+    context = contextvars.copy_context()
     try:
-        while not ended.wait(0.1):
+        threading.Thread(
+            target=context.run, args=[run], name="rdma_transport check-in", daemon=True
+        ).start()
+        while not wait([ended], 0.1).done:
             pass
     except BaseException:
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(task.cancel)
-        ended.wait()
+        interrupted = True
+        if not ended.cancel():
+            wait([ended])
+        work.close()
         raise
-    return task.result()
+    return ended.result().result()
 
 
 class Reception:

@@ -245,13 +245,8 @@ def _visit(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
     )
 
 
-def check_in(
-    members: Members, settings: Settings, job: str, root: Address | None, *, movable: bool = False
-) -> Joined:
-    """With `movable`, each further endpoint of this process takes the root's next port."""
+def check_in(members: Members, settings: Settings, job: str, root: Address | None) -> Joined:
     place = (job, root, members.rank)
-    if root and movable:
-        root = root._replace(port=root.port + _rounds[place])
     meeting = _Meeting(members, settings, f"{job}/{_rounds[place]}", root, keys.choose(settings))
     with contextlib.ExitStack() as sockets:
         joined = (_visit if members.rank else _host)(meeting, sockets)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rdma_transport import _cancellation
 from rdma_transport._addresses import (
     Address,
     as_ip,
@@ -128,6 +129,7 @@ class Vigil:
         return f"{list_names(names, 20)} {verb} not checked in {self._where}{obstacle}"
 
     def check(self) -> None:
+        _cancellation.check()
         waited = time.monotonic() - self._started
         if waited >= self._limit:
             first = next(iter(self.absent), None)

@@ -56,7 +56,7 @@ class Switchboard(Linker):
         self._answering: set[str] = set()
         # The engine counts by rank. Each name that a rank has had, with its counts until then.
         self._tenants: dict[int, list[tuple[str, dict[str, Any]]]] = {}
-        self._thread.start()
+        self._start_thread()
 
     # ---- From other threads ----
 
@@ -173,6 +173,7 @@ class Switchboard(Linker):
             peer_timeout=peer.peer_timeout,
             same_host=line.same_host or kind == "shm",
             restarted=True,
+            reassigned=True,
             headers_seen=0,
         )
         self._tokens[self._spare.popleft()] = peer.incarnation

@@ -10,13 +10,16 @@ from rdma_transport._members import Members
 from rdma_transport.collectives._failures import list_names
 from rdma_transport.collectives._group import Group
 
+# By its prefix, the core drops a dead member's calls, which would pass for its successor's.
+_SCOPE = "rdma_transport.collectives"
+
 
 class Directory:
     """One endpoint's groups. They hold the count of calls, so they last as long as it does."""
 
     def __init__(self, endpoint: rt.Endpoint) -> None:
         self.members = Members(endpoint.members, endpoint.rank)
-        self.everyone = Group(endpoint, range(endpoint.size), "collectives")
+        self.everyone = Group(endpoint, range(endpoint.size), _SCOPE)
         self._groups = {tuple(self.everyone.ranks): self.everyone}
 
     def group(self, endpoint: rt.Endpoint, peers: Any) -> Group:
@@ -30,7 +33,7 @@ class Directory:
             if endpoint.rank not in ranks:
                 raise rt.ConfigError(f"{endpoint.name} is not in the group [{listed}]")
             label = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
-            self._groups.setdefault(ranks, Group(endpoint, ranks, f"collectives/{label}"))
+            self._groups.setdefault(ranks, Group(endpoint, ranks, f"{_SCOPE}/{label}"))
         return self._groups[ranks]
 
     def position(self, group: Group, root: object) -> int:

@@ -71,7 +71,7 @@ def judge_pairs(report: Report, names: list[str]) -> list[_pairs.Pair]:
 
 
 def _gather(endpoint: rt.Endpoint, report: Report, absent: dict[int, str]) -> Report | None:
-    scope = endpoint.scope("doctor")
+    scope = endpoint.scope("rdma_transport.doctor")
     if endpoint.rank == 0:
         for rank, name in enumerate(endpoint.members[1:], 1):
             theirs = _collect(scope, name, absent.get(rank))

@@ -28,7 +28,7 @@ def partners(rank: int, size: int) -> Iterator[int]:
 
 def call_the_roll(endpoint: rt.Endpoint, seconds: float) -> dict[int, str]:
     """Why each absent member is. Waiting for them one by one would make the rest seem absent."""
-    scope = endpoint.scope("doctor")
+    scope = endpoint.scope("rdma_transport.doctor")
     deadline = time.monotonic() + seconds
     others = partners(endpoint.rank, endpoint.size)
     calls = {rank: [scope.irecv("here", rank), scope.isend("here", True, rank)] for rank in others}
@@ -48,7 +48,7 @@ class _Meeting:
     """Each pair has a step of its own, so that either side can call it off."""
 
     def __init__(self, endpoint: rt.Endpoint, partner: int) -> None:
-        self._scope = endpoint.scope("doctor")
+        self._scope = endpoint.scope("rdma_transport.doctor")
         self._partner = partner
         self._step = min(endpoint.rank, partner) * endpoint.size + max(endpoint.rank, partner)
 

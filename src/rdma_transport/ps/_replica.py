@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import rdma_transport as rt
+from rdma_transport._core import as_array
 from rdma_transport._mirror import Mirror
 from rdma_transport._tensors import is_instance
 from rdma_transport.ps._layout import DTYPES, Array, Layout, Model, Piece, differences, size_of
@@ -29,15 +30,10 @@ def _empty_like(tensor: Any) -> Any:
 
 
 def _torch_as_array(name: str, tensor: Any) -> Array:
-    torch = sys.modules["torch"]
-    if not tensor.is_cpu or tensor.layout is not torch.strided:
-        raise TypeError(
-            f"{name!r} must be a dense tensor on the CPU or a GPU; it is a {tensor.type()}"
-        )
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.dtype is torch.bfloat16:
-        return np.asarray(tensor.view(torch.int16).numpy()).view(DTYPES["bfloat16"])
-    return np.asarray(tensor.numpy())
+    try:
+        return as_array(tensor, False)
+    except TypeError as error:
+        raise TypeError(f"{name!r} must be a dense tensor on the CPU or a GPU: {error}") from None
 
 
 def _array_as_torch(array: Array) -> Any:

@@ -148,6 +148,9 @@ def _make_once(library: Path, make: Callable[[Path], object]) -> Path:
                 draft.replace(library)
         finally:
             draft.unlink(missing_ok=True)
+            # Closing would not unlock it if another thread has forked meanwhile.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)
     return library
 
 

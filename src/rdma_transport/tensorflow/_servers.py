@@ -16,6 +16,7 @@ from rdma_transport._cluster.switchboard import Switchboard
 from rdma_transport._errors import ConfigError, logger, warn_once
 from rdma_transport._members import Members
 from rdma_transport._settings import Settings, read_settings
+from rdma_transport._threads import refuse_green_threads
 from rdma_transport.tensorflow import _library
 
 PORT_OFFSET = 1000
@@ -66,6 +67,7 @@ def _make_switchboard(encoded: bytes, settings: Settings) -> Switchboard:
     name = f"{server.job_name}:{server.task_index}"
     if name not in cluster:
         raise ConfigError(f"the cluster has no task {name}")
+    refuse_green_threads()
     joining._check_transport(settings)
     with contextlib.ExitStack() as undo:
         grpc_port = server.port or cluster[name].port
@@ -90,6 +92,7 @@ def _open(definition: int, length: int, answer: Any) -> None:
         return
     engine = _library.handle_of(switchboard.engine)
     _switchboards[engine] = switchboard
+    _exit.register(_close_all)
     if settings.transport != "auto":
         _insisting.add(engine)
     opening.rank, opening.card = switchboard.members.rank, switchboard.card.encode()
@@ -159,12 +162,13 @@ def _close_all() -> None:
     for switchboard in list(_switchboards.values()):
         # Python must not free the engine as it ends, under the plug-in's threads.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(switchboard))
-        switchboard.close(_CLOSING_TIME)
+        switchboard.close(0 if _exit.failing() else _CLOSING_TIME)
 
 
 @functools.cache
 def register() -> None:
     _library.start(_hooks)
+    # For a process with no server. `_open` registers it again, for a forked child.
     _exit.register(_close_all)
 
 

@@ -85,6 +85,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._sent = Work([])
         self._turns = Turns(self._members, self._links.threads)
         _open.append(self)
+        _exit.register(_shut_all_down)
         if self._owns_links:
             self._link_up()
 
@@ -123,9 +124,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         """On the way out of an exception, the others may never come to what is pending."""
-        error = sys.exception() or (None if hasattr(sys, "ps1") else vars(sys).get("last_value"))
-        orderly = error is None or (isinstance(error, SystemExit) and not error.code)
-        self._close(self._timeout if orderly else 0)
+        failing = _exit.failing() or _exit.is_failure(sys.exception())
+        self._close(0 if failing else self._timeout)
 
     def abort(self) -> None:
         with contextlib.suppress(rt.TransportError):
@@ -184,6 +184,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # ---- Collectives ----
 
     def _start(self, name: str, opts: Any, results: list[Any], *arguments: Any) -> Work:
+        # A forked child may have inherited the group's locks held.
+        if self not in _open:
+            reason = "the process group has been destroyed, or was made before a fork"
+            raise for_torch(rt.TransferCancelledError(reason))
         timeout = seconds_of(getattr(opts, "timeout", None)) or self._timeout
         blocking = not getattr(opts, "asyncOp", True)
         if not blocking:
@@ -302,5 +306,4 @@ def _shut_all_down() -> None:
         _open[-1].shutdown()
 
 
-_exit.register(_shut_all_down)
 os.register_at_fork(after_in_child=_open.clear)
