@@ -30,6 +30,7 @@ typedef struct lane {
 
 unsigned sends_ended[RT_UNAVAILABLE + 1];
 unsigned receives_ended[RT_UNAVAILABLE + 1];
+atomic_uint tensors_restored;
 
 static lane lanes[LANES];
 static troubles expected;
@@ -55,7 +56,9 @@ static bool maybe_cancel(rt_transfer *transfer, unsigned percent)
         return false;
     if (chance(60))
         rt_wait(&transfer, 1, RT_UNTIL_ANY, below(1000) * 1e-6);
-    return rt_cancel(transfer) == RT_CANCELLED;
+    bool cancelled = rt_cancel(transfer) == RT_CANCELLED;
+    rt_cancel_stalled(transfer);
+    return cancelled;
 }
 
 /* ---- Sending ---- */
@@ -141,10 +144,32 @@ static bool conclude_receive(lane *own, parcel *receive, bool cancelled)
     return own->next <= own->count && !is_departure(status);
 }
 
+/* A receive whose caller goes away, before or after the end. The next one must get its tensor. */
+static void receive_in_vain(lane *own)
+{
+    parcel receive = post_receive(own->to, own->source, key_named(own->key), own->rows);
+    if (!receive.data && chance(50)) {
+        dawdle(500);
+        rt_cancel_forced(receive.transfer);
+    }
+    if (finish(receive.transfer) == RT_OK) {
+        rt_region *payload = receive.data ? rt_transfer_copy_out(receive.transfer)
+                                          : rt_transfer_take(receive.transfer);
+        EXPECT(
+            rt_transfer_reclaim(receive.transfer, rt_transfer_restore(receive.transfer, payload)));
+        EXPECT(rt_transfer_restore(receive.transfer, payload));
+        rt_region_release(payload);
+        tensors_restored++;
+    }
+    free_parcel(&receive);
+}
+
 static void receive_all(void *argument)
 {
     lane *own = argument;
     for (bool more = true; more;) {
+        if (chance(expected.restored_receives))
+            receive_in_vain(own);
         parcel window[WINDOW];
         bool cancelled[WINDOW];
         unsigned width = 1 + below(WINDOW);

@@ -7,6 +7,7 @@
 typedef struct troubles {
     unsigned cancelled_sends; /* in percent */
     unsigned cancelled_receives;
+    unsigned restored_receives;
     bool cuts;
     bool closes; /* the engines will be closed under the threads */
 } troubles;
@@ -14,6 +15,7 @@ typedef struct troubles {
 /* What became of the transfers of all lanes so far, by status. */
 extern unsigned sends_ended[RT_UNAVAILABLE + 1];
 extern unsigned receives_ended[RT_UNAVAILABLE + 1];
+extern atomic_uint tensors_restored;
 
 void start_lanes(troubles expected);
 bool lanes_are_sending(void);

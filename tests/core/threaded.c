@@ -41,6 +41,14 @@ static bool cancelled_receives_lose_nothing(void)
     return receives_ended[RT_CANCELLED] > receives_ended[RT_OK] / 10;
 }
 
+static bool restored_tensors_come_once_and_in_order(void)
+{
+    link_all();
+    start_lanes((troubles){.cancelled_receives = 10, .restored_receives = 50});
+    finish_lanes();
+    return tensors_restored > 0;
+}
+
 static bool cancelled_sends_never_arrive(void)
 {
     link_all();
@@ -330,17 +338,12 @@ static const struct {
     const char *name;
     bool (*play)(void);
 } cases[] = {
-    CASE(tensors_arrive_whole_and_in_order),
-    CASE(cancelled_receives_lose_nothing),
-    CASE(cancelled_sends_never_arrive),
-    CASE(cut_links_skip_no_tensor_in_silence),
-    CASE(closing_ends_every_transfer),
-    CASE(aborts_end_their_step_and_no_other),
-    CASE(every_waiter_is_woken),
-    CASE(listeners_hear_of_each_ending_once),
-    CASE(a_leaver_delivers_what_it_sent),
-    FAULT(out_is_written_while_it_is_lent),
-    FAULT(out_is_freed_while_it_is_lent),
+    CASE(tensors_arrive_whole_and_in_order),       CASE(cancelled_receives_lose_nothing),
+    CASE(restored_tensors_come_once_and_in_order), CASE(cancelled_sends_never_arrive),
+    CASE(cut_links_skip_no_tensor_in_silence),     CASE(closing_ends_every_transfer),
+    CASE(aborts_end_their_step_and_no_other),      CASE(every_waiter_is_woken),
+    CASE(listeners_hear_of_each_ending_once),      CASE(a_leaver_delivers_what_it_sent),
+    FAULT(out_is_written_while_it_is_lent),        FAULT(out_is_freed_while_it_is_lent),
     FAULT(a_transfer_is_never_released),
 };
 

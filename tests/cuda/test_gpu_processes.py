@@ -1,5 +1,6 @@
 """Two processes: CUDA IPC, deaths, faults and forks."""
 
+import math
 import os
 import signal
 import subprocess
@@ -13,7 +14,7 @@ from gpu import LARGE, MIB, only_on_double, put, side_stream, slow_kernel, traff
 
 import rdma_transport as rt
 from support import assert_same, eventually, loopback_cluster, pattern
-from support.traffic import without_verbs
+from support.traffic import received, without_verbs
 
 
 @pytest.fixture
@@ -191,3 +192,22 @@ ctypes.string_at(memory.__cuda_array_interface__["data"][0], 8)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.stdout, result.returncode) == ("False\n", -signal.SIGSEGV)
+
+
+def _announce_and_wait(parent, me):
+    me.send("w", pattern(LARGE))
+    parent.hear()
+
+
+@without_verbs
+def test_a_time_out_holds_when_the_sender_freezes_in_a_paced_payload(with_sender, link):
+    me, other = with_sender(_announce_and_wait, link, peer_timeout=math.inf)
+    with side_stream():
+        out = put(np.zeros(LARGE, np.uint8))
+        slow_kernel(1)
+        receive = me.irecv("w", 0, out=out)
+    eventually(lambda: received(me, "READY"))
+    other.freeze()
+    eventually(lambda: me.stats()["peers"]["worker:0"]["sent"]["GRANT"])
+    with pytest.raises(rt.PeerLostError, match="in the middle of a payload"):
+        rt.wait_all([receive], 0)

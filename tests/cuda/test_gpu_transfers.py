@@ -21,7 +21,7 @@ from gpu import (
 
 import rdma_transport as rt
 from support import assert_same, eventually, pattern
-from support.traffic import flush, without_verbs
+from support.traffic import assert_idle, flush, without_verbs
 
 pytestmark = without_verbs
 sizes = pytest.mark.parametrize("size", [100, LARGE])
@@ -51,6 +51,21 @@ def test_any_mix_of_ends_in_either_order(pair, ends):
         pair.a.send("w", source(pattern(size, 1)))
         assert pair.b.recv("w", out=out) is out
         assert_same(values(out), pattern(size, 1))
+
+
+@sizes
+def test_a_tensor_that_its_caller_never_got_goes_from_the_gpu_to_the_next_receive(pair, size):
+    state = {"gpu": pattern(size, 1), "host": pattern(size, 2)}
+    outs = [blank(size), {"gpu": blank(size), "host": np.zeros(size, np.uint8)}]
+    receives = [pair.b.irecv("w", 0, out=out) for out in outs]
+    pair.a.send("w", pattern(size))
+    pair.a.send("w", state)
+    assert_idle(pair.b)
+    with pytest.raises(rt.TransferTimeoutError):
+        rt.wait_all([*receives, pair.b.irecv("never")], 0)
+    assert_same(values(pair.b.recv("w", out=blank(size))), pattern(size))
+    for name, part in pair.b.recv("w").items():
+        assert_same(part, state[name])
 
 
 @sizes

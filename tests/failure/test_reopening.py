@@ -1,5 +1,7 @@
 """Members close their endpoints and open new ones, each in its own time."""
 
+import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -118,3 +120,32 @@ def test_a_collective_takes_nothing_from_a_members_predecessor(endpoint, member,
         collectives.all_reduce(mine, endpoint=me)
         other.result()
     assert mine.tolist() == theirs.tolist() == [3, 3]
+
+
+TWO_PHASES = """
+import sys
+import rdma_transport as rt
+me = rt.init()
+rt.send("w", 1) if me.rank == 0 else rt.recv("w")
+if me.rank == 1:
+    sys.stdin.readline()
+rt.shutdown()
+me = rt.init()
+rt.send("w", 2) if me.rank == 0 else print(rt.recv("w", timeout=60))
+"""
+
+
+def test_shutdown_and_init_under_tf_config_with_one_member_slower():
+    def start(index):
+        config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        command, environment = (
+            [sys.executable, "-c", TWO_PHASES],
+            {**os.environ, "TF_CONFIG": config},
+        )
+        return subprocess.Popen(command, env=environment, text=True, **pipes)
+
+    cluster = loopback_cluster()
+    with start(0) as quick, start(1) as slow:
+        assert quick.communicate(timeout=60 * SLOWNESS) == ("", "")
+        assert slow.communicate("\n", timeout=60 * SLOWNESS) == ("2\n", "")
