@@ -36,7 +36,8 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_link *link,
     }
     if (terms->restarted)
         rt_protocol_forget(&engine->protocol, peer->index, terms->reassigned);
-    rt_member_of(engine, peer)->ahead = terms->ahead;
+    if (terms->restarted || !peer->attachments)
+        rt_member_of(engine, peer)->ahead = terms->ahead;
     link->holds = 1;
     peer->link = link;
     peer->attachments++;

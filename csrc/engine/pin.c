@@ -91,7 +91,7 @@ void rt_queue_move(rt_transfer *transfer)
     rt_peer_touch(engine, peer);
 }
 
-/* A moving send ends only with its link. */
+/* A send that moves by RDMA ends early only with its link. */
 static bool pin_source(rt_engine *engine, rt_job *job)
 {
     rt_transfer *transfer = job->transfer;

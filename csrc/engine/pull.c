@@ -57,6 +57,11 @@ static bool advance(rt_link *link, const rt_landing *landing, rt_claim from, rt_
     return link->table->pull->advance(link, landing->number, &landing->place, from, to);
 }
 
+static bool is_retracted(rt_link *link, const rt_landing *landing)
+{
+    return !advance(link, landing, RT_CLAIM_READING, RT_CLAIM_READING);
+}
+
 static int read_slice(rt_engine *engine, rt_job *job, rt_landing *landing)
 {
     rt_layout target;
@@ -93,8 +98,7 @@ static bool pull_slice(rt_engine *engine, rt_job *job)
         return true;
     int code = read_slice(engine, job, landing);
     /* A sender that has retracted may have freed the memory, so a failed read is no fault then. */
-    if (!(landing = rt_job_landing(engine, job)) ||
-        !advance(job->link, landing, RT_CLAIM_READING, RT_CLAIM_READING))
+    if (!(landing = rt_job_landing(engine, job)) || is_retracted(job->link, landing))
         return true;
     if (code == ESRCH)
         rt_peer_fail(engine, peer, "%s", RT_HUNG_UP);

@@ -2,10 +2,15 @@
 #include "engine/engine.h"
 #include "memory/cuda/gpu.h"
 
+uint64_t rt_transfer_arrival(const rt_transfer *receive)
+{
+    return receive->status == RT_PENDING ? 0 : receive->op.arrival;
+}
+
 bool rt_transfer_can_restore(rt_transfer *receive)
 {
     rt_engine *engine = receive->engine;
-    if (engine->inert || receive->status == RT_PENDING || !receive->op.arrival)
+    if (engine->inert || !rt_transfer_arrival(receive))
         return false;
     rt_lock(engine);
     bool possible = rt_protocol_can_receive(&engine->protocol, &receive->op.key);

@@ -21,7 +21,7 @@ static double probe(rt_engine *engine, rt_peer *peer)
     return peer->unanswered;
 }
 
-/* False if only cutting the link can stop it. */
+/* False if it will not end unless the link is cut. */
 static bool stop_send(rt_engine *engine, rt_peer *peer, rt_transfer *send)
 {
     rt_link *link = peer->link;
@@ -32,7 +32,8 @@ static bool stop_send(rt_engine *engine, rt_peer *peer, rt_transfer *send)
     bool in_chunk = link->inside_chunk && peer->moves.next == &send->moving;
     if (in_chunk && !link->table->copy_chunk(link, &send->move))
         return false;
-    if (in_chunk && send->move.offset == op->size)
+    /* With nothing left to send, as in an empty tensor, it is too late to withdraw. */
+    if (streamed && send->move.offset == op->size)
         rt_protocol_moved(&engine->protocol, op);
     else
         rt_protocol_withdraw(&engine->protocol, op);

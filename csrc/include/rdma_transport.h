@@ -285,7 +285,10 @@ typedef enum rt_until {
 bool rt_wait(rt_transfer *const *transfers, size_t count, rt_until until, double timeout);
 /* Waits until a send has ended or been copied aside: either way its memory is free again. */
 bool rt_settle(rt_transfer *send, double timeout);
-/* RT_CANCELLED: it will end so. RT_PENDING: the peer is being asked. RT_OK: too late. */
+/*
+ * RT_CANCELLED: it will end so. RT_PENDING: the peer is being asked. RT_OK: too late, though the
+ * wish is remembered for rt_cancel_stalled.
+ */
 rt_status rt_cancel(rt_transfer *transfer);
 /* Ends a receive without `out` at once, even if a younger one then holds a later tensor. */
 void rt_cancel_forced(rt_transfer *receive);
@@ -307,6 +310,8 @@ rt_bytes rt_transfer_description(const rt_transfer *transfer);
 /* Hands over the payload of a receive without `out`, once. */
 rt_region *rt_transfer_take(rt_transfer *transfer);
 
+/* Where what a receive used up came among all of its engine's tensors. 0 if there is none. */
+uint64_t rt_transfer_arrival(const rt_transfer *receive);
 /* Whether a receive has used up a tensor, or the notice of a lost one, that another could take. */
 bool rt_transfer_can_restore(rt_transfer *receive);
 /* A copy of what a receive has put in `out`, which must still be there. NULL on failure. */

@@ -1,6 +1,8 @@
 """Tensors on a GPU at either end, within one process."""
 
+import gc
 import time
+import weakref
 from types import SimpleNamespace
 
 import cupy
@@ -66,6 +68,18 @@ def test_a_tensor_that_its_caller_never_got_goes_from_the_gpu_to_the_next_receiv
     assert_same(values(pair.b.recv("w", out=blank(size))), pattern(size))
     for name, part in pair.b.recv("w").items():
         assert_same(part, state[name])
+
+
+def test_a_send_that_is_dropped_in_a_cycle_keeps_its_tensor(pair):
+    tensor = put(pattern(LARGE))
+    reference = weakref.ref(tensor)
+    cycle = [pair.a.isend("w", tensor)]
+    cycle.append(cycle)
+    del tensor, cycle
+    gc.collect()
+    assert reference() is not None
+    assert_same(pair.b.recv("w"), pattern(LARGE))
+    eventually(lambda: reference() is None)
 
 
 @sizes

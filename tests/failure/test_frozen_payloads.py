@@ -153,3 +153,27 @@ def test_a_send_that_a_frozen_peer_was_reading_can_be_freed(ends):
         sleeper.thaw()
         assert sleeper.outcome()
     converse(me, sleeper, 1)
+
+
+def ask_for_both_and_freeze(me, announced):
+    eventually(lambda: received(me, "BUFFER_REQUEST") == announced)
+    receives = [me.irecv("w", 0, out=np.empty(SIZE, np.uint8)), me.irecv("empty", 0)]
+    os.kill(os.getpid(), signal.SIGSTOP)
+    return receives[1].wait().size
+
+
+@pytest.mark.parametrize("link", ["tcp"])
+def test_an_empty_send_behind_a_stuck_one_is_not_called_withdrawn(ends):
+    me, sleeper = ends
+    # These use up the receiver's room, so that even an empty tensor is announced.
+    for size in [60_000] * 145 + [0] * 300:
+        me.send("unwanted", np.zeros(size, np.uint8), 1)
+    sends = [me.isend("w", np.zeros(SIZE, np.uint8), 1), me.isend("empty", np.zeros(0), 1)]
+    sleeper.order(
+        ask_for_both_and_freeze, me.stats()["peers"]["worker:1"]["sent"]["BUFFER_REQUEST"]
+    )
+    await_stop(sleeper)
+    eventually(lambda: received(me, "BUFFER_RESPONSE") >= 2)
+    time_out_blocking(sends[1])
+    sleeper.thaw()
+    assert sleeper.outcome() == 0

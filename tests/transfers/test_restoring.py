@@ -158,6 +158,16 @@ def test_the_receives_that_had_ended_when_wait_all_failed(pair, size, into):
 
 
 @pool_and_out
+def test_a_receive_that_is_waiting_gets_the_oldest_of_them(pair, into):
+    receives = [pair.b.irecv("w", out=out_for(into, SMALL)) for _ in range(2)]
+    send_two(pair, SMALL)
+    waiting = pair.b.irecv("w")
+    time_out_beside_another(pair.b, *receives)
+    assert_same(waiting.wait(), pattern(SMALL, 1))
+    assert_same(pair.b.recv("w"), pattern(SMALL, 2))
+
+
+@pool_and_out
 @pytest.mark.parametrize("ask", [rt.Transfer.wait, rt.Transfer.done, rt.Transfer.exception])
 def test_a_transfer_that_is_asked_first_keeps_its_tensor(pair, into, ask):
     receive = pair.b.irecv("w", out=out_for(into, SMALL))

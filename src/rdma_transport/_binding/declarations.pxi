@@ -196,6 +196,7 @@ cdef extern from "rdma_transport.h" nogil:
     rt_bytes rt_transfer_found(const rt_transfer *)
     rt_bytes rt_transfer_description(const rt_transfer *)
     rt_region *rt_transfer_take(rt_transfer *)
+    uint64_t rt_transfer_arrival(const rt_transfer *)
     bint rt_transfer_can_restore(rt_transfer *)
     rt_region *rt_transfer_copy_out(const rt_transfer *)
     uint64_t rt_transfer_restore(rt_transfer *, rt_region *payload)

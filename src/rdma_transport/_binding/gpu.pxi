@@ -51,7 +51,10 @@ cdef tuple fill_gpu_part(rt_part *part, object view, bint writing):
     part.dimensions = len(view.shape)
     part.shape = <const int64_t *>cnp.PyArray_DATA(axes)
     part.strides = part.shape + part.dimensions
-    return view, axes
+    # The collector does not see into it, and so cannot clear the view of a dropped transfer.
+    cdef HeldArray held = HeldArray.__new__(HeldArray)
+    held.array, held.hold = axes, view
+    return view, held
 
 
 cdef object view_of_dlpack(DLTensor *tensor, object owner, bint writable):

@@ -1,8 +1,14 @@
 # One send or receive, from the caller's side.
 #
-# What a receive got is its caller's only once a call has returned it. Until then an exception, a
-# cancelled await or the loss of the last reference restores it to the queue, for the next receive.
-# Asking the transfer after that reclaims it, unless another receive has taken it.
+# What a receive got is its caller's only once a call has returned it. After its end, it is:
+#
+#   state      entered by                                        what it got
+#   unseen     the end                                           is restored if the transfer is dropped
+#   seen       done(), exception(), wait_any or a callback       is restored if a call on it raises,
+#                                                                unless it is in `out`
+#   collected  a call that returns the result or the error       is the caller's
+#   restored   a call on it that raises anything else            is queued again; seeing reclaims it
+#   forfeited  seeing it too late, or cancel() while restored    is another receive's
 
 cdef object pending_result = object()
 
@@ -30,10 +36,9 @@ cdef class Transfer:
     cdef list wakers
     # The engine holds a reference, and will announce the end.
     cdef bint watched
-    # The caller has learnt that it ended, and has been given the result or the error.
     cdef bint seen
     cdef bint collected
-    # The id under which what it got is queued again, and whether that is gone from the queue.
+    # The id under which what it got is queued again, or 0.
     cdef uint64_t restored
     cdef bint forfeited
     cdef readonly object key
@@ -150,8 +155,7 @@ cdef class Transfer:
     def _urge_end(self):
         """One step of withdrawing, which does not wait."""
         self.ask_to_end()
-        with nogil:
-            rt_cancel_stalled(self.handle)
+        self.end_if_stalled()
 
     def _withdraw(self):
         abandon((self,))
@@ -182,6 +186,10 @@ cdef class Transfer:
     cdef rt_status ask_to_end(self) noexcept:
         with nogil:
             return rt_cancel(self.handle)
+
+    cdef void end_if_stalled(self) noexcept:
+        with nogil:
+            rt_cancel_stalled(self.handle)
 
     cdef object subject(self):
         return self.subject_with(rt_transfer_peer(self.handle))

@@ -65,8 +65,7 @@ cdef int keep_waiting(
             engine.diagnosis.warn(subjects, waited, more=more)
             warn_after = 2 * waited
         if cancelled:
-            with nogil:
-                rt_cancel_stalled(handles[0])
+            (<Transfer>transfers[0]).end_if_stalled()
         if wait_a_slice(handles, len(transfers), until, settle, timeout - waited):
             return True
 
@@ -116,6 +115,8 @@ cdef int withdraw(tuple transfers) except -1:
         transfer.ask_to_end()
     try:
         for transfer in transfers:
+            if transfer.status() == RT_PENDING:
+                transfer.end_if_stalled()
             if not wait_a_slice(&transfer.handle, 1, RT_UNTIL_ANY, False, SIGNAL_SLICE):
                 keep_waiting((transfer,), &transfer.handle, RT_UNTIL_ANY, False, INFINITY, True)
     except BaseException:
@@ -125,13 +126,18 @@ cdef int withdraw(tuple transfers) except -1:
     return 0
 
 
+def arrival_of(Transfer transfer):
+    return rt_transfer_arrival(transfer.handle)
+
+
 cdef int abandon(tuple transfers) except -1:
     """For a call that raises. Their memory is the caller's again, and no tensor is lost."""
     cdef Transfer transfer
     try:
         withdraw(transfers)
     finally:
-        for transfer in reversed(transfers):
+        # Oldest first, since a receive that is waiting takes the first that is restored.
+        for transfer in sorted(transfers, key=arrival_of):
             transfer.restore()
             transfer.let_go()
     return 0
