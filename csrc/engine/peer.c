@@ -34,10 +34,12 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_link *link,
         rt_link_close(link);
         return rt_fail(error, RT_CLOSED, "the endpoint is closed, or has this link already");
     }
+    if (terms->restarted || !peer->attachments) {
+        rt_member_of(engine, peer)->lead = terms->lead > 0 ? (uint32_t)terms->lead : 0;
+        rt_member_of(engine, peer)->behind = terms->lead < 0;
+    }
     if (terms->restarted)
         rt_protocol_forget(&engine->protocol, peer->index, terms->reassigned);
-    if (terms->restarted || !peer->attachments)
-        rt_member_of(engine, peer)->ahead = terms->ahead;
     link->holds = 1;
     peer->link = link;
     peer->attachments++;
@@ -92,7 +94,9 @@ void rt_peer_drop(rt_engine *engine, rt_peer *peer, rt_status status, const char
     /* Closing would not do: a job, or a forked child, may still hold the socket. */
     shutdown(link->descriptors[0], SHUT_RDWR);
     rt_protocol_lose(&engine->protocol, peer->index, status, reason);
-    if (status != RT_CLOSED && !peer->said_last && peer->index != engine->options.rank)
+    if (rt_member_of(engine, peer)->state == RT_MEMBER_UNLINKED)
+        rt_notify(engine, RT_NOTICE_REOPENING, peer->index, "%s", "");
+    else if (status != RT_CLOSED && !peer->said_last && peer->index != engine->options.rank)
         rt_notify(engine, left ? RT_NOTICE_LEFT : RT_NOTICE_LOST, peer->index, "%s", reason);
 
     rt_outbox_clear(peer);

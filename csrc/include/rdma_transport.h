@@ -204,12 +204,12 @@ typedef struct rt_attachment {
     bool same_host;
     bool restarted;        /* another process had this rank's last link */
     bool reassigned;       /* and was another member, so what it left is dropped */
-    bool ahead;            /* the peer has opened its next endpoint, and we have not */
+    int lead;              /* endpoints that its process has closed at its address, less ours */
     uint64_t headers_seen; /* by the peer, of ours */
 } rt_attachment;
 
 rt_engine *rt_engine_open(const rt_options *options, rt_error *error);
-/* Before any other use: takes over the tensors that a closed engine kept from peers `ahead`. */
+/* Before any other use: takes over the tensors that a closed engine kept from peers with a lead. */
 rt_status rt_engine_inherit(rt_engine *engine, rt_engine *predecessor);
 /* Takes the link, also on failure. */
 rt_status rt_engine_attach(rt_engine *engine, int peer, rt_link *link, const rt_attachment *terms,
@@ -236,6 +236,7 @@ typedef enum rt_notice_kind {
     RT_NOTICE_WANTED, /* please link this peer */
     RT_NOTICE_LOST,
     RT_NOTICE_LEFT,
+    RT_NOTICE_REOPENING, /* its link has ended; please link its process's next endpoint */
     RT_NOTICE_WARNING,
 } rt_notice_kind;
 

@@ -149,7 +149,8 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     if (aborted)
         rt_aborted_tell(protocol, peer, aborted);
     bool served_any_source = !rt_list_empty(&channel->topic->any_source);
-    bool declined = protocol->closing && !member->ahead;
+    bool announced = message->type == RT_BUFFER_REQUEST && !message->lost;
+    bool declined = protocol->closing && !rt_outlives_close(member, member->lead, announced);
     const char *offence = take_header(protocol, channel, message, !aborted && !declined);
     if (offence)
         return offence;

@@ -96,6 +96,8 @@ uint64_t *rt_last_header(rt_member *member, const rt_key *key);
 void rt_send_start(rt_protocol *protocol, rt_op *send);
 rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send);
 void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail);
+/* Takes an announced send back to where it waits for a link. */
+void rt_send_requeue(rt_protocol *protocol, rt_op *send);
 void rt_held_offer_drop(rt_protocol *protocol, rt_channel *channel);
 const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_message *message);
 const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_message *message);
@@ -165,7 +167,7 @@ void rt_aborts_free(rt_protocol *protocol);
 
 static inline bool rt_member_is_linked(const rt_member *member)
 {
-    return member->state == RT_MEMBER_LINKED || member->state == RT_MEMBER_LEAVING;
+    return member->state != RT_MEMBER_UNLINKED && member->state != RT_MEMBER_LOST;
 }
 
 static inline bool rt_member_is_absent(const rt_member *member)
@@ -179,10 +181,16 @@ static inline bool rt_key_is_internal(const rt_key *key)
     return key->scope.length >= length && memcmp(key->scope.data, RT_INTERNAL_SCOPE, length) == 0;
 }
 
-/* Rule 15. */
-static inline bool rt_landing_outlives_close(const rt_protocol *protocol, const rt_landing *landing)
+/* Rule 15: whether a tensor that came with this lead is kept for our successor when we close. */
+static inline bool rt_outlives_close(const rt_member *member, uint32_t lead, bool announced)
 {
-    return landing->early && protocol->members[landing->channel->peer].ahead;
+    return lead > member->matched_lead && !(announced && member->told_reopening);
+}
+
+static inline void rt_note_match(rt_member *member, uint32_t lead)
+{
+    if (lead > member->matched_lead)
+        member->matched_lead = lead;
 }
 
 static inline bool rt_op_has_out(const rt_op *receive)

@@ -54,7 +54,7 @@ bool rt_landing_describe(rt_protocol *protocol, rt_landing *landing, const rt_me
     landing->size = header->size;
     landing->number = header->number;
     landing->arrival = ++protocol->last_arrival;
-    landing->early = member_of(protocol, landing)->ahead;
+    landing->lead = member_of(protocol, landing)->lead;
     rt_table_insert(&member_of(protocol, landing)->landings_by_number, &landing->by_number,
                     header->number);
     return true;

@@ -43,7 +43,7 @@ void rt_receive_bind(rt_protocol *protocol, rt_op *receive, rt_landing *landing)
     receive->landing = landing;
     landing->receive = receive;
     protocol->members[receive->peer].matched++;
-    protocol->members[receive->peer].ahead &= !landing->early;
+    rt_note_match(&protocol->members[receive->peer], landing->lead);
 }
 
 void rt_receive_unbind(rt_protocol *protocol, rt_op *receive)
@@ -118,7 +118,7 @@ bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
     receive->peer = peer;
     receive->size = header->size;
     receive->arrival = ++protocol->last_arrival;
-    protocol->members[peer].ahead = false;
+    rt_note_match(&protocol->members[peer], protocol->members[peer].lead);
     rt_receive_end(protocol, receive, RT_OK, NULL);
     return true;
 }

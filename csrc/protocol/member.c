@@ -21,8 +21,16 @@ static void set_state(rt_protocol *protocol, int peer, rt_member_state state)
 
 static void say_goodbye(rt_protocol *protocol, int peer, bool last)
 {
-    rt_message goodbye = {.type = RT_GOODBYE, .last = last};
+    rt_message goodbye = {
+        .type = RT_GOODBYE, .last = last, .reopening = protocol->members[peer].told_reopening};
     rt_emit(protocol, peer, &goodbye, NULL);
+}
+
+/* Rule 15: whether the peer is ahead, and has had no dealings with this endpoint. */
+static bool awaits_our_successor(const rt_member *member)
+{
+    return member->lead > member->matched_lead && !member->headers_sent &&
+           rt_list_empty(&member->sends);
 }
 
 /* ---- Arriving ---- */
@@ -33,7 +41,8 @@ void rt_protocol_forget(rt_protocol *protocol, int peer, bool drop_all)
     rt_member *member = &protocol->members[peer];
     RT_EACH (of_member, &member->channels) {
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
-        bool drop = drop_all || rt_key_is_internal(&channel->topic->key);
+        /* A member that is ahead has only reopened, and we may still be in its last collective. */
+        bool drop = drop_all || (rt_key_is_internal(&channel->topic->key) && !member->lead);
         RT_EACH (node, &channel->unclaimed) {
             rt_landing *landing = RT_OWNER(node, rt_landing, channel_queue);
             rt_landing_unnumber(protocol, landing);
@@ -78,6 +87,7 @@ bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uin
         rt_offer_make(protocol, RT_OWNER(node, rt_channel, of_member));
     RT_EACH (node, &member->sends)
         rt_send_start(protocol, RT_OWNER(node, rt_op, queue));
+    member->told_reopening = protocol->closing && awaits_our_successor(member);
     if (protocol->closing)
         say_goodbye(protocol, peer, false);
     return true;
@@ -105,6 +115,16 @@ static void fail_any_source(rt_protocol *protocol, rt_status status, const char 
     }
 }
 
+/* Voids the offers both ways, and once the link is gone, loses what was on its way. */
+static void end_traffic(rt_protocol *protocol, rt_channel *channel)
+{
+    rt_held_offer_drop(protocol, channel);
+    rt_offer_void(protocol, channel);
+    if (!rt_member_is_linked(&protocol->members[channel->peer]))
+        rt_channel_lose(protocol, channel);
+    rt_channel_match(protocol, channel);
+}
+
 /* For a peer that will send no more headers and take no more tensors. */
 static void stop_waiting(rt_protocol *protocol, int peer, rt_status status, const char *reason)
 {
@@ -117,11 +137,7 @@ static void stop_waiting(rt_protocol *protocol, int peer, rt_status status, cons
     }
     RT_EACH (of_member, &member->channels) {
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
-        rt_held_offer_drop(protocol, channel);
-        rt_offer_void(protocol, channel);
-        if (!linked)
-            rt_channel_lose(protocol, channel);
-        rt_channel_match(protocol, channel);
+        end_traffic(protocol, channel);
         RT_EACH (node, &channel->receives)
             rt_receive_end(protocol, RT_OWNER(node, rt_op, queue), status, reason);
         rt_channel_prune(protocol, channel);
@@ -130,12 +146,36 @@ static void stop_waiting(rt_protocol *protocol, int peer, rt_status status, cons
         fail_any_source(protocol, status, reason);
 }
 
+/* Rule 15: transfers go on waiting, as for a member that has not been reached yet. */
+static void await_successor(rt_protocol *protocol, int peer, const char *reason)
+{
+    rt_member *member = &protocol->members[peer];
+    bool linked = rt_member_is_linked(member);
+    RT_EACH (node, &member->sends) {
+        rt_op *send = RT_OWNER(node, rt_op, queue);
+        if (send->state == RT_OP_ANNOUNCED)
+            rt_send_requeue(protocol, send);
+        else if (!linked && send->state != RT_OP_QUEUED)
+            rt_send_fail(protocol, send, RT_PEER_LOST, reason);
+    }
+    RT_EACH (of_member, &member->channels) {
+        rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
+        end_traffic(protocol, channel);
+        rt_channel_prune(protocol, channel);
+    }
+}
+
 void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message)
 {
     rt_member *member = &protocol->members[peer];
     member->finished |= message->last;
-    if (member->state == RT_MEMBER_LEAVING)
+    if (member->state != RT_MEMBER_LINKED)
         return;
+    if (message->reopening && member->behind) {
+        set_state(protocol, peer, RT_MEMBER_REOPENING);
+        await_successor(protocol, peer, left);
+        return;
+    }
     set_state(protocol, peer, RT_MEMBER_LEAVING);
     stop_waiting(protocol, peer, RT_PEER_LOST, left);
 }
@@ -146,6 +186,11 @@ void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const c
     rt_member *member = &protocol->members[peer];
     free(member->last_header);
     member->last_header = NULL;
+    if (member->state == RT_MEMBER_REOPENING && status == RT_PEER_LOST) {
+        set_state(protocol, peer, RT_MEMBER_UNLINKED);
+        await_successor(protocol, peer, reason);
+        return;
+    }
     member->unreachable = status == RT_UNREACHABLE || status == RT_UNAVAILABLE;
     if (!member->unreachable) {
         free(member->loss);
@@ -160,6 +205,9 @@ void rt_protocol_close(rt_protocol *protocol)
     if (protocol->closing)
         return;
     protocol->closing = true;
+    for (rt_member *member = protocol->members; member < protocol->members + protocol->size;
+         member++)
+        member->told_reopening = member->state == RT_MEMBER_LINKED && awaits_our_successor(member);
     RT_EACH (node, &protocol->all_topics)
         rt_topic_clear(protocol, RT_OWNER(node, rt_topic, of_protocol), RT_CLOSED, NULL);
     for (int peer = 0; peer < protocol->size; peer++)
@@ -169,7 +217,9 @@ void rt_protocol_close(rt_protocol *protocol)
 bool rt_protocol_busy(const rt_protocol *protocol, int peer)
 {
     const rt_member *member = &protocol->members[peer];
-    return !rt_list_empty(&member->sends) || member->matched || member->asking;
+    bool owed = member->state == RT_MEMBER_REOPENING ? member->sends_by_number.count != 0
+                                                     : !rt_list_empty(&member->sends);
+    return owed || member->matched || member->asking;
 }
 
 void rt_protocol_finish(rt_protocol *protocol, int peer)

@@ -96,7 +96,7 @@ struct rt_landing {
     uint64_t size;
     uint64_t landed; /* kept by the host */
     bool started;    /* set by the host before it first writes */
-    bool early;      /* it came while its sender was ahead (rule 15) */
+    uint32_t lead;   /* its sender's, when it came (rule 15) */
     uint32_t room;
     rt_bytes description;
     rt_list of_channel;
@@ -111,7 +111,8 @@ struct rt_landing {
 typedef enum rt_member_state {
     RT_MEMBER_UNLINKED,
     RT_MEMBER_LINKED,
-    RT_MEMBER_LEAVING, /* said GOODBYE, and still delivers what it announced */
+    RT_MEMBER_LEAVING,   /* said GOODBYE, and still delivers what it announced */
+    RT_MEMBER_REOPENING, /* said GOODBYE, and what it has not taken waits for its successor */
     RT_MEMBER_LOST,
 } rt_member_state;
 
@@ -129,11 +130,16 @@ typedef struct rt_member {
     rt_member_state state;
     bool unreachable;
     bool finished; /* said its last GOODBYE */
-    bool ahead;    /* it has opened its next endpoint before we have (rule 15); set by the host */
     char *loss;
     uint64_t eager_limit;
     uint64_t last_abort_told;
     rt_list channels;
+
+    /* Rule 15. The host sets the first two for each link. */
+    uint32_t lead;         /* how many endpoints it has opened beyond the one that we are at */
+    bool behind;           /* the reverse, until it claims a tensor */
+    uint32_t matched_lead; /* the highest of any tensor of its that a receive has matched */
+    bool told_reopening;
 
     /* As a sender. */
     uint64_t headers_sent;

@@ -66,6 +66,7 @@ bool rt_protocol_inherit(rt_protocol *protocol, rt_protocol *predecessor)
         if (!landing)
             return false;
         landing->arrival = ++protocol->last_arrival;
+        landing->lead = old->lead - 1;
         rt_landing_enqueue(protocol, landing);
         old->buffer = NULL;
         rt_landing_free(predecessor, old);

@@ -141,6 +141,9 @@ bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
     const rt_member *member = &protocol->members[send->peer];
     if (send->layout.size > member->eager_limit || send->layout.on_gpu)
         return false;
+    /* Rule 15: it would reach the peer's successor before those that must be announced again. */
+    if (member->behind && member->sends_by_number.count)
+        return false;
     uint32_t needed = member->room_used - member->room_returned +
                       rt_room_cost(&send->key, send->description, send->layout.size);
     return needed <= protocol->room / 2 ||
@@ -221,6 +224,7 @@ const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_mess
         return "a BUFFER_RESPONSE that is repeated or of the wrong size";
     if (send->layout.size <= protocol->members[peer].eager_limit)
         note_claimed(protocol, send);
+    protocol->members[peer].behind = false;
     send->place = message->place;
     write_payload(protocol, send, &(rt_message){0});
     return NULL;
@@ -276,6 +280,18 @@ void rt_protocol_withdraw(rt_protocol *protocol, rt_op *send)
         end_send(protocol, send, RT_OK, NULL);
     else
         withdraw(protocol, send);
+}
+
+void rt_send_requeue(rt_protocol *protocol, rt_op *send)
+{
+    rt_member *member = &protocol->members[send->peer];
+    if (!rt_journal_reserve(member, &send->key)) {
+        end_send(protocol, send, RT_NO_MEMORY, NULL);
+        return;
+    }
+    rt_table_remove(&member->sends_by_number, &send->by_number);
+    send->state = RT_OP_QUEUED;
+    send->number = 0;
 }
 
 void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail)

@@ -8,7 +8,8 @@ enum {
     FLAG_OFFERED = 2,
     FLAG_LAST = 4,
     FLAG_LOST = 8,
-    ALL_FLAGS = 15,
+    FLAG_REOPENING = 16,
+    ALL_FLAGS = 31,
 };
 
 static const char wrong_length[] = "a message whose parts do not add up to its length";
@@ -38,7 +39,7 @@ void rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE])
 {
     unsigned flags = (message->key.has_step ? FLAG_STEP : 0) |
                      (message->offered ? FLAG_OFFERED : 0) | (message->last ? FLAG_LAST : 0) |
-                     (message->lost ? FLAG_LOST : 0);
+                     (message->lost ? FLAG_LOST : 0) | (message->reopening ? FLAG_REOPENING : 0);
     rt_store(head, 1, message->type);
     rt_store(head + 1, 1, flags);
     rt_store(head + 2, 1, message->place.path);
@@ -68,6 +69,7 @@ static const char *decode_head(const char *head, rt_message *message)
         .offered = flags & FLAG_OFFERED,
         .last = flags & FLAG_LAST,
         .lost = flags & FLAG_LOST,
+        .reopening = flags & FLAG_REOPENING,
         .key.has_step = flags & FLAG_STEP,
         .place.path = (rt_path)path,
         .key.scope.length = rt_load(head + 3, 1),

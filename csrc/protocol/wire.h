@@ -47,9 +47,10 @@ typedef struct rt_place {
 
 typedef struct rt_message {
     rt_message_type type;
-    bool offered; /* a TENSOR_WRITE that goes into an offer */
-    bool last;    /* the GOODBYE after which nothing follows */
-    bool lost;    /* a BUFFER_REQUEST that stands for a tensor lost with an earlier link */
+    bool offered;   /* a TENSOR_WRITE that goes into an offer */
+    bool last;      /* the GOODBYE after which nothing follows */
+    bool lost;      /* a BUFFER_REQUEST that stands for a tensor lost with an earlier link */
+    bool reopening; /* a GOODBYE from an endpoint that expects a successor (rule 15) */
     uint32_t released;
     rt_key key;
     uint64_t number; /* of a header; in a TENSOR_REQUEST or ACK, the last one seen */

@@ -80,7 +80,8 @@ static void doom_receive(rt_protocol *protocol, rt_op *receive, rt_status doom, 
 static void drop_unclaimed(rt_protocol *protocol, rt_landing *landing, rt_status doom)
 {
     rt_channel *channel = landing->channel;
-    if (doom == RT_CLOSED && rt_landing_outlives_close(protocol, landing))
+    if (doom == RT_CLOSED && rt_outlives_close(&protocol->members[channel->peer], landing->lead,
+                                               landing->state == RT_LANDING_ANNOUNCED))
         return;
     if (doom == RT_CLOSED && landing->buffer)
         rt_report_discarded(protocol, channel->peer, &channel->topic->key);

@@ -37,8 +37,8 @@ def register(hook: Callable[[], object], *, last: bool = False) -> None:
 def is_failure(error: BaseException | None) -> bool:
     """Whether a program that ended with this would have a status other than 0."""
     if isinstance(error, SystemExit):
-        return error.code is not None and not (isinstance(error.code, int) and error.code == 0)
-    return error is not None
+        return error.code % 256 != 0 if isinstance(error.code, int) else error.code is not None
+    return not isinstance(error, GeneratorExit | None)
 
 
 def failing() -> bool:
@@ -47,9 +47,10 @@ def failing() -> bool:
         return _failed
     if final_exit := _exit_status.final_exit():
         return is_failure(final_exit)
-    # The interpreter keeps an uncaught exception here. A prompt or pytest keeps any earlier one.
-    ended = not threading.main_thread().is_alive()
-    return ended and hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    # The interpreter keeps an uncaught exception here. A console or pytest keeps one that it caught.
+    last = getattr(sys, "last_traceback", None)
+    uncaught = last is not None and last.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return uncaught and not threading.main_thread().is_alive()
 
 
 def _run_hooks() -> None:

@@ -1,6 +1,9 @@
 """A program that sends two tensors and ends without `close`: exiting.py CLUSTER LINK ENDING."""
 
 import atexit
+import code
+import contextlib
+import io
 import json
 import multiprocessing
 import sys
@@ -60,6 +63,22 @@ def send_from_a_thread():
     threading.Thread(target=after_the_main_thread).start()
 
 
+def go_on_after_a_console_error():
+    send_from_a_thread()
+    with contextlib.redirect_stderr(io.StringIO()):
+        code.InteractiveConsole().push("1 / 0")
+
+
+def leave_a_generator():
+    def batches():
+        with rt.init():
+            yield
+
+    send()
+    rt.send("late", np.arange(100_000))
+    next(batches())
+
+
 def in_a_child(target):
     child = multiprocessing.get_context("fork").Process(target=target)
     child.start()
@@ -71,6 +90,9 @@ def in_a_child(target):
     "return": send_from_a_thread,
     "exit": leave_things_in_flight,
     "atexit": send,
+    "status 256": lambda: (send_from_a_thread(), sys.exit(256)),
+    "console": go_on_after_a_console_error,
+    "generator": leave_a_generator,
     "raise": fail,
     "give up": give_up,
     "child returns": lambda: in_a_child(send_from_a_thread),

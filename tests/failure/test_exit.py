@@ -86,6 +86,12 @@ def test_an_exit_delivers_what_is_sent_after_the_main_thread_has_ended(program, 
     assert_delivered_quietly(*program(ending), "late")
 
 
+@without_verbs
+@pytest.mark.parametrize("ending", ["status 256", "console", "generator"])
+def test_what_only_looks_like_a_failure_delivers(program, ending):
+    assert_delivered_quietly(*program(ending), "late")
+
+
 def assert_abandoned(me, process):
     said = "\n".join(complaints(process))
     assert process.returncode == 1

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -51,20 +52,80 @@ def test_what_reached_the_old_endpoint_goes_to_the_new_one(quick_and_slow, reope
     assert_nothing_under(slow, "left over")
 
 
-def test_a_large_tensor_that_the_old_endpoint_declined_is_reported_to_both(
+def test_transfers_that_the_old_endpoint_left_waiting_go_on_with_the_new_one(
+    quick_and_slow, reopen
+):
+    quick, slow = quick_and_slow
+    sizes = [SMALL, LARGE, SMALL, LARGE]
+    answer = quick.irecv("answer", 1, out=np.zeros(LARGE, np.uint8))
+    for seed, size in enumerate(sizes[:3]):
+        quick.send("w", pattern(size, seed))
+    eventually(lambda: received(slow, "BUFFER_REQUEST") == 2)
+    slow.close()
+    quick.send("w", pattern(sizes[3], 3))
+
+    slow = reopen(1)
+    for seed, size in enumerate(sizes):
+        assert_same(slow.recv("w", 0), pattern(size, seed))
+    slow.send("answer", pattern(LARGE))
+    assert_same(answer.wait(), pattern(LARGE))
+    slow.close()
+    with pytest.raises(rt.PeerLostError):
+        quick.recv("answer", 1)
+
+
+def test_a_member_that_never_opens_again_is_waited_for_until_connect_timeout(endpoint, link):
+    cluster = loopback_cluster()
+    slow = endpoint(cluster, rank=1, transport=link)
+    endpoint(cluster, rank=0, transport=link).close()
+    quick = endpoint(cluster, rank=0, transport=link, connect_timeout=2 * SLOWNESS)
+    receive = quick.irecv("w", 1)
+    eventually(lambda: quick.alive and slow.alive)
+    slow.close()
+    with pytest.raises(rt.TransferTimeoutError, match=r"connect_timeout.*not opened the next"):
+        receive.wait()
+
+
+def test_an_old_endpoint_that_has_sent_to_the_new_one_leaves_at_once(
     quick_and_slow, reopen, caplog
 ):
     quick, slow = quick_and_slow
     quick.send("w", pattern(LARGE))
-    quick.send("w", 2)
-    eventually(lambda: received(slow, "TENSOR_WRITE") == 3)
+    eventually(lambda: received(slow, "BUFFER_REQUEST"))
+    slow.send("w", 1)
     slow.close()
-    eventually(lambda: "1 sent tensor was not delivered, beginning with 'w'" in caplog.text)
-
-    slow = reopen(1)
+    assert quick.recv("w", 1) == 1
     with pytest.raises(rt.PeerLostError):
-        slow.recv("w", 0)
-    assert slow.recv("w", 0) == 2
+        quick.recv("w", 1)
+    eventually(lambda: "1 sent tensor was not delivered, beginning with 'w'" in caplog.text)
+    with pytest.raises(rt.PeerLostError):
+        reopen(1).recv("w", 0)
+
+
+def test_a_member_may_be_several_endpoints_ahead(reopen):
+    slow = reopen(1)
+    for value in range(4):
+        with reopen(0) as quick:
+            quick.send("w", value)
+    for value in range(4):
+        assert slow.recv("w", 0) == value
+        slow.close()
+        slow = reopen(1)
+
+
+def test_rounds_of_collectives_with_an_endpoint_for_each(reopen):
+    def take_part(rank):
+        sums = []
+        for turn in range(6):
+            with reopen(rank) as me:
+                size = LARGE if turn % 3 else SMALL
+                sums.append(collectives.all_reduce(np.full(size, turn, np.uint8), endpoint=me)[0])
+                if turn % 2 == rank:
+                    time.sleep(0.1)
+        return sums
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(take_part, (0, 1))) == [[0, 2, 4, 6, 8, 10]] * 2
 
 
 def test_an_endpoint_that_has_received_from_the_new_one_keeps_nothing(

@@ -90,7 +90,7 @@ static void head_with_unknown_values(void)
 {
     expect_offence(feed_altered(announcement(), TYPE_AT, 1, 0), "unknown type");
     expect_offence(feed_altered(announcement(), TYPE_AT, 1, RT_MESSAGE_TYPES), "unknown type");
-    expect_offence(feed_altered(announcement(), FLAGS_AT, 1, 16), "unknown flags");
+    expect_offence(feed_altered(announcement(), FLAGS_AT, 1, 32), "unknown flags");
     expect_offence(feed_altered(announcement(), PATH_AT, 1, RT_PATH_IPC + 1), "unknown path");
 }
 

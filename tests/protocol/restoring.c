@@ -1,4 +1,5 @@
-/* An ended receive gives its tensor to the next one (rule 14), and closing drops tensors. */
+/* An ended receive gives its tensor to the next one (rule 14), and closing drops or keeps it (15).
+ */
 #include "scenario.h"
 
 static transfer *delivered(tensor_kind kind, transfer **send)
@@ -78,11 +79,43 @@ static void closing_reports_what_the_sender_takes_for_delivered(void)
     EXPECT(world.members[RECEIVER].discarded == 2);
 }
 
+/* The oracle knows nothing of successors, so only memory is checked here. */
+static void successor_gets_what_arrived_and_then_what_was_announced(void)
+{
+    world.forged = true;
+    protocol_of(SENDER)->members[RECEIVER].behind = true;
+    protocol_of(RECEIVER)->members[SENDER].lead = 1;
+    transfer *sends[] = {send_one(SMALL), send_one(LARGE), send_one(SMALL)};
+    transfer *answer = post_receive(SENDER, RECEIVER, PLAIN_KEY, LARGE);
+    take(RECEIVER, RT_TENSOR_WRITE);
+    take(RECEIVER, RT_BUFFER_REQUEST);
+    close_member(RECEIVER);
+    take(RECEIVER, RT_BUFFER_REQUEST);
+    take(SENDER, RT_GOODBYE);
+    cut(RECEIVER, SENDER);
+    cut(SENDER, RECEIVER);
+    EXPECT(answer->status == RT_PENDING && world.members[RECEIVER].discarded == 0);
+
+    static rt_protocol successor;
+    EXPECT(rt_protocol_init(&successor, &host, 2, RECEIVER));
+    EXPECT(rt_protocol_inherit(&successor, protocol_of(RECEIVER)));
+    EXPECT(successor.members[SENDER].landings_by_id.count == 1);
+    rt_protocol_free(&successor);
+
+    reincarnate(SENDER, RECEIVER);
+    dial(SENDER, RECEIVER, end_of(SENDER, RECEIVER)->kind);
+    attach(SENDER, RECEIVER);
+    for (uint64_t number = 1; number <= 2; number++)
+        EXPECT(rt_protocol_sending(protocol_of(SENDER), RECEIVER, number) ==
+               &sends[number]->loan->op);
+}
+
 const scenario restoring[] = {
     SCENARIO(restored_tensors_keep_the_order_in_which_they_came, ON_ALL),
     SCENARIO(restored_tensor_goes_to_a_receive_that_has_offered_its_memory, ON_ALL),
     SCENARIO(small_tensor_does_not_overtake_a_restored_one, ON_ALL),
     SCENARIO(restored_tensor_can_be_reclaimed_until_it_is_taken, ON_TCP),
     SCENARIO(closing_reports_what_the_sender_takes_for_delivered, ON_TCP),
+    SCENARIO(successor_gets_what_arrived_and_then_what_was_announced, ON_ALL),
     {0},
 };

@@ -139,6 +139,21 @@ def test_backward_raises_if_a_saved_tensor_was_written_to(torch, me, write):
         loss.backward()
 
 
+def test_backward_raises_if_a_tensor_was_saved_while_a_receive_was_filling_it(torch, me):
+    weight, saved = torch.ones(3, requires_grad=True), torch.ones(3)
+    receive = me.irecv("w", out=saved)
+    loss = (weight * saved).sum()
+    me.send("w", torch.full((3,), 5.0))
+    receive.wait()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+    loss = (weight * saved).sum()
+    receive.wait()
+    loss.backward()
+    assert weight.grad.tolist() == [5, 5, 5]
+
+
 def test_backward_works_after_a_saved_tensor_was_only_read(torch, me):
     weight, saved = torch.ones(3, requires_grad=True), torch.ones(3)
     loss = (weight * saved).sum()

@@ -158,6 +158,19 @@ def test_the_receives_that_had_ended_when_wait_all_failed(pair, size, into):
 
 
 @pool_and_out
+def test_an_interrupt_while_wait_all_is_still_reading_its_argument(pair, into):
+    def receives():
+        yield pair.b.irecv("w", out=out_for(into, SMALL))
+        raise Interrupt
+
+    send_two(pair, SMALL)
+    flush(pair.a, pair.b)
+    with pytest.raises(Interrupt):
+        rt.wait_all(receives())
+    expect_two(pair, SMALL)
+
+
+@pool_and_out
 def test_a_receive_that_is_waiting_gets_the_oldest_of_them(pair, into):
     receives = [pair.b.irecv("w", out=out_for(into, SMALL)) for _ in range(2)]
     send_two(pair, SMALL)

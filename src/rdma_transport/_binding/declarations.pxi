@@ -137,7 +137,7 @@ cdef extern from "rdma_transport.h" nogil:
         bint same_host
         bint restarted
         bint reassigned
-        bint ahead
+        int lead
         uint64_t headers_seen
 
     rt_engine *rt_engine_open(const rt_options *, rt_error *)
@@ -155,6 +155,7 @@ cdef extern from "rdma_transport.h" nogil:
         RT_NOTICE_WANTED
         RT_NOTICE_LOST
         RT_NOTICE_LEFT
+        RT_NOTICE_REOPENING
         RT_NOTICE_WARNING
 
     ctypedef struct rt_notice:

@@ -17,6 +17,7 @@ cdef dict notice_kinds = {
     RT_NOTICE_WANTED: "wanted",
     RT_NOTICE_LOST: "lost",
     RT_NOTICE_LEFT: "left",
+    RT_NOTICE_REOPENING: "reopening",
     RT_NOTICE_WARNING: "warning",
 }
 cdef dict item_kinds = {RT_ITEM_SEND: "send", RT_ITEM_RECEIVE: "recv", RT_ITEM_UNCLAIMED: "unclaimed"}
@@ -116,6 +117,8 @@ cdef class Engine:
         return self.members.rank_of(peer) if rank is None else rank
 
     cdef double timeout_of(self, object timeout) except -1:
+        if (type(timeout) is float or type(timeout) is int) and 0 <= timeout < 1e18:
+            return timeout
         return self.timeout if timeout is None else _arguments.check_timeout(timeout)
 
     @property
@@ -130,10 +133,10 @@ cdef class Engine:
             raise OutOfMemoryError("no memory for the tensors that the last endpoint kept")
 
     def attach(self, int peer, Link link not None, *, double peer_timeout, bint same_host,
-               bint restarted, uint64_t headers_seen, bint reassigned=False, bint ahead=False):
+               bint restarted, uint64_t headers_seen, bint reassigned=False, int lead=0):
         cdef rt_link *handle = link.opened()
         cdef rt_attachment terms = rt_attachment(
-            peer_timeout, same_host, restarted, reassigned, ahead, headers_seen)
+            peer_timeout, same_host, restarted, reassigned, lead, headers_seen)
         cdef rt_error error
         cdef rt_status status
         link.handle = NULL

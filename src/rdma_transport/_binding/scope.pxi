@@ -42,7 +42,9 @@ cdef class Scope:
 
     def irecv(self, key, src=None, *, step=None, out=None, framework="numpy", device=None):
         """Starts a receive."""
-        return self.start_receive(key, src, step, out, framework, device)
+        cdef Transfer transfer = self.start_receive(key, src, step, out, framework, device)
+        transfer.written = torch_parts(out)
+        return transfer
 
     def abort(self, step, reason=""):
         """Fails every pending and later transfer of this step, on every member."""

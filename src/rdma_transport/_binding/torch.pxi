@@ -112,3 +112,14 @@ cdef int note_write(object tensor, object memory) except -1:
         torch_increment_version(
             (tensor, inner) if inner is not tensor and is_torch(tensor) else (inner,))
     return 0
+
+
+cdef tuple torch_parts(object out):
+    if torch_tensor is None or out is None or type(out) is np_ndarray:
+        return ()
+    parts = out.values() if type(out) is not torch_tensor and isinstance(out, Mapping) else (out,)
+    return tuple([part for part in parts if is_torch(part)])
+
+
+cdef void note_written(tuple tensors) noexcept:
+    torch_increment_version(tensors)

@@ -27,6 +27,8 @@ cdef class Transfer:
     cdef object text
     cdef object borrowed
     cdef object out
+    # The torch tensors of an irecv's `out`, which a graph may come to use before they are filled.
+    cdef tuple written
     cdef object framework
     cdef Block block
     cdef object outcome
@@ -180,6 +182,8 @@ cdef class Transfer:
     cdef inline void see(self) noexcept:
         """The caller is about to learn that it has ended."""
         self.reclaim()
+        if self.written and not self.seen:
+            note_written(self.written)
         self.seen = True
         self.borrowed = None
 

@@ -188,11 +188,21 @@ def wait_all(transfers, timeout=None):
 
     On a failure, a time-out or Ctrl-C it cancels the rest, sees them end, and raises.
     """
-    cdef tuple listed = as_transfers(transfers)
+    cdef list started = []
     cdef Transfer transfer
+    cdef double seconds = 0
+    try:
+        started.extend(transfers)
+        if started and type(started[0]) is Transfer:
+            seconds = (<Transfer>started[0]).engine.timeout_of(timeout)
+    except (TypeError, ConfigError):
+        raise
+    except BaseException:
+        abandon(tuple([it for it in started if type(it) is Transfer]))
+        raise
+    cdef tuple listed = as_transfers(started)
     if not listed:
         return []
-    cdef double seconds = (<Transfer>listed[0]).engine.timeout_of(timeout)
     try:
         for transfer in listed:
             transfer.reclaim()

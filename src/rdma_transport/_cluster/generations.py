@@ -2,7 +2,8 @@
 
 Members that all close and open again do so at different times, and one that is quick may send to
 another's old endpoint. So each says in its hello how many endpoints it has closed at its address.
-An endpoint that closes without having received from a member that is ahead keeps what that sent.
+An endpoint that closes without having received from a member that is ahead keeps what has arrived
+from it, and that member keeps the rest for the next endpoint.
 """
 
 import collections

@@ -168,5 +168,5 @@ class Introduction:
             tuple(kind for kind in hello.field("transports", list) if type(kind) is str),
             # A peer must not be able to make us spin on heartbeats.
             min(max(peer_timeout, 0.01), _LONGEST_TIMEOUT),
-            hello.count("generation") if "generation" in hello else 0,
+            hello.count("generation", 2**31) if "generation" in hello else 0,
         )

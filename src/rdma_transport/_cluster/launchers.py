@@ -99,6 +99,14 @@ _LAUNCHERS = (
         local_size="JSM_NAMESPACE_LOCAL_SIZE",
         job="PMIX_NAMESPACE",
     ),
+    _Variables(
+        "horovodrun",
+        rank="HOROVOD_RANK",
+        size="HOROVOD_SIZE",
+        local_rank="HOROVOD_LOCAL_RANK",
+        local_size="HOROVOD_LOCAL_SIZE",
+        job="HOROVOD_GLOO_RENDEZVOUS_PORT",
+    ),
     replace(_PMIX, launcher="prun", sign="PRTE_LAUNCHED"),
     _Variables(
         "Flux",

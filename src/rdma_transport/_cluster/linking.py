@@ -98,6 +98,8 @@ class Linker(abc.ABC):
             name = self.engine.members.names[rank]
             if kind == "wanted":
                 self._want(rank)
+            elif kind == "reopening":
+                self._await_successor(rank)
             elif kind == "warning":
                 logger.warning("%s, with %s: %s", self._me.name, name, text)
             elif self._lose(rank, text):
@@ -113,6 +115,10 @@ class Linker(abc.ABC):
     @abc.abstractmethod
     def _lose(self, rank: int, reason: str) -> bool:
         """Whether that is news."""
+
+    def _await_successor(self, rank: int) -> None:
+        """Only members at fixed addresses count their endpoints, and so can reopen."""
+        raise NotImplementedError
 
     async def _serve(self, listener: socket.socket | None) -> None:
         self._loop.add_reader(self.engine.notice_descriptor, self.read_notices)

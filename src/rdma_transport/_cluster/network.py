@@ -42,6 +42,7 @@ class Network(Linker):
         self._incarnations: dict[int, str] = {}
         self._deadlines: dict[int, float] = {}
         self._untried: set[int] = set()
+        self._reopening: set[int] = set()
         self._leaving = False
         self._me = dataclasses.replace(self._me, generation=generations.current(joined))
         self._start_thread()
@@ -73,6 +74,15 @@ class Network(Linker):
         self._dial(rank, math.inf)
         return True
 
+    def _await_successor(self, rank: int) -> None:
+        self._linked.discard(rank)
+        self._reopening.add(rank)
+        self._obstacles[rank] = "it has closed its endpoint, and has not opened the next"
+        self._want(rank)
+
+    def _is_lost(self, rank: int) -> bool:
+        return rank in self._incarnations and rank not in self._reopening
+
     def _want(self, rank: int) -> None:
         self._dial(rank, self._loop.time() + self._settings.connect_timeout)
 
@@ -86,15 +96,15 @@ class Network(Linker):
     async def _keep_calling(self, rank: int) -> None:
         delay = FIRST_DELAY
         try:
-            while rank not in self._linked and not (self._leaving and rank in self._incarnations):
+            while rank not in self._linked and not (self._leaving and self._is_lost(rank)):
                 if rank not in self._answering and not await self._attempt(rank):
                     return
                 if self._loop.time() >= self._deadlines[rank] and rank not in self._linked:
                     self._give_up(rank)
                     return
                 await asyncio.sleep(0 if rank in self._linked else delay)
-                known = rank in self._incarnations
-                delay = min(1.5 * delay, LONGEST_REDIAL_DELAY if known else LONGEST_DELAY)
+                longest = LONGEST_REDIAL_DELAY if self._is_lost(rank) else LONGEST_DELAY
+                delay = min(1.5 * delay, longest)
         finally:
             del self._deadlines[rank]
             self._untried.discard(rank)
@@ -284,6 +294,8 @@ class Network(Linker):
 
     async def _link(self, rank: int, line: Line, peer: Introduction, *, calling: bool) -> None:
         restarted = self._incarnations.get(rank, "") not in ("", peer.incarnation)
+        if rank in self._reopening and not restarted:
+            raise Refusal("busy", "it is still closing its last endpoint")
         seen = 0 if restarted else self.engine.peer_stats(rank)["headers_seen"]
         async with asyncio.timeout(self._linking_time):
             await line.send("resume", seen=seen)
@@ -296,9 +308,10 @@ class Network(Linker):
             peer_timeout=peer.peer_timeout,
             same_host=line.same_host or kind == "shm",
             restarted=restarted,
-            ahead=peer.generation > self._me.generation,
+            lead=peer.generation - self._me.generation,
             headers_seen=seen_by_peer,
         )
         self._linked.add(rank)
+        self._reopening.discard(rank)
         self._obstacles.pop(rank, None)
         logger.info("%s is linked to %s over %s", self._me.name, peer.name, kind)
