@@ -27,8 +27,10 @@ async def _ask(cluster: str, name: str, line: Line) -> Note:
     return await expect(line, "holder")
 
 
-async def find(addresses: Sequence[Address], cluster: str, name: str, patience: float) -> str:
-    """The incarnation that is alive under `name`, or "" if none is.
+async def find(
+    addresses: Sequence[Address], cluster: str, name: str, patience: float, newcomer: str = ""
+) -> str:
+    """The incarnation that is alive under `name`, or "" if none is but `newcomer`.
 
     A holder that is closing, or that accepts the call and says nothing, is awaited for `patience`.
     """
@@ -36,6 +38,8 @@ async def find(addresses: Sequence[Address], cluster: str, name: str, patience: 
     with contextlib.suppress(OSError, Refusal):
         async with asyncio.timeout(patience):
             while holder := await call_each_address(addresses, ask, [], past_strangers=True):
+                if holder.text("incarnation") == newcomer:
+                    break
                 if not holder.field("closing", bool):
                     return holder.text("incarnation")
                 await asyncio.sleep(LONGEST_DELAY)

@@ -239,8 +239,9 @@ class Network(Linker):
         name, caller = self._names[rank], Introduction.read(hello).incarnation
         if self._may_be_a_second(rank, line, hello, caller):
             addresses = self._layout.addresses[rank]
-            holder = await holders.find(addresses, self._layout.identity, name, holders.BRIEF_TIME)
-            if holder not in ("", caller):
+            if await holders.find(
+                addresses, self._layout.identity, name, holders.BRIEF_TIME, caller
+            ):
                 raise await refuse(line, "config", holders.taken(name, "these addresses"))
 
     async def _refuse_if_linked(self, rank: int, line: Line) -> None:
