@@ -85,15 +85,15 @@ class AmidPending(Ours):
 
     _awaited: list[rt.Transfer]
     _sent: list[rt.Transfer]
-    _unclaimed: list[str]
+    _unexpected: list[str]
 
     @classmethod
     def connect_with(cls, keys: int, link: str, place: Place) -> "AmidPending":
         self = cls.connect(link, place)
         endpoint, peer = self.endpoint, self.peer
         self._awaited = [endpoint.irecv(f"awaited/{index}", peer) for index in range(keys // 2)]
-        self._unclaimed = [f"unclaimed/{index}" for index in range(keys - keys // 2)]
-        self._sent = [endpoint.isend(key, 0, peer) for key in self._unclaimed]
+        self._unexpected = [f"unexpected/{index}" for index in range(keys - keys // 2)]
+        self._sent = [endpoint.isend(key, 0, peer) for key in self._unexpected]
         return self
 
     def counters(self) -> dict[str, int]:
@@ -103,5 +103,5 @@ class AmidPending(Ours):
     def close(self) -> None:
         for transfer in self._awaited:
             transfer.cancel()
-        rt.wait_all([self.endpoint.irecv(key, self.peer) for key in self._unclaimed] + self._sent)
+        rt.wait_all([self.endpoint.irecv(key, self.peer) for key in self._unexpected] + self._sent)
         super().close()

@@ -7,24 +7,25 @@
 enum {
     /* Looking again this soon spares every wait the system call that would wake this thread. */
     STAND_BACK_MILLISECONDS = 1,
-    /* A caller that starts so many transfers in one nap will soon wait, and needs the lock. */
+    /* A caller that starts so many transfers during one sleep will soon wait, and needs the lock.
+     */
     MANY_POSTS = 64,
-    NAPS_FOR_POSTS = 8,
+    SLEEPS_FOR_POSTS = 8,
 };
 
 static const double pool_idle_time = 10;
 
-static void nap(rt_engine *engine, bool watching, int milliseconds)
+static void sleep_on_descriptors(rt_engine *engine, bool watching, int milliseconds)
 {
     struct pollfd sources[] = {
-        {engine->background_bell, POLLIN, 0},
+        {engine->background_eventfd, POLLIN, 0},
         {engine->cork.timer, POLLIN, 0},
         {engine->epoll, POLLIN, 0},
     };
     if (poll(sources, watching ? 3 : 2, milliseconds) <= 0)
         return;
     if (sources[0].revents)
-        rt_silence(engine->background_bell);
+        rt_eventfd_drain(engine->background_eventfd);
     if (sources[1].revents)
         rt_cork_expired(engine);
 }
@@ -34,18 +35,18 @@ static void park(rt_engine *engine, rt_background_state state, double seconds)
     engine->background_state = state;
     pthread_mutex_unlock(&engine->lock);
     rt_pool_trim(pool_idle_time);
-    nap(engine, state == RT_BACKGROUND_WATCHING,
-        rt_milliseconds(rt_sooner(seconds, pool_idle_time)));
+    sleep_on_descriptors(engine, state == RT_BACKGROUND_WATCHING,
+                         rt_milliseconds(rt_sooner(seconds, pool_idle_time)));
     rt_lock(engine);
     engine->background_state = RT_BACKGROUND_BUSY;
     engine->last_epoll = 0;
 }
 
-/* A caller that is in a long job takes no turns, so heartbeats still go out from here. */
-static void work_while_alone(rt_engine *engine, unsigned turns)
+/* A caller that is in a long job makes no progress, so heartbeats still go out from here. */
+static void work_while_alone(rt_engine *engine, unsigned progress_count)
 {
     rt_lock(engine);
-    while (engine->turns == turns && !engine->stopping) {
+    while (engine->progress_count == progress_count && !engine->stopping) {
         double now = rt_now();
         if (engine->poller_asleep) {
             park(engine, RT_BACKGROUND_BLIND, pool_idle_time);
@@ -66,15 +67,15 @@ static void *run(void *argument)
     rt_engine *engine = argument;
     pthread_setname_np(pthread_self(), "rdma_transport");
     while (!engine->stopping) {
-        unsigned turns = engine->turns;
+        unsigned progress_count = engine->progress_count;
         unsigned posts;
-        int naps = 0;
+        int sleeps = 0;
         do {
             posts = engine->posts;
-            nap(engine, false, STAND_BACK_MILLISECONDS);
-        } while (engine->posts - posts >= MANY_POSTS && ++naps < NAPS_FOR_POSTS);
-        if (engine->turns == turns)
-            work_while_alone(engine, turns);
+            sleep_on_descriptors(engine, false, STAND_BACK_MILLISECONDS);
+        } while (engine->posts - posts >= MANY_POSTS && ++sleeps < SLEEPS_FOR_POSTS);
+        if (engine->progress_count == progress_count)
+            work_while_alone(engine, progress_count);
     }
     return NULL;
 }
@@ -99,6 +100,6 @@ int rt_background_start(rt_engine *engine)
 void rt_background_stop(rt_engine *engine)
 {
     engine->stopping = true;
-    rt_ring(engine->background_bell);
+    rt_eventfd_signal(engine->background_eventfd);
     pthread_join(engine->background, NULL);
 }

@@ -73,7 +73,7 @@ void rt_cork_flushed(rt_engine *engine)
 
 void rt_cork_expired(rt_engine *engine)
 {
-    rt_silence(engine->cork.timer);
+    rt_eventfd_drain(engine->cork.timer);
     if (!engine->cork.closed)
         return;
     rt_lock(engine);

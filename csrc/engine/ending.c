@@ -1,4 +1,4 @@
-/* From the state machine's verdict to the moment when the memory is the user's again. */
+/* Ends transfers: from the state machine's verdict until the memory is the user's again. */
 #include <math.h>
 
 #include "engine/engine.h"
@@ -16,7 +16,7 @@ static bool is_failure_to_report(const rt_op *op)
 static void announce_end(rt_engine *engine, rt_transfer *transfer)
 {
     rt_list_append(&engine->ended, &transfer->pending);
-    rt_rouse(&engine->listeners, NULL);
+    rt_wake(&engine->listeners, NULL);
 }
 
 static void publish(rt_engine *engine, rt_transfer *transfer)
@@ -71,7 +71,7 @@ static bool copy_out_slice(rt_engine *engine, rt_job *job)
     return job->offset == op->size;
 }
 
-static bool unpin(rt_engine *engine, rt_job *job)
+static bool deregister(rt_engine *engine, rt_job *job)
 {
     rt_region *region = job->transfer->region;
     job->transfer->region = NULL;
@@ -90,8 +90,8 @@ static void conclude(rt_transfer *transfer)
         rt_job_for_transfer(transfer, copy_out_slice);
         return;
     }
-    if (region && region->kind == RT_REGION_BORROWED && region->pins) {
-        rt_job_for_transfer(transfer, unpin);
+    if (region && region->kind == RT_REGION_BORROWED && region->mrs) {
+        rt_job_for_transfer(transfer, deregister);
         return;
     }
     if (needs_copy_out(op) && op->status == RT_OK)
@@ -101,11 +101,11 @@ static void conclude(rt_transfer *transfer)
     publish(transfer->engine, transfer);
 }
 
-void rt_host_ended(rt_protocol *protocol, rt_op *op)
+void rt_ops_ended(rt_protocol *protocol, rt_op *op)
 {
     rt_transfer *transfer = rt_transfer_of(op);
     rt_list_remove(&transfer->moving);
-    if (op->status == RT_PEER_LOST && op->doom == RT_CLOSED)
+    if (op->status == RT_PEER_LOST && op->cancel_reason == RT_CLOSED)
         op->status = RT_CLOSED;
     if (op->status == RT_OK) {
         rt_peer_stats *stats = &rt_engine_of(protocol)->peers[op->peer].stats;
@@ -114,8 +114,8 @@ void rt_host_ended(rt_protocol *protocol, rt_op *op)
     }
     if (!transfer->holds)
         conclude(transfer);
-    else if (transfer->flow)
-        rt_flow_poke(transfer->flow);
+    else if (transfer->pipeline)
+        rt_pipeline_kick(transfer->pipeline);
 }
 
 void rt_transfer_unhold(rt_transfer *transfer)
@@ -155,7 +155,7 @@ void *rt_engine_next_ended(rt_engine *engine)
     void *context = NULL;
     rt_lock(engine);
     while (rt_list_empty(&engine->ended) && !is_over(engine))
-        rt_doze(engine, &engine->listeners, NULL, INFINITY);
+        rt_wait_in(engine, &engine->listeners, NULL, INFINITY);
     rt_transfer *transfer = RT_FIRST(&engine->ended, rt_transfer, pending);
     if (transfer) {
         context = transfer->context;

@@ -1,4 +1,4 @@
-/* An engine's life, and its owner's say over links. */
+/* Opens and closes an engine, and attaches links to it. */
 #include "engine/engine.h"
 
 #include <errno.h>
@@ -9,7 +9,7 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
-#include "memory/crew.h"
+#include "memory/copy_threads.h"
 
 static rt_buffer *allocate(rt_protocol *protocol, uint64_t size)
 {
@@ -24,17 +24,17 @@ static void release(rt_protocol *protocol, rt_buffer *buffer)
     rt_region_release(rt_region_of(buffer));
 }
 
-static const rt_host host = {
-    .emit = rt_host_emit,
-    .ended = rt_host_ended,
-    .discarded = rt_host_discarded,
+static const rt_protocol_ops ops = {
+    .emit = rt_ops_emit,
+    .ended = rt_ops_ended,
+    .discarded = rt_ops_discarded,
     .allocate = allocate,
     .release = release,
-    .expose = rt_host_expose,
-    .pull = rt_host_pull,
-    .route = rt_host_route,
-    .push = rt_host_push,
-    .retract = rt_host_retract,
+    .expose = rt_ops_expose,
+    .pull = rt_ops_pull,
+    .route = rt_ops_route,
+    .push = rt_ops_push,
+    .retract = rt_ops_retract,
 };
 
 /* ---- Opening ---- */
@@ -69,21 +69,21 @@ static void init_fields(rt_engine *engine)
 
 static bool open_descriptors(rt_engine *engine)
 {
-    struct epoll_event bell = {EPOLLIN, {.u64 = RT_POLLER_BELL}};
+    struct epoll_event wakeup = {EPOLLIN, {.u64 = RT_POLLER_EVENTFD}};
     engine->epoll = epoll_create1(EPOLL_CLOEXEC);
-    engine->poller_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    engine->background_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    engine->notice_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    engine->poller_eventfd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    engine->background_eventfd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    engine->notice_eventfd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     engine->cork.timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
-    return engine->cork.timer >= 0 && engine->background_bell >= 0 && engine->notice_bell >= 0 &&
-           engine->poller_bell >= 0 &&
-           epoll_ctl(engine->epoll, EPOLL_CTL_ADD, engine->poller_bell, &bell) == 0;
+    return engine->cork.timer >= 0 && engine->background_eventfd >= 0 &&
+           engine->notice_eventfd >= 0 && engine->poller_eventfd >= 0 &&
+           epoll_ctl(engine->epoll, EPOLL_CTL_ADD, engine->poller_eventfd, &wakeup) == 0;
 }
 
 void rt_close_descriptors(rt_engine *engine)
 {
-    int *descriptors[] = {&engine->epoll, &engine->poller_bell, &engine->background_bell,
-                          &engine->notice_bell, &engine->cork.timer};
+    int *descriptors[] = {&engine->epoll, &engine->poller_eventfd, &engine->background_eventfd,
+                          &engine->notice_eventfd, &engine->cork.timer};
     for (size_t index = 0; index < sizeof descriptors / sizeof *descriptors; index++) {
         if (*descriptors[index] >= 0)
             close(*descriptors[index]);
@@ -100,7 +100,7 @@ rt_engine *rt_engine_open(const rt_options *options, rt_error *error)
     rt_engine *engine = calloc(1, sizeof *engine);
     rt_peer *peers = calloc((size_t)options->size, sizeof *peers);
     if (!engine || !peers ||
-        !rt_protocol_init(&engine->protocol, &host, options->size, options->rank)) {
+        !rt_protocol_init(&engine->protocol, &ops, options->size, options->rank)) {
         free(engine);
         free(peers);
         rt_fail(error, RT_NO_MEMORY, "no memory for an endpoint");
@@ -231,7 +231,7 @@ void rt_engine_close(rt_engine *engine)
         usleep(100);
         rt_lock(engine);
     }
-    rt_rouse(&engine->listeners, NULL);
+    rt_wake(&engine->listeners, NULL);
     if (first)
         rt_stager_stop(engine);
     rt_unlock(engine);
@@ -243,7 +243,7 @@ void rt_engine_close(rt_engine *engine)
     rt_unlock(engine);
     /* Only a background thread trims the pool by age, and this may have been the last. */
     rt_pool_trim(0);
-    rt_crew_disband();
+    rt_copy_threads_stop();
 }
 
 void rt_engine_free(rt_engine *engine)

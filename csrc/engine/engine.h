@@ -18,10 +18,10 @@ enum {
     RT_SLICE = 2 << 20
 };
 
-#define RT_POLLER_BELL UINT64_MAX /* its tag in epoll */
+#define RT_POLLER_EVENTFD UINT64_MAX /* its tag in epoll */
 
 typedef struct rt_job rt_job;
-typedef struct rt_flow rt_flow;
+typedef struct rt_pipeline rt_pipeline;
 typedef struct rt_stager rt_stager;
 
 /* Work too slow for the lock, done a slice at a time by whoever makes progress. */
@@ -31,7 +31,7 @@ struct rt_job {
     bool (*step)(rt_engine *, rt_job *);
     bool running;
     int peer;
-    uint64_t landing; /* an id, since the landing may end while the lock is free */
+    uint64_t rdesc; /* an id, since the receive descriptor may end while the lock is free */
     uint64_t offset;
     rt_link *link; /* NULL in a transfer's own job */
     rt_region *region;
@@ -47,13 +47,13 @@ struct rt_transfer {
     int holds; /* threads and jobs that use its memory outside the lock */
     rt_region *region;
     rt_job job;
-    rt_flow *flow; /* with a GPU at either end */
+    rt_pipeline *pipeline; /* with a GPU at either end */
 
     rt_move move;
     rt_list moving;
     uint64_t buffered;
-    bool lingered;
-    bool must_borrow; /* there was no memory to copy it aside */
+    bool awaited_match;
+    bool must_borrow; /* there was no memory to buffer it */
 
     bool released;
     bool notified;
@@ -77,7 +77,7 @@ typedef struct rt_peer {
     rt_error failure;
 
     rt_list awake;       /* polled directly; the others are armed and left to epoll */
-    unsigned idle_turns; /* in a row that found nothing to do */
+    unsigned idle_polls; /* in a row that found nothing to do */
     bool polled_for_room;
 
     rt_list dirty;
@@ -86,18 +86,18 @@ typedef struct rt_peer {
     bool blocked;
     bool said_last;
 
-    rt_buffer fragments;
-    uint64_t fragments_length;
+    rt_buffer partial;
+    uint64_t partial_length;
 
     double beat_interval;
     double last_heard;
-    double asked_since;
+    double cancel_pending_since;
     double pinged_at; /* these three while a cancelled payload is stuck */
     double probed_at;
     double unanswered;
     bool spoke;
 
-    uint64_t unpinnable; /* the landing whose memory could not be registered */
+    uint64_t unregistrable; /* the receive descriptor whose memory could not be registered */
     unsigned attachments;
     int chunks_taken[2]; /* by receives, and by sends */
     rt_losses undelivered;
@@ -144,14 +144,14 @@ struct rt_engine {
     int link_count;
     int local_links;
     int processors;
-    size_t lent; /* published tensors that their receiver would read on several cores */
+    size_t large_published; /* published tensors that their receiver would read on several cores */
     rt_list dirty;
     rt_cork cork;
     rt_list jobs;
     rt_list pending;
     uint64_t completions;
     uint64_t failures;
-    bool warned_of_pinning;
+    bool warned_of_registering;
 
     int epoll;
     double last_epoll;
@@ -165,18 +165,18 @@ struct rt_engine {
     unsigned vain_spins;        /* in a row, which ended in sleep */
     bool poller_asleep;
     bool poller_woken;
-    int poller_bell;
+    int poller_eventfd;
     rt_list waiters;
-    atomic_uint turns;
+    atomic_uint progress_count;
     atomic_uint posts;
 
     pthread_t background;
     rt_background_state background_state;
-    int background_bell;
+    int background_eventfd;
     atomic_bool stopping;
 
     rt_list notices;
-    int notice_bell;
+    int notice_eventfd;
     rt_list ended;
     rt_list listeners; /* asleep in rt_engine_next_ended */
 
@@ -222,14 +222,14 @@ void rt_expect_delay(void);
 void rt_unlock(rt_engine *engine);
 /* Lets in the threads that wait for the lock. */
 void rt_yield_lock(rt_engine *engine);
-void rt_ring(int bell);
-void rt_silence(int bell);
+void rt_eventfd_signal(int descriptor);
+void rt_eventfd_drain(int descriptor);
 
 /* peer.c */
 rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_link *link,
                          const rt_attachment *terms, rt_error *error);
 void rt_peer_want(rt_engine *engine, rt_peer *peer);
-/* Safe inside the protocol: the link is dropped on its next turn. */
+/* Safe inside the protocol: the link is dropped when it is next polled. */
 void rt_peer_fail(rt_engine *engine, rt_peer *peer, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 void rt_peer_drop(rt_engine *engine, rt_peer *peer, rt_status status, const char *reason);
@@ -238,8 +238,8 @@ void rt_peer_part(rt_engine *engine, rt_peer *peer);
 void rt_link_release(rt_link *link);
 
 /* outbox.c */
-void rt_host_emit(rt_protocol *protocol, int peer, const rt_message *message,
-                  const rt_layout *payload);
+void rt_ops_emit(rt_protocol *protocol, int peer, const rt_message *message,
+                 const rt_layout *payload);
 void rt_peer_touch(rt_engine *engine, rt_peer *peer);
 /* True if anything went. */
 bool rt_outbox_pump(rt_engine *engine, rt_peer *peer);
@@ -259,60 +259,61 @@ void rt_cork_expired(rt_engine *engine);
 
 /* inbox.c. True if anything came. The peer may have been dropped. */
 bool rt_inbox_poll(rt_engine *engine, rt_peer *peer, double now);
-void rt_inbox_landed(rt_engine *engine, rt_peer *peer, rt_landing *landing);
+void rt_inbox_landed(rt_engine *engine, rt_peer *peer, rt_rdesc *rdesc);
 void rt_inbox_clear(rt_peer *peer);
 
-/* pin.c: the paths that need registered memory. */
-bool rt_host_expose(rt_protocol *protocol, int peer, rt_landing *landing);
-void rt_host_push(rt_protocol *protocol, rt_op *send);
+/* registration.c: the paths that need registered memory. */
+bool rt_ops_expose(rt_protocol *protocol, int peer, rt_rdesc *rdesc);
+void rt_ops_push(rt_protocol *protocol, rt_op *send);
 /* NULL if its host memory is not worth registering. */
 rt_region *rt_region_for(rt_transfer *transfer);
 /* Lets go of the lock. NULL, and one warning, if it fails. */
-const rt_pin *rt_pin_unlocked(rt_engine *engine, int peer, rt_region *region, rt_domain *domain);
+const rt_mr *rt_register_unlocked(rt_engine *engine, int peer, rt_region *region,
+                                  rt_domain *domain);
 void rt_queue_move(rt_transfer *transfer);
 
 /* staging/: transfers with a GPU at either end. */
-/* Without the lock. Gives it a flow if any of it is on a GPU; rt_flow_admit must then succeed. */
-rt_status rt_flow_prepare(rt_transfer *transfer, const rt_tensor *tensor, const uintptr_t *streams,
-                          rt_error *error);
-rt_status rt_flow_admit(rt_transfer *transfer, rt_error *error);
+/* Without the lock. If any of it is on a GPU, makes its pipeline, which must then be admitted. */
+rt_status rt_pipeline_prepare(rt_transfer *transfer, const rt_tensor *tensor,
+                              const uintptr_t *streams, rt_error *error);
+rt_status rt_pipeline_admit(rt_transfer *transfer, rt_error *error);
 /* Without the lock. */
-void rt_flow_discard(rt_flow *flow);
-void rt_flow_poke(rt_flow *flow);
+void rt_pipeline_discard(rt_pipeline *pipeline);
+void rt_pipeline_kick(rt_pipeline *pipeline);
 /* Has waiters woken once the send can be read. */
-void rt_flow_settle(rt_flow *flow);
-bool rt_flow_is_readable(const rt_flow *flow);
+void rt_pipeline_wake_when_ready(rt_pipeline *pipeline);
+bool rt_pipeline_is_readable(const rt_pipeline *pipeline);
 /* Lets go of the lock. If it fails, so does the send. */
-void rt_flow_read(rt_transfer *send, uint64_t offset, char *to, size_t length);
-void rt_outflow_start(rt_transfer *send);
+void rt_pipeline_read(rt_transfer *send, uint64_t offset, char *to, size_t length);
+void rt_pipeline_send_start(rt_transfer *send);
 /* The link has taken all of the move; and it has finished the oldest move by RDMA. */
-void rt_outflow_pushed(rt_flow *flow);
-void rt_outflow_written(rt_flow *flow);
-void rt_inflow_expose(rt_transfer *receive, const rt_link *link, rt_place *place);
-/* These return NULL or the peer's offence. */
+void rt_pipeline_send_pushed(rt_pipeline *pipeline);
+void rt_pipeline_send_written(rt_pipeline *pipeline);
+void rt_pipeline_recv_expose(rt_transfer *receive, const rt_link *link, rt_rbuf *rbuf);
+/* These return NULL or the peer's protocol error. */
 const char *rt_pacing_handle(rt_engine *engine, rt_peer *peer, const rt_message *message);
-const char *rt_inflow_on_chunk(rt_engine *engine, rt_peer *peer, const rt_event *event);
-const char *rt_inflow_on_write(rt_engine *engine, rt_peer *peer, uint32_t tag);
+const char *rt_pipeline_recv_on_chunk(rt_engine *engine, rt_peer *peer, const rt_event *event);
+const char *rt_pipeline_recv_on_write(rt_engine *engine, rt_peer *peer, uint32_t tag);
 /* Once no transfer is pending. Lets go of the lock. */
 void rt_stager_stop(rt_engine *engine);
 
 /* pull.c: the paths on which the receiver reads. */
 rt_path rt_path_to_offer(const rt_engine *engine, const rt_link *link, uint64_t size);
-void rt_host_route(rt_protocol *protocol, rt_op *send);
-rt_status rt_host_retract(rt_protocol *protocol, rt_op *send, bool force);
-void rt_host_pull(rt_protocol *protocol, int peer, rt_landing *landing);
+void rt_ops_route(rt_protocol *protocol, rt_op *send);
+rt_status rt_ops_retract(rt_protocol *protocol, rt_op *send, bool force);
+void rt_ops_pull(rt_protocol *protocol, int peer, rt_rdesc *rdesc);
 
 /* job.c */
 /* Runs one slice. False if no job can run. */
 bool rt_job_run(rt_engine *engine);
 bool rt_job_ready(rt_engine *engine);
-/* A job on the heap, for a landing. It holds the link. NULL without memory. */
-rt_job *rt_job_for_landing(rt_engine *engine, int peer, const rt_landing *landing,
-                           bool (*step)(rt_engine *, rt_job *));
-/* NULL once the landing, or the link, has ended. */
-rt_landing *rt_job_landing(rt_engine *engine, const rt_job *job);
-/* Keeps the memory of a landing's target in place, until rt_job_unhold or the job's end. */
-void rt_job_hold(rt_job *job, const rt_landing *landing);
+/* A job on the heap, for a receive descriptor. It holds the link. NULL without memory. */
+rt_job *rt_job_for_rdesc(rt_engine *engine, int peer, const rt_rdesc *rdesc,
+                         bool (*step)(rt_engine *, rt_job *));
+/* NULL once the receive descriptor, or the link, has ended. */
+rt_rdesc *rt_job_rdesc(rt_engine *engine, const rt_job *job);
+/* Keeps the memory of the descriptor's target in place, until rt_job_unhold or the job's end. */
+void rt_job_hold(rt_job *job, const rt_rdesc *rdesc);
 void rt_job_unhold(rt_job *job);
 /* Queues the transfer's own job, which holds it. */
 void rt_job_for_transfer(rt_transfer *transfer, bool (*step)(rt_engine *, rt_job *));
@@ -322,7 +323,7 @@ void rt_peer_wake(rt_engine *engine, rt_peer *peer);
 void rt_peer_rest(rt_engine *engine, rt_peer *peer);
 bool rt_peer_watch(rt_engine *engine, rt_peer *peer);
 void rt_peer_unwatch(rt_engine *engine, rt_peer *peer);
-/* One turn for links and timers, without letting go of the lock. True if anything happened. */
+/* Polls the links and timers once, without letting go of the lock. True if anything happened. */
 bool rt_progress(rt_engine *engine, double now);
 /* Arms every link. False if there is work after all. */
 bool rt_arm(rt_engine *engine);
@@ -334,14 +335,14 @@ int rt_milliseconds(double seconds);
 /* How long a peer may ignore a CANCEL before its link is cut to free the user's memory. */
 double rt_patience(const rt_engine *engine);
 void rt_tick(rt_engine *engine, double now);
-void rt_track_asking(rt_engine *engine, rt_peer *peer);
+void rt_track_pending_cancels(rt_engine *engine, rt_peer *peer);
 
 /* wait.c. With `only`, the answer of `done` changes only when that transfer ends. */
 bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const rt_transfer *only,
                    double timeout);
-/* Sleeps in a list of sleepers, without the lock, until roused or `deadline`. */
-void rt_doze(rt_engine *engine, rt_list *sleepers, const rt_transfer *only, double deadline);
-void rt_rouse(rt_list *sleepers, const rt_transfer *ended);
+/* Sleeps in a list of sleepers, without the lock, until woken or `deadline`. */
+void rt_wait_in(rt_engine *engine, rt_list *sleepers, const rt_transfer *only, double deadline);
+void rt_wake(rt_list *sleepers, const rt_transfer *ended);
 void rt_wake_poller(rt_engine *engine);
 void rt_wake_waiters(rt_engine *engine, const rt_transfer *ended);
 void rt_wake_foreign_waiters(void);
@@ -357,14 +358,14 @@ void rt_background_stop(rt_engine *engine);
 void rt_transfer_free(rt_transfer *transfer);
 
 /* ending.c */
-void rt_host_ended(rt_protocol *protocol, rt_op *op);
+void rt_ops_ended(rt_protocol *protocol, rt_op *op);
 void rt_transfer_unhold(rt_transfer *transfer);
 
 /* notice.c */
 void rt_notify(rt_engine *engine, rt_notice_kind kind, int peer, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 void rt_note_undelivered(rt_engine *engine, const rt_op *send);
-void rt_host_discarded(rt_protocol *protocol, int peer, const rt_key *key);
+void rt_ops_discarded(rt_protocol *protocol, int peer, const rt_key *key);
 void rt_report_losses(rt_engine *engine, rt_peer *peer);
 
 /* trace.c. Only while the trace is on. */

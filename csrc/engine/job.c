@@ -1,8 +1,8 @@
 /* The queue of work that is done outside the lock, and what each job keeps alive meanwhile. */
 #include "engine/engine.h"
 
-rt_job *rt_job_for_landing(rt_engine *engine, int peer, const rt_landing *landing,
-                           bool (*step)(rt_engine *, rt_job *))
+rt_job *rt_job_for_rdesc(rt_engine *engine, int peer, const rt_rdesc *rdesc,
+                         bool (*step)(rt_engine *, rt_job *))
 {
     rt_job *job = malloc(sizeof *job);
     if (!job)
@@ -10,7 +10,7 @@ rt_job *rt_job_for_landing(rt_engine *engine, int peer, const rt_landing *landin
     *job = (rt_job){
         .step = step,
         .peer = peer,
-        .landing = landing->place.buffer,
+        .rdesc = rdesc->rbuf.buffer,
         .link = engine->peers[peer].link,
     };
     job->link->holds++;
@@ -25,20 +25,20 @@ void rt_job_for_transfer(rt_transfer *transfer, bool (*step)(rt_engine *, rt_job
     rt_list_append(&transfer->engine->jobs, &transfer->job.queue);
 }
 
-rt_landing *rt_job_landing(rt_engine *engine, const rt_job *job)
+rt_rdesc *rt_job_rdesc(rt_engine *engine, const rt_job *job)
 {
-    rt_landing *landing = rt_protocol_landing(&engine->protocol, job->peer, (uint32_t)job->landing);
-    bool same = landing && landing->place.buffer == job->landing &&
-                engine->peers[job->peer].link == job->link;
-    return same ? landing : NULL;
+    rt_rdesc *rdesc = rt_protocol_rdesc(&engine->protocol, job->peer, (uint32_t)job->rdesc);
+    bool same =
+        rdesc && rdesc->rbuf.buffer == job->rdesc && engine->peers[job->peer].link == job->link;
+    return same ? rdesc : NULL;
 }
 
-void rt_job_hold(rt_job *job, const rt_landing *landing)
+void rt_job_hold(rt_job *job, const rt_rdesc *rdesc)
 {
-    if (landing->buffer) {
-        job->region = rt_region_hold(rt_region_of(landing->buffer));
+    if (rdesc->buffer) {
+        job->region = rt_region_hold(rt_region_of(rdesc->buffer));
     } else {
-        job->transfer = rt_transfer_of(landing->receive);
+        job->transfer = rt_transfer_of(rdesc->receive);
         job->transfer->holds++;
     }
 }

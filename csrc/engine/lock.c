@@ -23,15 +23,15 @@ void rt_expect_delay(void)
         let_go(caller.context);
 }
 
-void rt_ring(int bell)
+void rt_eventfd_signal(int descriptor)
 {
-    eventfd_write(bell, 1);
+    eventfd_write(descriptor, 1);
 }
 
-void rt_silence(int bell)
+void rt_eventfd_drain(int descriptor)
 {
-    eventfd_t rings;
-    eventfd_read(bell, &rings);
+    eventfd_t count;
+    eventfd_read(descriptor, &count);
 }
 
 void rt_lock(rt_engine *engine)
@@ -54,7 +54,7 @@ void rt_unlock(rt_engine *engine)
     } else if (engine->background_state == RT_BACKGROUND_BLIND ||
                (engine->background_state == RT_BACKGROUND_WATCHING && work && !engine->polling)) {
         engine->background_state = RT_BACKGROUND_BUSY;
-        rt_ring(engine->background_bell);
+        rt_eventfd_signal(engine->background_eventfd);
     }
     pthread_mutex_unlock(&engine->lock);
 }

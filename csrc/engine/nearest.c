@@ -1,4 +1,4 @@
-/* Finds the unclaimed tensor that a waiting receive most likely meant, in bounded time. */
+/* Finds the unexpected tensor that a waiting receive most likely meant, in bounded time. */
 #include "engine/engine.h"
 
 enum {
@@ -74,7 +74,7 @@ static void consider(void *context, int peer, const rt_key *key)
     if (found.difference < search->least.difference ||
         (found.difference == search->least.difference && found.amount < search->least.amount)) {
         search->least = found;
-        search->nearest = (rt_item){RT_ITEM_UNCLAIMED, *key, peer, 0};
+        search->nearest = (rt_item){RT_ITEM_UNEXPECTED, *key, peer, 0};
     }
 }
 
@@ -86,7 +86,7 @@ rt_item *rt_engine_nearest(rt_engine *engine, int peer, const rt_key *key)
     for (size_t index = 0; index < compared_length(key->text); index++)
         search.pairs[pair_at(key->text, index)]++;
     rt_lock(engine);
-    rt_protocol_unclaimed(&engine->protocol, MOST_TENSORS, consider, &search);
+    rt_protocol_unexpected(&engine->protocol, MOST_TENSORS, consider, &search);
     rt_item *item = NULL;
     if (search.least.difference != UNRELATED &&
         (item = malloc(sizeof *item + rt_key_length(&search.nearest.key)))) {

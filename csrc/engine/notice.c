@@ -21,13 +21,13 @@ void rt_notify(rt_engine *engine, rt_notice_kind kind, int peer, const char *for
     vsnprintf(queued->notice.text, sizeof queued->notice.text, format, arguments);
     va_end(arguments);
     if (rt_list_empty(&engine->notices))
-        rt_ring(engine->notice_bell);
+        rt_eventfd_signal(engine->notice_eventfd);
     rt_list_append(&engine->notices, &queued->queue);
 }
 
 int rt_engine_notice_descriptor(const rt_engine *engine)
 {
-    return engine->notice_bell;
+    return engine->notice_eventfd;
 }
 
 bool rt_engine_next_notice(rt_engine *engine, rt_notice *notice)
@@ -43,7 +43,7 @@ bool rt_engine_next_notice(rt_engine *engine, rt_notice *notice)
         free(queued);
     }
     if (rt_list_empty(&engine->notices))
-        rt_silence(engine->notice_bell);
+        rt_eventfd_drain(engine->notice_eventfd);
     rt_unlock(engine);
     return found;
 }
@@ -68,7 +68,7 @@ void rt_note_undelivered(rt_engine *engine, const rt_op *send)
               send->status == RT_CLOSED || !send->detail ? "this endpoint closed" : send->detail);
 }
 
-void rt_host_discarded(rt_protocol *protocol, int index, const rt_key *key)
+void rt_ops_discarded(rt_protocol *protocol, int index, const rt_key *key)
 {
     rt_engine *engine = rt_engine_of(protocol);
     rt_peer *peer = &engine->peers[index];

@@ -1,9 +1,9 @@
 /* Hands messages and payloads to a link, and keeps what it cannot take yet. */
 #include "engine/engine.h"
 
-/* Pushed in one turn, after which other peers and threads get theirs. */
+/* The most that one call pushes, so that other peers and threads are served too. */
 enum {
-    TURN_BYTES = 2 << 20
+    PROGRESS_BYTES = 2 << 20
 };
 
 typedef struct queued_message {
@@ -43,8 +43,8 @@ static rt_bytes flatten(rt_engine *engine, const rt_layout *payload)
     return (rt_bytes){engine->scratch, payload->size};
 }
 
-void rt_host_emit(rt_protocol *protocol, int index, const rt_message *message,
-                  const rt_layout *payload)
+void rt_ops_emit(rt_protocol *protocol, int index, const rt_message *message,
+                 const rt_layout *payload)
 {
     rt_engine *engine = rt_engine_of(protocol);
     rt_peer *peer = &engine->peers[index];
@@ -82,7 +82,7 @@ static bool send_queued(rt_peer *peer)
         return false;
     size_t left = queued->length - queued->sent;
     rt_bytes piece = {queued->bytes + queued->sent, rt_min(left, link->max_frame)};
-    rt_frame_kind kind = piece.length < left ? RT_FRAME_FRAGMENT : RT_FRAME_MESSAGE;
+    rt_frame_kind kind = piece.length < left ? RT_FRAME_PARTIAL : RT_FRAME_MESSAGE;
     if (!link->table->send(link, kind, &piece, 1, piece.length))
         return false;
     queued->sent += piece.length;
@@ -108,9 +108,9 @@ static bool push_next(rt_engine *engine, rt_peer *peer, uint64_t *pushed)
     if (move->offset < move->source->size)
         return went;
     rt_list_remove(&transfer->moving);
-    if (transfer->flow)
-        rt_outflow_pushed(transfer->flow);
-    else if (move->place.path == RT_PATH_STREAM)
+    if (transfer->pipeline)
+        rt_pipeline_send_pushed(transfer->pipeline);
+    else if (move->rbuf.path == RT_PATH_STREAM)
         rt_protocol_moved(&engine->protocol, &transfer->op);
     return true;
 }
@@ -120,11 +120,11 @@ bool rt_outbox_pump(rt_engine *engine, rt_peer *peer)
     rt_link *link = peer->link;
     uint64_t pushed = 0;
     bool went = false;
-    while (!peer->failing && pushed < TURN_BYTES &&
+    while (!peer->failing && pushed < PROGRESS_BYTES &&
            (send_queued(peer) || push_next(engine, peer, &pushed)))
         went = true;
     rt_peer_part(engine, peer);
-    rt_track_asking(engine, peer);
+    rt_track_pending_cancels(engine, peer);
     bool flushed = link->table->flush(link);
     peer->blocked = !flushed || !rt_list_empty(&peer->outbox) || !rt_list_empty(&peer->moves);
     if (peer->blocked)

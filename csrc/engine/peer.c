@@ -1,4 +1,4 @@
-/* A peer's link is attached, parted from, and dropped. */
+/* Attaches a peer's link, says goodbye on it, and drops it. */
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -102,7 +102,7 @@ void rt_peer_drop(rt_engine *engine, rt_peer *peer, rt_status status, const char
     rt_outbox_clear(peer);
     rt_inbox_clear(peer);
     rt_peer_rest(engine, peer);
-    peer->asked_since = 0;
+    peer->cancel_pending_since = 0;
     peer->stats.bytes_staged += link->staged;
     peer->link = NULL;
     count_link(engine, peer, -1);

@@ -7,7 +7,7 @@ enum {
     EPOLL_BATCH = 64,
     /* With more awake than this, a link that finds nothing for a while is armed early. */
     FEW_LINKS = 4,
-    IDLE_TURNS = 64,
+    IDLE_POLLS = 64,
 };
 
 /* Only epoll tells of armed links. For awake ones it just tells that the peer has gone. */
@@ -20,7 +20,7 @@ void rt_peer_wake(rt_engine *engine, rt_peer *peer)
         return;
     rt_list_append(&engine->awake, &peer->awake);
     engine->awake_count++;
-    peer->idle_turns = 0;
+    peer->idle_polls = 0;
 }
 
 void rt_peer_rest(rt_engine *engine, rt_peer *peer)
@@ -54,7 +54,7 @@ void rt_peer_unwatch(rt_engine *engine, rt_peer *peer)
 static void dispatch(rt_engine *engine, const struct epoll_event *events, int count)
 {
     for (int index = 0; index < count; index++) {
-        if (events[index].data.u64 == RT_POLLER_BELL)
+        if (events[index].data.u64 == RT_POLLER_EVENTFD)
             continue;
         rt_peer *peer = &engine->peers[events[index].data.u64 >> 1];
         if (peer->link && peer->link->table->wake)
@@ -73,12 +73,12 @@ static void look_at_descriptors(rt_engine *engine, double now)
     engine->last_epoll = now;
 }
 
-/* ---- Turns ---- */
+/* ---- Progress ---- */
 
 static bool arm_peer(rt_engine *engine, rt_peer *peer)
 {
     rt_link *link = peer->link;
-    if (!peer->idle_turns || peer->failing ||
+    if (!peer->idle_polls || peer->failing ||
         (link->table->arm && !link->table->arm(link, peer->blocked)))
         return false;
     if (link->room_by_poll && peer->polled_for_room != peer->blocked) {
@@ -95,8 +95,8 @@ static bool serve(rt_engine *engine, rt_peer *peer, double now)
     if (!peer->link)
         return true;
     active |= rt_outbox_pump(engine, peer);
-    peer->idle_turns = active ? 0 : (unsigned)rt_min(peer->idle_turns + 1, IDLE_TURNS);
-    if (peer->idle_turns == IDLE_TURNS && engine->awake_count > FEW_LINKS)
+    peer->idle_polls = active ? 0 : (unsigned)rt_min(peer->idle_polls + 1, IDLE_POLLS);
+    if (peer->idle_polls == IDLE_POLLS && engine->awake_count > FEW_LINKS)
         arm_peer(engine, peer);
     return active;
 }
@@ -135,7 +135,7 @@ void rt_sleep(rt_engine *engine, double now, double deadline)
     int timeout = rt_milliseconds(rt_sooner(deadline, engine->next_tick) - now);
     rt_expect_delay();
     engine->poller_asleep = true;
-    /* Its deadline may be stale by the time we wake, so it must be roused then. */
+    /* Wake the background thread afterwards: its deadline may have changed. */
     if (engine->background_state == RT_BACKGROUND_WATCHING)
         engine->background_state = RT_BACKGROUND_BLIND;
     rt_unlock(engine);
@@ -143,7 +143,7 @@ void rt_sleep(rt_engine *engine, double now, double deadline)
     rt_lock(engine);
     engine->poller_asleep = false;
     if (engine->poller_woken)
-        rt_silence(engine->poller_bell);
+        rt_eventfd_drain(engine->poller_eventfd);
     engine->poller_woken = false;
     engine->last_epoll = rt_now();
     dispatch(engine, events, count);

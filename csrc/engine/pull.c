@@ -2,7 +2,7 @@
 #include <errno.h>
 
 #include "engine/engine.h"
-#include "memory/crew.h"
+#include "memory/copy_threads.h"
 
 enum {
     /* Long enough for each thread that shares it to have huge pages to itself. */
@@ -27,59 +27,59 @@ static bool publish(rt_link *link, rt_op *send)
     const rt_layout *source = &send->layout;
     return link->table->pull && rt_layout_is_flat(source) && !source->on_gpu &&
            link->table->pull->publish(link, send->number, source->flat,
-                                      rt_transfer_of(send)->region, &send->place);
+                                      rt_transfer_of(send)->region, &send->rbuf);
 }
 
-void rt_host_route(rt_protocol *protocol, rt_op *send)
+void rt_ops_route(rt_protocol *protocol, rt_op *send)
 {
     rt_link *link = rt_engine_of(protocol)->peers[send->peer].link;
-    rt_path path = send->place.path;
+    rt_path path = send->rbuf.path;
     bool possible = send->layout.size > 0 &&
                     (rt_path_is_pulled(path) ? publish(link, send)
                                              : path == link->best_path || path == RT_PATH_PACED);
     if (!possible)
-        send->place.path = RT_PATH_STREAM;
-    if (rt_path_is_pulled(send->place.path))
-        rt_engine_of(protocol)->lent += send->layout.size >= RT_WORTH_SHARING;
+        send->rbuf.path = RT_PATH_STREAM;
+    if (rt_path_is_pulled(send->rbuf.path))
+        rt_engine_of(protocol)->large_published += send->layout.size >= RT_WORTH_SHARING;
 }
 
-rt_status rt_host_retract(rt_protocol *protocol, rt_op *send, bool force)
+rt_status rt_ops_retract(rt_protocol *protocol, rt_op *send, bool force)
 {
     rt_link *link = rt_engine_of(protocol)->peers[send->peer].link;
-    rt_status outcome = link->table->pull->retract(link, send->number, &send->place, force);
+    rt_status outcome = link->table->pull->retract(link, send->number, &send->rbuf, force);
     if (outcome != RT_PENDING)
-        rt_engine_of(protocol)->lent -= send->layout.size >= RT_WORTH_SHARING;
+        rt_engine_of(protocol)->large_published -= send->layout.size >= RT_WORTH_SHARING;
     return outcome;
 }
 
-static bool advance(rt_link *link, const rt_landing *landing, rt_claim from, rt_claim to)
+static bool advance(rt_link *link, const rt_rdesc *rdesc, rt_claim from, rt_claim to)
 {
-    return link->table->pull->advance(link, landing->number, &landing->place, from, to);
+    return link->table->pull->advance(link, rdesc->number, &rdesc->rbuf, from, to);
 }
 
-static bool is_retracted(rt_link *link, const rt_landing *landing)
+static bool is_retracted(rt_link *link, const rt_rdesc *rdesc)
 {
-    return !advance(link, landing, RT_CLAIM_READING, RT_CLAIM_READING);
+    return !advance(link, rdesc, RT_CLAIM_READING, RT_CLAIM_READING);
 }
 
-static int read_slice(rt_engine *engine, rt_job *job, rt_landing *landing)
+static int read_slice(rt_engine *engine, rt_job *job, rt_rdesc *rdesc)
 {
     rt_layout target;
-    if (!rt_landing_target(landing, &target)) {
-        job->offset = landing->size;
+    if (!rt_rdesc_target(rdesc, &target)) {
+        job->offset = rdesc->size;
         return 0;
     }
     rt_read read = {
-        .place = landing->place,
+        .rbuf = rdesc->rbuf,
         .target = target.flat,
         .offset = job->offset,
-        .length = rt_min(landing->size - job->offset, READ_SLICE),
+        .length = rt_min(rdesc->size - job->offset, READ_SLICE),
         .burst = engine->protocol.members[job->peer].arriving,
         .spare_cores = rt_spare_cores(engine),
         .may_take_senders_core = rt_cores_suffice(engine),
     };
-    landing->started = true;
-    rt_job_hold(job, landing);
+    rdesc->started = true;
+    rt_job_hold(job, rdesc);
     rt_unlock(engine);
     int code = job->link->table->pull->read(job->link, &read);
     rt_lock(engine);
@@ -88,32 +88,32 @@ static int read_slice(rt_engine *engine, rt_job *job, rt_landing *landing)
     return code;
 }
 
-/* Where the claim has been retracted, a WITHDRAW or the link's end follows and settles it. */
+/* Where the claim has been retracted, a WITHDRAW or the link's end follows and ends the receive. */
 static bool pull_slice(rt_engine *engine, rt_job *job)
 {
     rt_peer *peer = &engine->peers[job->peer];
-    rt_landing *landing = rt_job_landing(engine, job);
-    if (!landing ||
-        (job->offset == 0 && !advance(job->link, landing, RT_CLAIM_PUBLISHED, RT_CLAIM_READING)))
+    rt_rdesc *rdesc = rt_job_rdesc(engine, job);
+    if (!rdesc ||
+        (job->offset == 0 && !advance(job->link, rdesc, RT_CLAIM_PUBLISHED, RT_CLAIM_READING)))
         return true;
-    int code = read_slice(engine, job, landing);
+    int code = read_slice(engine, job, rdesc);
     /* A sender that has retracted may have freed the memory, so a failed read is no fault then. */
-    if (!(landing = rt_job_landing(engine, job)) || is_retracted(job->link, landing))
+    if (!(rdesc = rt_job_rdesc(engine, job)) || is_retracted(job->link, rdesc))
         return true;
     if (code == ESRCH)
         rt_peer_fail(engine, peer, "%s", RT_HUNG_UP);
     else if (code)
         rt_peer_fail(engine, peer, "its memory could not be read: %s", strerror(code));
-    else if (job->offset < landing->size)
+    else if (job->offset < rdesc->size)
         return false;
-    else if (advance(job->link, landing, RT_CLAIM_READING, RT_CLAIM_DELIVERED))
-        rt_inbox_landed(engine, peer, landing);
+    else if (advance(job->link, rdesc, RT_CLAIM_READING, RT_CLAIM_DELIVERED))
+        rt_inbox_landed(engine, peer, rdesc);
     return true;
 }
 
-void rt_host_pull(rt_protocol *protocol, int peer, rt_landing *landing)
+void rt_ops_pull(rt_protocol *protocol, int peer, rt_rdesc *rdesc)
 {
     rt_engine *engine = rt_engine_of(protocol);
-    if (!rt_job_for_landing(engine, peer, landing, pull_slice))
+    if (!rt_job_for_rdesc(engine, peer, rdesc, pull_slice))
         rt_peer_fail(engine, &engine->peers[peer], "there was no memory to read from it");
 }

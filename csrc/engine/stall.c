@@ -26,7 +26,7 @@ static bool stop_send(rt_engine *engine, rt_peer *peer, rt_transfer *send)
 {
     rt_link *link = peer->link;
     rt_op *op = &send->op;
-    bool streamed = op->state == RT_OP_MOVING && op->place.path == RT_PATH_STREAM && !send->flow;
+    bool streamed = op->state == RT_OP_MOVING && op->rbuf.path == RT_PATH_STREAM && !send->pipeline;
     if (!streamed && op->state != RT_OP_PUBLISHED)
         return false;
     bool in_chunk = link->inside_chunk && peer->moves.next == &send->moving;
@@ -44,18 +44,17 @@ static bool stop_send(rt_engine *engine, rt_peer *peer, rt_transfer *send)
 static void redirect_stream(rt_engine *engine, rt_peer *peer, rt_transfer *receive)
 {
     rt_op *op = &receive->op;
-    uint64_t landed = op->landing->landed;
+    uint64_t landed = op->rdesc->landed;
     rt_unlock(engine);
     rt_region *region = rt_pool_allocate(op->layout.size);
     if (region)
         rt_layout_read(&op->layout, 0, region->buffer.data, landed);
     rt_lock(engine);
-    if (!region || op->state != RT_OP_MATCHED || op->landing->buffer ||
-        op->landing->landed != landed) {
+    if (!region || op->state != RT_OP_MATCHED || op->rdesc->buffer || op->rdesc->landed != landed) {
         rt_region_release(region);
         return;
     }
-    op->landing->buffer = &region->buffer;
+    op->rdesc->buffer = &region->buffer;
     if (peer->link->table->sink)
         peer->link->table->sink(peer->link, NULL);
 }
@@ -66,11 +65,11 @@ static bool stop_receive(rt_engine *engine, rt_peer *peer, rt_transfer *receive)
     rt_op *op = &receive->op;
     if (op->state != RT_OP_MATCHED)
         return false;
-    const rt_landing *landing = op->landing;
+    const rt_rdesc *rdesc = op->rdesc;
     /* A read of the peer's memory needs no help from it. */
-    if (landing->state == RT_LANDING_MOVING && rt_path_is_pulled(landing->place.path))
+    if (rdesc->state == RT_RDESC_MOVING && rt_path_is_pulled(rdesc->rbuf.path))
         return true;
-    if (landing->started && !landing->buffer && landing->place.path == RT_PATH_STREAM &&
+    if (rdesc->started && !rdesc->buffer && rdesc->rbuf.path == RT_PATH_STREAM &&
         !op->layout.on_gpu)
         redirect_stream(engine, peer, receive);
     op->forced = true;
@@ -85,7 +84,7 @@ void rt_cancel_stalled(rt_transfer *transfer)
     rt_engine *engine = transfer->engine;
     rt_op *op = &transfer->op;
     rt_lock(engine);
-    bool stuck = op->state != RT_OP_ENDED && op->doom != RT_OK && op->peer != RT_ANY_PEER;
+    bool stuck = op->state != RT_OP_ENDED && op->cancel_reason != RT_OK && op->peer != RT_ANY_PEER;
     rt_peer *peer = stuck ? &engine->peers[op->peer] : NULL;
     if (peer && peer->link && probe(engine, peer) >= stall_time) {
         transfer->holds++;

@@ -37,9 +37,9 @@ static void add(listing *listing, rt_item item)
     listing->text_length += rt_key_length(&item.key);
 }
 
-static void add_unclaimed(void *listing, int peer, const rt_key *key)
+static void add_unexpected(void *listing, int peer, const rt_key *key)
 {
-    add(listing, (rt_item){RT_ITEM_UNCLAIMED, *key, peer, 0});
+    add(listing, (rt_item){RT_ITEM_UNEXPECTED, *key, peer, 0});
 }
 
 static void add_all(rt_engine *engine, listing *listing)
@@ -51,7 +51,7 @@ static void add_all(rt_engine *engine, listing *listing)
         rt_item_kind kind = op->sending ? RT_ITEM_SEND : RT_ITEM_RECEIVE;
         add(listing, (rt_item){kind, op->key, op->peer, now - transfer->started});
     }
-    rt_protocol_unclaimed(&engine->protocol, SIZE_MAX, add_unclaimed, listing);
+    rt_protocol_unexpected(&engine->protocol, SIZE_MAX, add_unexpected, listing);
 }
 
 rt_item *rt_engine_list(rt_engine *engine, size_t *count)

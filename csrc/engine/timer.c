@@ -1,4 +1,4 @@
-/* Heartbeats, and the two silences that cost a peer its link. */
+/* Sends heartbeats, and drops a peer that is silent or leaves a CANCEL unanswered. */
 #include <math.h>
 
 #include "engine/engine.h"
@@ -9,13 +9,14 @@ double rt_patience(const rt_engine *engine)
     return timeout > 30 && isfinite(timeout) ? timeout / 30 : rt_sooner(timeout, 1);
 }
 
-void rt_track_asking(rt_engine *engine, rt_peer *peer)
+void rt_track_pending_cancels(rt_engine *engine, rt_peer *peer)
 {
-    if (!rt_member_of(engine, peer)->asking) {
-        peer->asked_since = 0;
-    } else if (peer->asked_since == 0) {
-        peer->asked_since = rt_now();
-        engine->next_tick = rt_sooner(engine->next_tick, peer->asked_since + rt_patience(engine));
+    if (!rt_member_of(engine, peer)->cancel_pending) {
+        peer->cancel_pending_since = 0;
+    } else if (peer->cancel_pending_since == 0) {
+        peer->cancel_pending_since = rt_now();
+        engine->next_tick =
+            rt_sooner(engine->next_tick, peer->cancel_pending_since + rt_patience(engine));
         /* Whoever sleeps must learn of the nearer deadline. */
         rt_peer_wake(engine, peer);
     }
@@ -26,8 +27,8 @@ static double judge_silence(rt_engine *engine, rt_peer *peer, double now)
 {
     double lost_at = peer->last_heard + engine->options.peer_timeout;
     double fence_at = INFINITY;
-    if (peer->asked_since != 0)
-        fence_at = fmax(peer->asked_since, peer->last_heard) + rt_patience(engine);
+    if (peer->cancel_pending_since != 0)
+        fence_at = fmax(peer->cancel_pending_since, peer->last_heard) + rt_patience(engine);
     if (now >= lost_at)
         rt_peer_fail(engine, peer,
                      "it was silent for %g s (peer_timeout), so it is frozen or cut off",

@@ -34,7 +34,7 @@ void rt_trace_message(rt_engine *engine, rt_record_kind kind, int peer, const rt
         .number = message->number,
         .size = message->size,
         .message = rt_message_name(message->type),
-        .path = has_path ? paths[message->place.path] : NULL,
+        .path = has_path ? paths[message->rbuf.path] : NULL,
     };
     keep(&engine->trace, record);
 }

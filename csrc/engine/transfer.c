@@ -71,7 +71,7 @@ static rt_transfer *make(rt_engine *engine, bool sending, int peer, const rt_key
         free(transfer);
         return NULL;
     }
-    if (streams && (*status = rt_flow_prepare(transfer, tensor, streams, error)) != RT_OK) {
+    if (streams && (*status = rt_pipeline_prepare(transfer, tensor, streams, error)) != RT_OK) {
         rt_transfer_free(transfer);
         return NULL;
     }
@@ -82,8 +82,8 @@ static rt_transfer *make(rt_engine *engine, bool sending, int peer, const rt_key
 static rt_transfer *refuse(rt_transfer *transfer)
 {
     rt_unlock(transfer->engine);
-    if (transfer->flow)
-        rt_flow_discard(transfer->flow);
+    if (transfer->pipeline)
+        rt_pipeline_discard(transfer->pipeline);
     rt_transfer_free(transfer);
     return NULL;
 }
@@ -123,7 +123,7 @@ static void poll_now(rt_engine *engine, rt_peer *peer, double now)
 /* Registering is the caller's work: left to the background, the offer would be late. */
 static void run_own_job(rt_engine *engine, const rt_transfer *transfer)
 {
-    if (transfer->holds && !transfer->flow)
+    if (transfer->holds && !transfer->pipeline)
         rt_job_run(engine);
 }
 
@@ -147,7 +147,7 @@ bool rt_send_at_once(rt_engine *engine, int peer, const rt_key *key, const rt_te
     /* The hold keeps it from being published, so of the rest only these fields are read. */
     rt_transfer transfer;
     transfer.holds = 1;
-    transfer.flow = NULL;
+    transfer.pipeline = NULL;
     rt_list_init(&transfer.moving);
     rt_op *op = &transfer.op;
     init_op(op, true, peer);
@@ -189,9 +189,9 @@ rt_transfer *rt_gpu_send(rt_engine *engine, int index, const rt_key *key, const 
     rt_lock(engine);
     if (to_self && (*status = link_to_self(engine, error)) != RT_OK)
         return refuse(transfer);
-    if (transfer->flow && (*status = rt_flow_admit(transfer, error)) != RT_OK)
+    if (transfer->pipeline && (*status = rt_pipeline_admit(transfer, error)) != RT_OK)
         return refuse(transfer);
-    /* An offer, or room for eager tensors, may be waiting to be read. */
+    /* An offer, or credits for eager tensors, may be waiting to be read. */
     if (peer->link && !rt_protocol_fits_eager(&engine->protocol, &transfer->op))
         poll_now(engine, peer, transfer->started);
     begin(engine, transfer);
@@ -233,7 +233,7 @@ static rt_transfer *receive(rt_engine *engine, int peer, const rt_key *key, cons
         return NULL;
     transfer->op.dtypes = dtypes;
     rt_lock(engine);
-    if (transfer->flow && (*status = rt_flow_admit(transfer, error)) != RT_OK)
+    if (transfer->pipeline && (*status = rt_pipeline_admit(transfer, error)) != RT_OK)
         return refuse(transfer);
     begin(engine, transfer);
     rt_protocol_receive(&engine->protocol, &transfer->op);

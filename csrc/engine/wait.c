@@ -6,7 +6,7 @@
 #include "engine/engine.h"
 
 enum {
-    GLANCES = 32,
+    PEEKS = 32,
     VAIN_SPINS = 3,
     BRIEF_SPINS = 24,
 };
@@ -18,7 +18,7 @@ static const double short_call = 10e-6;
 
 typedef struct sleeper {
     rt_list queue;
-    sem_t roused;
+    sem_t woken;
     const rt_transfer *only;
 } sleeper;
 
@@ -36,32 +36,32 @@ static struct timespec moment_of(double deadline)
 }
 
 /* A condition variable would retake the lock unseen, and a busy poller would never yield it. */
-void rt_doze(rt_engine *engine, rt_list *sleepers, const rt_transfer *only, double deadline)
+void rt_wait_in(rt_engine *engine, rt_list *sleepers, const rt_transfer *only, double deadline)
 {
     sleeper self = {.only = only};
     struct timespec until = moment_of(deadline);
     rt_expect_delay();
-    sem_init(&self.roused, 0, 0);
+    sem_init(&self.woken, 0, 0);
     rt_list_append(sleepers, &self.queue);
     rt_unlock(engine);
-    sem_clockwait(&self.roused, CLOCK_MONOTONIC, &until);
+    sem_clockwait(&self.woken, CLOCK_MONOTONIC, &until);
     rt_lock(engine);
     rt_list_remove(&self.queue);
-    sem_destroy(&self.roused);
+    sem_destroy(&self.woken);
 }
 
-static void rouse(sleeper *asleep)
+static void wake(sleeper *asleep)
 {
     rt_list_remove(&asleep->queue);
-    sem_post(&asleep->roused);
+    sem_post(&asleep->woken);
 }
 
-void rt_rouse(rt_list *sleepers, const rt_transfer *ended)
+void rt_wake(rt_list *sleepers, const rt_transfer *ended)
 {
     RT_EACH (node, sleepers) {
         sleeper *asleep = RT_OWNER(node, sleeper, queue);
         if (!asleep->only || asleep->only == ended)
-            rouse(asleep);
+            wake(asleep);
     }
 }
 
@@ -69,14 +69,14 @@ void rt_wake_poller(rt_engine *engine)
 {
     if (engine->poller_asleep && !engine->poller_woken) {
         engine->poller_woken = true;
-        rt_ring(engine->poller_bell);
+        rt_eventfd_signal(engine->poller_eventfd);
     }
 }
 
 void rt_wake_waiters(rt_engine *engine, const rt_transfer *ended)
 {
     rt_wake_poller(engine);
-    rt_rouse(&engine->waiters, ended);
+    rt_wake(&engine->waiters, ended);
 }
 
 void rt_wake_foreign_waiters(void)
@@ -95,18 +95,19 @@ void rt_forget_foreign_waiters(void)
     foreign.count = 0;
 }
 
-/* The background thread stands back for these turns, so only who also runs jobs may take them. */
-static bool take_turn(rt_engine *engine, double now)
+/* Progress that makes the background thread stand back, so the caller must run jobs too. */
+static bool progress_as_caller(rt_engine *engine, double now)
 {
     /* Only the lock's holder writes this, so it needs no locked instruction. */
-    atomic_store_explicit(&engine->turns, engine->turns + 1, memory_order_relaxed);
+    atomic_store_explicit(&engine->progress_count, engine->progress_count + 1,
+                          memory_order_relaxed);
     return rt_progress(engine, now);
 }
 
 /* Spinning on a core that the peer needs only delays its answer. */
 static bool may_spin(const rt_engine *engine)
 {
-    return rt_cores_suffice(engine) && (!engine->lent || rt_spare_cores(engine));
+    return rt_cores_suffice(engine) && (!engine->large_published || rt_spare_cores(engine));
 }
 
 /* Other programs can leave two members on one core, where no spin ever succeeds. */
@@ -151,13 +152,13 @@ static bool core_is_wanted(rt_engine *engine)
     return wanted;
 }
 
-/* Notices a message sooner than whole turns would. */
-static void glance(rt_engine *engine)
+/* Notices a message sooner than a full poll would. */
+static void peek(rt_engine *engine)
 {
     rt_peer *only = engine->awake_count == 1 ? RT_OWNER(engine->awake.next, rt_peer, awake) : NULL;
     if (!only || only->blocked || !only->link->table->has_event)
         return;
-    for (int count = 0; count < GLANCES && !only->link->table->has_event(only->link); count++)
+    for (int count = 0; count < PEEKS && !only->link->table->has_event(only->link); count++)
         rt_relax();
 }
 
@@ -170,7 +171,7 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
     double last_yield = now;
     bool spun = false;
     for (;;) {
-        bool active = take_turn(engine, now);
+        bool active = progress_as_caller(engine, now);
         if (active && spun)
             engine->vain_spins = 0;
         if (done(context))
@@ -205,7 +206,7 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
         }
         rt_yield_lock(engine);
         if (spinning)
-            glance(engine);
+            peek(engine);
     }
 }
 
@@ -218,7 +219,7 @@ bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const
     double deadline = now + timeout;
     bool over = false;
     while (!over && engine->polling && now < deadline) {
-        rt_doze(engine, &engine->waiters, only, deadline);
+        rt_wait_in(engine, &engine->waiters, only, deadline);
         now = rt_now();
         over = done(context);
     }
@@ -231,7 +232,7 @@ bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const
     }
     /* If this thread was asked to take over and need not, the next one must. */
     if (!engine->polling && !rt_list_empty(&engine->waiters))
-        rouse(RT_OWNER(engine->waiters.next, sleeper, queue));
+        wake(RT_OWNER(engine->waiters.next, sleeper, queue));
     return over;
 }
 

@@ -116,7 +116,7 @@ void rt_region_forget(rt_region *region);
 void rt_region_release(rt_region *region);
 void *rt_region_data(const rt_region *region);
 /* How many registrations this process holds with RDMA devices, for leak checks. */
-size_t rt_region_pins(void);
+size_t rt_mr_count(void);
 
 /* ---- Links ---- */
 
@@ -153,7 +153,7 @@ typedef struct rt_verbs_options {
 
 typedef struct rt_verbs_address {
     uint32_t queue_pair;
-    uint32_t first_packet;
+    uint32_t psn;
     uint32_t lid;
     uint32_t mtu;
     uint32_t receives;
@@ -174,8 +174,8 @@ typedef struct rt_verbs_port {
     const char *problem; /* NULL when it can be used */
 } rt_verbs_port;
 
-/* Stores at most `room` ports and returns how many there are, or -1. */
-int rt_verbs_list(rt_verbs_port *ports, int room, rt_error *error);
+/* Stores at most `capacity` ports and returns how many there are, or -1. */
+int rt_verbs_list(rt_verbs_port *ports, int capacity, rt_error *error);
 /* `socket` only tells when the peer has gone. Device, port and GID index must be given. */
 rt_link *rt_verbs_open(int socket, const rt_verbs_options *options, rt_verbs_address *mine,
                        rt_error *error);
@@ -221,7 +221,7 @@ rt_status rt_engine_attach(rt_engine *engine, int peer, rt_link *link, const rt_
 void rt_engine_give_up(rt_engine *engine, int peer, rt_status status, const char *reason);
 /* Cuts a live link. */
 void rt_engine_drop(rt_engine *engine, int peer, const char *reason);
-/* Refuses new transfers, declines what is unclaimed, and goes on delivering what was sent. */
+/* Refuses new transfers, declines what is unexpected, and goes on delivering what was sent. */
 void rt_engine_leave(rt_engine *engine);
 /* After rt_engine_leave: true when every peer has what it was sent. */
 bool rt_engine_drain(rt_engine *engine, double timeout);
@@ -284,8 +284,9 @@ typedef enum rt_until {
 
 /* False after `timeout` seconds. A timeout of 0 makes progress once. */
 bool rt_wait(rt_transfer *const *transfers, size_t count, rt_until until, double timeout);
-/* Waits until a send has ended or been copied aside: either way its memory is free again. */
-bool rt_settle(rt_transfer *send, double timeout);
+/* Waits until a send has ended or has been copied to a buffer: either way its memory is free again.
+ */
+bool rt_buffer_send(rt_transfer *send, double timeout);
 /*
  * RT_CANCELLED: it will end so. RT_PENDING: the peer is being asked. RT_OK: too late, though the
  * wish is remembered for rt_cancel_stalled.
@@ -370,7 +371,7 @@ void rt_engine_peer_stats(rt_engine *engine, int peer, rt_peer_stats *stats);
 typedef enum rt_item_kind {
     RT_ITEM_SEND,
     RT_ITEM_RECEIVE,
-    RT_ITEM_UNCLAIMED,
+    RT_ITEM_UNEXPECTED,
 } rt_item_kind;
 
 typedef struct rt_item {
@@ -380,10 +381,9 @@ typedef struct rt_item {
     double age;
 } rt_item;
 
-/* A snapshot of pending transfers and unclaimed tensors, in one allocation to be freed. */
+/* A snapshot of pending transfers and unexpected tensors, in one allocation to be freed. */
 rt_item *rt_engine_list(rt_engine *engine, size_t *count);
-/* The unclaimed tensor, of the oldest few, whose key is most like this one. NULL, or to be freed.
- */
+/* Of the oldest unexpected tensors, the one whose key is most like this. NULL, or to be freed. */
 rt_item *rt_engine_nearest(rt_engine *engine, int peer, const rt_key *key);
 /* How many sends or receives with this peer and scope are pending. */
 size_t rt_engine_count(rt_engine *engine, rt_item_kind kind, int peer, rt_bytes scope);

@@ -18,7 +18,7 @@
     EACH(send)                                                                                     \
     EACH(receive)                                                                                  \
     EACH(wait)                                                                                     \
-    EACH(settle)                                                                                   \
+    EACH(buffer_send)                                                                              \
     EACH(cancel)                                                                                   \
     EACH(cancel_stalled)                                                                           \
     EACH(transfer_status)                                                                          \

@@ -17,7 +17,7 @@ enum {
 
 typedef enum rt_frame_kind {
     RT_FRAME_MESSAGE = 1, /* a whole message, or the end of one */
-    RT_FRAME_FRAGMENT,    /* part of a message, with more to follow */
+    RT_FRAME_PARTIAL,     /* part of a message, with more to follow */
     RT_FRAME_CHUNK,       /* the next bytes of the streamed payload that its tag names */
     RT_FRAME_PADDING,
 } rt_frame_kind;
@@ -41,8 +41,8 @@ static inline rt_frame rt_frame_unpack(uint64_t head)
 /* A payload on its way out. */
 typedef struct rt_move {
     const rt_layout *source;
-    const rt_pin *pin; /* covers a flat source, or is NULL */
-    rt_place place;
+    const rt_mr *mr; /* covers a flat source, or is NULL */
+    rt_rbuf rbuf;
     uint64_t offset; /* bytes handed to the link */
     bool partial;    /* more follows, so its last write has no immediate */
 } rt_move;
@@ -72,7 +72,7 @@ typedef enum rt_claim {
 
 /* One slice of a published payload. */
 typedef struct rt_read {
-    rt_place place;
+    rt_rbuf rbuf;
     char *target; /* of the whole payload */
     uint64_t offset;
     size_t length;
@@ -83,12 +83,12 @@ typedef struct rt_read {
 
 /* For links whose receiver reads the sender's memory. */
 typedef struct rt_pull_table {
-    /* Fills in the place, or returns false if this source must be streamed. */
-    bool (*publish)(rt_link *, uint64_t number, const char *data, const rt_region *, rt_place *);
-    /* As rt_host's. */
-    rt_status (*retract)(rt_link *, uint64_t number, const rt_place *, bool force);
+    /* Fills in the remote buffer, or returns false if this source must be streamed. */
+    bool (*publish)(rt_link *, uint64_t number, const char *data, const rt_region *, rt_rbuf *);
+    /* As rt_protocol_ops's. */
+    rt_status (*retract)(rt_link *, uint64_t number, const rt_rbuf *, bool force);
     /* The receiver changes a claim's state. False if the sender has retracted it. */
-    bool (*advance)(rt_link *, uint64_t number, const rt_place *, rt_claim from, rt_claim to);
+    bool (*advance)(rt_link *, uint64_t number, const rt_rbuf *, rt_claim from, rt_claim to);
     /* Outside the lock, one at a time for a link. Returns 0 or an errno. */
     int (*read)(rt_link *, const rt_read *);
     /* Outside the lock: maps so much of the peer's heap, for writing, until munmap. */

@@ -189,7 +189,7 @@ static bool tcp_send(rt_link *link, rt_frame_kind kind, const rt_bytes *pieces, 
 static bool push_gathered(tcp_link *tcp, rt_move *move)
 {
     size_t length = rt_min(move->source->size - move->offset, MAX_FRAME);
-    if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, (uint32_t)move->place.buffer),
+    if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, (uint32_t)move->rbuf.buffer),
                      length))
         return false;
     rt_layout_read(move->source, move->offset, tcp->out.bytes + tcp->out.end, length);
@@ -209,7 +209,7 @@ static bool tcp_push(rt_link *link, rt_move *move)
         if (run < DIRECT && run < left)
             return push_gathered(tcp, move);
         uint32_t length = (uint32_t)rt_min(rt_min(run, left), MAX_CHUNK);
-        if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, (uint32_t)move->place.buffer),
+        if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, (uint32_t)move->rbuf.buffer),
                          0))
             return false;
         tcp->owed_out = length;

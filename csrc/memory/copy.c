@@ -1,7 +1,7 @@
 /* The C library sees only one slice of a long copy, so it never takes it for a long one. */
 #include <unistd.h>
 
-#include "memory/crew.h"
+#include "memory/copy_threads.h"
 #include "util/bytes.h"
 
 #if defined(__x86_64__)

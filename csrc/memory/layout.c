@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "memory/crew.h"
+#include "memory/copy_threads.h"
 #include "util/bytes.h"
 
 /* Merges the axes that are adjacent in memory, so that copies are as long as can be. */

@@ -151,12 +151,12 @@ void rt_pool_trim(double age)
     rt_heap_trim();
 }
 
-bool rt_pool_unpin_one(void)
+bool rt_pool_deregister_one(void)
 {
     rt_region *found = NULL;
     rt_memory_lock();
     for (rt_list *node = pool.by_age.next; node != &pool.by_age && !found; node = node->next) {
-        if (RT_OWNER(node, rt_region, by_age)->pins)
+        if (RT_OWNER(node, rt_region, by_age)->mrs)
             found = RT_OWNER(node, rt_region, by_age);
     }
     if (found)

@@ -12,7 +12,7 @@ enum {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static unsigned generation;
-static atomic_size_t pin_count;
+static atomic_size_t mr_count;
 
 /* By falling address, which is the order in which mmap hands them out. */
 static struct {
@@ -62,7 +62,7 @@ static void after_fork_in_parent(void)
 static void after_fork_in_child(void)
 {
     generation++;
-    pin_count = 0;
+    mr_count = 0;
     after_fork(true);
 }
 
@@ -200,14 +200,14 @@ void *rt_region_data(const rt_region *region)
 void rt_region_free(rt_region *region)
 {
     rt_region_unlist(region);
-    for (rt_pin *pin = region->pins, *next; pin; pin = next) {
-        next = pin->next;
+    for (rt_mr *mr = region->mrs, *next; mr; mr = next) {
+        next = mr->next;
         /* A child shares the device's descriptor, and would take the parent's registration. */
-        if (pin->domain->generation == generation) {
-            pin->domain->unpin(pin);
-            pin_count--;
+        if (mr->domain->generation == generation) {
+            mr->domain->deregister_mr(mr);
+            mr_count--;
         }
-        free(pin);
+        free(mr);
     }
     free(region);
 }
@@ -228,22 +228,22 @@ void rt_region_release(rt_region *region)
 
 /* ---- Registrations ---- */
 
-size_t rt_region_pins(void)
+size_t rt_mr_count(void)
 {
-    return pin_count;
+    return mr_count;
 }
 
-const rt_pin *rt_region_pinned(const rt_region *region, const rt_domain *domain)
+const rt_mr *rt_region_mr(const rt_region *region, const rt_domain *domain)
 {
-    const rt_pin *pin = atomic_load_explicit(&region->pins, memory_order_acquire);
-    while (pin && pin->domain != domain)
-        pin = pin->next;
-    return pin;
+    const rt_mr *mr = atomic_load_explicit(&region->mrs, memory_order_acquire);
+    while (mr && mr->domain != domain)
+        mr = mr->next;
+    return mr;
 }
 
-int rt_region_pin(rt_region *region, rt_domain *domain)
+int rt_region_register(rt_region *region, rt_domain *domain)
 {
-    if (rt_region_pinned(region, domain))
+    if (rt_region_mr(region, domain))
         return 0;
     if (domain->own_pages_only && region->kind != RT_REGION_POOL &&
         region->kind != RT_REGION_HEAP && !region->gpu)
@@ -253,22 +253,22 @@ int rt_region_pin(rt_region *region, rt_domain *domain)
         region->hidden_from_child = true;
         rt_memory_unlock();
     }
-    rt_pin *pin = malloc(sizeof *pin);
-    if (!pin)
+    rt_mr *mr = malloc(sizeof *mr);
+    if (!mr)
         return ENOMEM;
     int code;
     do {
-        code = domain->pin(domain, region, pin);
-    } while (code == ENOMEM && rt_pool_unpin_one());
+        code = domain->register_mr(domain, region, mr);
+    } while (code == ENOMEM && rt_pool_deregister_one());
     if (code) {
-        free(pin);
+        free(mr);
         return code;
     }
     /* Two threads may both get here. The second registration is merely spare. */
-    pin->domain = domain;
-    pin->next = atomic_load(&region->pins);
-    while (!atomic_compare_exchange_weak(&region->pins, &pin->next, pin)) {
+    mr->domain = domain;
+    mr->next = atomic_load(&region->mrs);
+    while (!atomic_compare_exchange_weak(&region->mrs, &mr->next, mr)) {
     }
-    pin_count++;
+    mr_count++;
     return 0;
 }

@@ -15,21 +15,21 @@ enum {
 typedef struct rt_domain rt_domain;
 typedef struct rt_gpu rt_gpu;
 
-/* One registration of a region with one device. */
-typedef struct rt_pin {
-    struct rt_pin *next;
+/* A memory region in the sense of verbs: one registration of a span with one device. */
+typedef struct rt_mr {
+    struct rt_mr *next;
     rt_domain *domain;
     void *handle;
-    uint32_t local_key;
-    uint32_t remote_key;
+    uint32_t lkey;
+    uint32_t rkey;
     bool by_dma_buf;
-} rt_pin;
+} rt_mr;
 
 /* A device's protection domain. It lives as long as the process. */
 struct rt_domain {
     /* Returns 0 or an errno. */
-    int (*pin)(rt_domain *, const rt_region *, rt_pin *);
-    void (*unpin)(rt_pin *);
+    int (*register_mr)(rt_domain *, const rt_region *, rt_mr *);
+    void (*deregister_mr)(rt_mr *);
     /* Older kernels hide registered pages from a forked child, and a user's data with them. */
     bool own_pages_only;
     unsigned generation;
@@ -50,7 +50,7 @@ struct rt_region {
     bool writable;
     bool listed;
     atomic_int references;
-    _Atomic(rt_pin *) pins;
+    _Atomic(rt_mr *) mrs;
     uint64_t heap_offset;
     bool hidden_from_child; /* libibverbs has marked its pages MADV_DONTFORK */
     char *copy_for_child;   /* of those pages, during a fork */
@@ -61,8 +61,8 @@ struct rt_region {
     /* Memory on a GPU. */
     const rt_gpu *gpu;
     uint64_t allocation; /* CUDA's id, by which a reused address is told apart; 0 on the host */
-    int loans;           /* these two under the memory lock */
-    double lent_until;
+    int exports;         /* these two under the memory lock */
+    double exported_until;
 };
 
 static inline rt_region *rt_region_of(rt_buffer *buffer)
@@ -83,16 +83,16 @@ unsigned rt_generation(void);
 rt_region *rt_region_find(const void *data, uint64_t size, bool writing);
 rt_region *rt_region_find_in(uint64_t allocation, const void *data, uint64_t size, bool writing);
 rt_region *rt_region_borrow(void *data, uint64_t size, bool writable);
-const rt_pin *rt_region_pinned(const rt_region *region, const rt_domain *domain);
+const rt_mr *rt_region_mr(const rt_region *region, const rt_domain *domain);
 /* Slow, so never under an engine's lock. Returns 0 or an errno. */
-int rt_region_pin(rt_region *region, rt_domain *domain);
+int rt_region_register(rt_region *region, rt_domain *domain);
 
 /* pool.c: private memory, 64-byte aligned and kept warm. */
 rt_region *rt_pool_allocate(uint64_t size);
 /* Gives back what has been idle for `age` seconds. */
 void rt_pool_trim(double age);
 /* Gives back one idle block that counts against the limit on locked pages, if there is one. */
-bool rt_pool_unpin_one(void);
+bool rt_pool_deregister_one(void);
 
 /* heap.c: one sparse file behind all of rt_region_share. -1 if it cannot be made. */
 int rt_heap_descriptor(void);

@@ -84,7 +84,7 @@ static void apply(rt_protocol *protocol, const rt_aborted *aborted)
             if (!same_step(&send->key, &aborted->key))
                 continue;
             tell_once(protocol, peer, aborted);
-            rt_op_doom(send, RT_ABORTED, aborted->reason);
+            rt_op_set_cancel_reason(send, RT_ABORTED, aborted->reason);
             rt_send_cancel(protocol, send);
         }
     }

@@ -7,39 +7,38 @@ static bool path_allowed(rt_path offered, rt_path taken)
            (taken == RT_PATH_MAP && offered == RT_PATH_READ);
 }
 
-static void start_moving(rt_protocol *protocol, rt_landing *landing, const rt_message *write)
+static void start_moving(rt_protocol *protocol, rt_rdesc *rdesc, const rt_message *write)
 {
-    rt_landing_enter(protocol, landing, RT_LANDING_MOVING);
-    landing->place = write->place;
-    if (landing->receive)
-        rt_receive_stop_asking(protocol, landing->receive);
-    if (rt_path_is_pulled(write->place.path))
-        protocol->host->pull(protocol, landing->channel->peer, landing);
+    rt_rdesc_enter(protocol, rdesc, RT_RDESC_MOVING);
+    rdesc->rbuf = write->rbuf;
+    if (rdesc->receive)
+        rt_receive_clear_cancel_pending(protocol, rdesc->receive);
+    if (rt_path_is_pulled(write->rbuf.path))
+        protocol->ops->pull(protocol, rdesc->channel->peer, rdesc);
 }
 
 /* The key and step of a write after BUFFER_RESPONSE are those of its announcement. */
 const char *rt_on_payload(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_landing *landing = rt_landing_by_id(protocol, peer, message->place.buffer);
-    if (!landing || landing->state != RT_LANDING_AWAITED || landing->number != message->number)
+    rt_rdesc *rdesc = rt_rdesc_by_id(protocol, peer, message->rbuf.buffer);
+    if (!rdesc || rdesc->state != RT_RDESC_AWAITED || rdesc->number != message->number)
         return "a TENSOR_WRITE to a buffer that it was not given";
-    if (message->size != landing->size || !path_allowed(landing->place.path, message->place.path))
+    if (message->size != rdesc->size || !path_allowed(rdesc->rbuf.path, message->rbuf.path))
         return "a TENSOR_WRITE of the wrong size or by a path that was not offered";
-    if (landing->size == 0 && message->place.path != RT_PATH_STREAM)
+    if (rdesc->size == 0 && message->rbuf.path != RT_PATH_STREAM)
         return "an empty tensor that is not streamed";
-    start_moving(protocol, landing, message);
-    if (landing->size == 0)
-        rt_protocol_landed(protocol, landing);
+    start_moving(protocol, rdesc, message);
+    if (rdesc->size == 0)
+        rt_protocol_landed(protocol, rdesc);
     return NULL;
 }
 
-static const char *check_write_into_offer(const rt_landing *offer, const rt_message *header)
+static const char *check_write_into_offer(const rt_rdesc *offer, const rt_message *header)
 {
-    if (!offer || offer->state == RT_LANDING_PREPARING ||
-        offer->place.buffer != header->place.buffer)
+    if (!offer || offer->state == RT_RDESC_PREPARING || offer->rbuf.buffer != header->rbuf.buffer)
         return "a TENSOR_WRITE to a buffer that was not offered";
     if (header->size == 0 || header->size > offer->size ||
-        !path_allowed(offer->place.path, header->place.path))
+        !path_allowed(offer->rbuf.path, header->rbuf.path))
         return "a TENSOR_WRITE of the wrong size or by a path that was not offered";
     if (offer->receive && !offer->buffer &&
         !rt_description_equal(offer->receive->description, header->description))
@@ -50,15 +49,15 @@ static const char *check_write_into_offer(const rt_landing *offer, const rt_mess
 static const char *write_into_offer(rt_protocol *protocol, rt_channel *channel,
                                     const rt_message *header, bool wanted)
 {
-    rt_landing *offer = channel->offer;
-    const char *offence = check_write_into_offer(offer, header);
-    if (offence)
-        return offence;
+    rt_rdesc *offer = channel->offer;
+    const char *protocol_error = check_write_into_offer(offer, header);
+    if (protocol_error)
+        return protocol_error;
     rt_op *receive = offer->receive;
     if (wanted && !receive && !offer->buffer &&
-        !(offer->buffer = protocol->host->allocate(protocol, header->size)))
+        !(offer->buffer = protocol->ops->allocate(protocol, header->size)))
         return rt_out_of_memory;
-    if (!rt_landing_describe(protocol, offer, header))
+    if (!rt_rdesc_describe(protocol, offer, header))
         return rt_out_of_memory;
 
     channel->offer = NULL;
@@ -70,25 +69,25 @@ static const char *write_into_offer(rt_protocol *protocol, rt_channel *channel,
         if (receive)
             rt_receive_unbind(protocol, receive);
         if (wanted)
-            rt_landing_enqueue(protocol, offer);
+            rt_rdesc_enqueue(protocol, offer);
     }
     start_moving(protocol, offer, header);
     return NULL;
 }
 
 static const char *announce(rt_protocol *protocol, rt_channel *channel, const rt_message *header,
-                            rt_landing **made)
+                            rt_rdesc **made)
 {
-    rt_landing *landing =
-        rt_landing_new(protocol, channel, header->lost ? RT_LANDING_LOST : RT_LANDING_ANNOUNCED);
-    if (!landing)
+    rt_rdesc *rdesc =
+        rt_rdesc_new(protocol, channel, header->lost ? RT_RDESC_LOST : RT_RDESC_ANNOUNCED);
+    if (!rdesc)
         return rt_out_of_memory;
-    if (!rt_landing_describe(protocol, landing, header)) {
-        rt_landing_free(protocol, landing);
+    if (!rt_rdesc_describe(protocol, rdesc, header)) {
+        rt_rdesc_free(protocol, rdesc);
         return rt_out_of_memory;
     }
-    rt_landing_enqueue(protocol, landing);
-    *made = landing;
+    rt_rdesc_enqueue(protocol, rdesc);
+    *made = rdesc;
     return NULL;
 }
 
@@ -96,29 +95,29 @@ static const char *accept_eager(rt_protocol *protocol, rt_channel *channel,
                                 const rt_message *header, bool wanted)
 {
     rt_member *member = &protocol->members[channel->peer];
-    uint32_t room = rt_room_cost(&header->key, header->description, header->size);
-    member->room_taken += room;
-    if (member->room_taken - member->room_released > protocol->room)
+    uint32_t credits = rt_credit_cost(&header->key, header->description, header->size);
+    member->credits_taken += credits;
+    if (member->credits_taken - member->credits_released > protocol->credits)
         return "more eager tensors than there is room for";
-    bool is_next = wanted && rt_list_empty(&channel->unclaimed);
+    bool is_next = wanted && rt_list_empty(&channel->unexpected);
     rt_op *receive = is_next ? rt_oldest_receive(channel) : NULL;
     if (!wanted || (receive && rt_receive_take_eager(protocol, receive, channel->peer, header))) {
-        rt_room_release(protocol, channel->peer, room);
+        rt_credits_release(protocol, channel->peer, credits);
         return NULL;
     }
 
-    rt_landing *landing;
-    if (announce(protocol, channel, header, &landing))
+    rt_rdesc *rdesc;
+    if (announce(protocol, channel, header, &rdesc))
         return rt_out_of_memory;
-    if (!(landing->buffer = protocol->host->allocate(protocol, header->size))) {
+    if (!(rdesc->buffer = protocol->ops->allocate(protocol, header->size))) {
         /* As if the link had been cut just before. Left queued, it would never be matched. */
-        rt_landing_free(protocol, landing);
+        rt_rdesc_free(protocol, rdesc);
         return rt_out_of_memory;
     }
     if (header->size)
-        memcpy(landing->buffer->data, header->payload, header->size);
-    landing->state = RT_LANDING_ARRIVED;
-    landing->room = room;
+        memcpy(rdesc->buffer->data, header->payload, header->size);
+    rdesc->state = RT_RDESC_ARRIVED;
+    rdesc->credits = credits;
     return NULL;
 }
 
@@ -131,8 +130,8 @@ static const char *take_header(rt_protocol *protocol, rt_channel *channel, const
     rt_offer_void(protocol, channel);
     if (rt_message_is_eager(header))
         return accept_eager(protocol, channel, header, wanted);
-    rt_landing *landing;
-    return wanted ? announce(protocol, channel, header, &landing) : NULL;
+    rt_rdesc *rdesc;
+    return wanted ? announce(protocol, channel, header, &rdesc) : NULL;
 }
 
 const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *message)
@@ -151,9 +150,9 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     bool served_any_source = !rt_list_empty(&channel->topic->any_source);
     bool announced = message->type == RT_BUFFER_REQUEST && !message->lost;
     bool declined = protocol->closing && !rt_outlives_close(member, member->lead, announced);
-    const char *offence = take_header(protocol, channel, message, !aborted && !declined);
-    if (offence)
-        return offence;
+    const char *protocol_error = take_header(protocol, channel, message, !aborted && !declined);
+    if (protocol_error)
+        return protocol_error;
     if (declined && !aborted && message->type == RT_TENSOR_WRITE)
         rt_report_discarded(protocol, peer, &message->key);
     /* Only now: a header that was refused must come again as a tombstone (rule 13). */
@@ -162,7 +161,7 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     rt_hint_record(protocol, channel, message->size);
     rt_channel_match(protocol, channel);
     if (served_any_source) {
-        rt_topic_settle(protocol, channel->topic);
+        rt_topic_progress(protocol, channel->topic);
     } else {
         rt_offer_make(protocol, channel);
         rt_channel_prune(protocol, channel);
@@ -173,18 +172,18 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
 /* Rule 10. */
 const char *rt_on_withdraw(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_entry *entry = rt_table_find(&protocol->members[peer].landings_by_number, message->number);
+    rt_entry *entry = rt_table_find(&protocol->members[peer].rdescs_by_number, message->number);
     if (!entry)
         return NULL;
-    rt_landing *landing = RT_OWNER(entry, rt_landing, by_number);
-    if (landing->state == RT_LANDING_ARRIVED ||
-        (landing->state == RT_LANDING_MOVING && !rt_path_is_pulled(landing->place.path) &&
-         landing->place.path != RT_PATH_STREAM))
+    rt_rdesc *rdesc = RT_OWNER(entry, rt_rdesc, by_number);
+    if (rdesc->state == RT_RDESC_ARRIVED ||
+        (rdesc->state == RT_RDESC_MOVING && !rt_path_is_pulled(rdesc->rbuf.path) &&
+         rdesc->rbuf.path != RT_PATH_STREAM))
         return "a WITHDRAW for a tensor that it had begun to write";
-    rt_channel *channel = landing->channel;
-    if (landing->receive)
-        rt_receive_end(protocol, landing->receive, RT_WITHDRAWN, NULL);
-    rt_landing_free(protocol, landing);
+    rt_channel *channel = rdesc->channel;
+    if (rdesc->receive)
+        rt_receive_end(protocol, rdesc->receive, RT_WITHDRAWN, NULL);
+    rt_rdesc_free(protocol, rdesc);
     rt_channel_prune(protocol, channel);
     return NULL;
 }

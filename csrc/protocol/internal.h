@@ -17,13 +17,13 @@ struct rt_topic {
     uint64_t last_ticket; /* of the youngest receive (rule 8) */
     rt_list channels;
     rt_list any_source; /* waiting receives */
-    rt_list unclaimed;  /* landings from every peer, oldest first */
+    rt_list unexpected; /* receive descriptors from every peer, oldest first */
     char text[];
 };
 
 /* A peer's offer, kept by the sender. */
 typedef struct rt_held_offer {
-    rt_place place;
+    rt_rbuf rbuf;
     uint64_t capacity;
     size_t description_length;
     char description[];
@@ -36,9 +36,9 @@ struct rt_channel {
     rt_list of_topic;
     rt_list of_member;
     rt_list receives; /* waiting, and naming this peer */
-    rt_list unclaimed;
-    rt_list landings; /* all, whatever their state */
-    rt_landing *offer;
+    rt_list unexpected;
+    rt_list rdescs; /* all, whatever their state */
+    rt_rdesc *offer;
     rt_held_offer *held;
 };
 
@@ -62,16 +62,16 @@ rt_channel *rt_channel_find(rt_protocol *protocol, const rt_key *key, int peer);
 void rt_channel_prune(rt_protocol *protocol, rt_channel *channel);
 void rt_topic_prune(rt_protocol *protocol, rt_topic *topic);
 /* Lets every channel of a topic make the matches and the offer that it now can, and prunes. */
-void rt_topic_settle(rt_protocol *protocol, rt_topic *topic);
+void rt_topic_progress(rt_protocol *protocol, rt_topic *topic);
 
 /* protocol.c */
 void rt_emit(rt_protocol *protocol, int peer, rt_message *message, const rt_layout *payload);
-void rt_op_doom(rt_op *op, rt_status doom, const char *detail);
+void rt_op_set_cancel_reason(rt_op *op, rt_status cancel_reason, const char *detail);
 void rt_op_end(rt_protocol *protocol, rt_op *op, rt_status status, const char *detail);
 /* Ends a new operation if the protocol is closing or its step is aborted. */
 bool rt_op_refused(rt_protocol *protocol, rt_op *op);
 void rt_report_discarded(rt_protocol *protocol, int peer, const rt_key *key);
-uint32_t rt_room_cost(const rt_key *key, rt_bytes description, uint64_t size);
+uint32_t rt_credit_cost(const rt_key *key, rt_bytes description, uint64_t size);
 /* Copies into `small` if it fits there, and otherwise onto the heap. */
 bool rt_keep(rt_bytes *kept, rt_bytes bytes, char *small, size_t small_size);
 void rt_unkeep(rt_bytes *kept, const char *small);
@@ -104,37 +104,37 @@ const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_mess
 const char *rt_on_buffer_idle(rt_protocol *protocol, int peer, const rt_message *message);
 void rt_on_cancel(rt_protocol *protocol, int peer, const rt_message *message);
 
-/* landing.c */
-rt_landing *rt_landing_new(rt_protocol *protocol, rt_channel *channel, rt_landing_state state);
-/* For any change to or from RT_LANDING_MOVING. */
-void rt_landing_enter(rt_protocol *protocol, rt_landing *landing, rt_landing_state state);
-bool rt_landing_describe(rt_protocol *protocol, rt_landing *landing, const rt_message *header);
-rt_landing *rt_landing_by_id(rt_protocol *protocol, int peer, uint64_t id);
-void rt_landing_enqueue(rt_protocol *protocol, rt_landing *landing);
+/* rdesc.c */
+rt_rdesc *rt_rdesc_new(rt_protocol *protocol, rt_channel *channel, rt_rdesc_state state);
+/* For any change to or from RT_RDESC_MOVING. */
+void rt_rdesc_enter(rt_protocol *protocol, rt_rdesc *rdesc, rt_rdesc_state state);
+bool rt_rdesc_describe(rt_protocol *protocol, rt_rdesc *rdesc, const rt_message *header);
+rt_rdesc *rt_rdesc_by_id(rt_protocol *protocol, int peer, uint64_t id);
+void rt_rdesc_enqueue(rt_protocol *protocol, rt_rdesc *rdesc);
 /* Back to its place in the order of arrival. */
-void rt_landing_requeue(rt_protocol *protocol, rt_landing *landing);
+void rt_rdesc_requeue(rt_protocol *protocol, rt_rdesc *rdesc);
 /* Frees its header's number for another incarnation. */
-void rt_landing_unnumber(rt_protocol *protocol, rt_landing *landing);
-void rt_landing_dequeue(rt_landing *landing);
-bool rt_landing_is_queued(const rt_landing *landing);
-bool rt_landing_is_offer(const rt_landing *landing);
+void rt_rdesc_unnumber(rt_protocol *protocol, rt_rdesc *rdesc);
+void rt_rdesc_dequeue(rt_rdesc *rdesc);
+bool rt_rdesc_is_queued(const rt_rdesc *rdesc);
+bool rt_rdesc_is_offer(const rt_rdesc *rdesc);
 /* Whether the peer may write to the receive's own memory. */
-bool rt_landing_exposes_out(const rt_landing *landing);
-void rt_landing_drop_buffer(rt_protocol *protocol, rt_landing *landing);
-/* Frees an unwanted landing, now or when its payload has been absorbed. */
-void rt_landing_abandon(rt_protocol *protocol, rt_landing *landing);
-void rt_landing_free(rt_protocol *protocol, rt_landing *landing);
-void rt_room_release(rt_protocol *protocol, int peer, uint32_t room);
+bool rt_rdesc_exposes_out(const rt_rdesc *rdesc);
+void rt_rdesc_drop_buffer(rt_protocol *protocol, rt_rdesc *rdesc);
+/* Frees an unwanted receive descriptor, now or when its payload has been absorbed. */
+void rt_rdesc_abandon(rt_protocol *protocol, rt_rdesc *rdesc);
+void rt_rdesc_free(rt_protocol *protocol, rt_rdesc *rdesc);
+void rt_credits_release(rt_protocol *protocol, int peer, uint32_t credits);
 
 /* match.c */
 rt_op *rt_oldest_receive(const rt_channel *channel);
 bool rt_receive_accepts(const rt_op *receive, rt_bytes description);
-void rt_receive_bind(rt_protocol *protocol, rt_op *receive, rt_landing *landing);
+void rt_receive_bind(rt_protocol *protocol, rt_op *receive, rt_rdesc *rdesc);
 void rt_receive_unbind(rt_protocol *protocol, rt_op *receive);
 void rt_receive_end(rt_protocol *protocol, rt_op *receive, rt_status status, const char *detail);
 /* The engine fences a peer that leaves the CANCEL unanswered, which frees the exposed memory. */
-void rt_receive_start_asking(rt_protocol *protocol, rt_op *receive);
-void rt_receive_stop_asking(rt_protocol *protocol, rt_op *receive);
+void rt_receive_set_cancel_pending(rt_protocol *protocol, rt_op *receive);
+void rt_receive_clear_cancel_pending(rt_protocol *protocol, rt_op *receive);
 bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
                            const rt_message *header);
 void rt_channel_match(rt_protocol *protocol, rt_channel *channel);
@@ -142,7 +142,7 @@ void rt_channel_match(rt_protocol *protocol, rt_channel *channel);
 /* offer.c */
 void rt_hint_record(rt_protocol *protocol, const rt_channel *channel, uint64_t size);
 void rt_offer_make(rt_protocol *protocol, rt_channel *channel);
-void rt_offer_send(rt_protocol *protocol, rt_landing *offer);
+void rt_offer_send(rt_protocol *protocol, rt_rdesc *offer);
 /* Parts a waiting receive from its offer. False while the peer may still write to its `out`. */
 bool rt_offer_take_back(rt_protocol *protocol, rt_op *receive);
 void rt_offer_void(rt_protocol *protocol, rt_channel *channel);
@@ -155,8 +155,9 @@ const char *rt_on_withdraw(rt_protocol *protocol, int peer, const rt_message *me
 
 /* withdraw.c */
 rt_status rt_receive_cancel(rt_protocol *protocol, rt_op *receive);
-/* Ends every receive of a topic with `doom`, and drops what is unclaimed. Prunes. */
-void rt_topic_clear(rt_protocol *protocol, rt_topic *topic, rt_status doom, const char *detail);
+/* Ends every receive of a topic with `cancel_reason`, and drops what is unexpected. Prunes. */
+void rt_topic_clear(rt_protocol *protocol, rt_topic *topic, rt_status cancel_reason,
+                    const char *detail);
 void rt_channel_lose(rt_protocol *protocol, rt_channel *channel);
 
 /* abort.c */

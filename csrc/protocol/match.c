@@ -1,6 +1,6 @@
 /*
- * Pairs receives with tensors. No waiting receive could match a queued landing, except on a channel
- * whose oldest receive is still taking back its offer (rule 14).
+ * Pairs receives with tensors. No waiting receive could match a queued receive descriptor, except
+ * on a channel whose oldest receive is still taking back its offer (rule 14).
  */
 #include "protocol/internal.h"
 
@@ -20,40 +20,40 @@ bool rt_receive_accepts(const rt_op *receive, rt_bytes description)
            rt_description_equal(receive->description, description);
 }
 
-void rt_receive_start_asking(rt_protocol *protocol, rt_op *receive)
+void rt_receive_set_cancel_pending(rt_protocol *protocol, rt_op *receive)
 {
-    if (!receive->asking)
-        protocol->members[receive->peer].asking++;
-    receive->asking = true;
+    if (!receive->cancel_pending)
+        protocol->members[receive->peer].cancel_pending++;
+    receive->cancel_pending = true;
 }
 
-void rt_receive_stop_asking(rt_protocol *protocol, rt_op *receive)
+void rt_receive_clear_cancel_pending(rt_protocol *protocol, rt_op *receive)
 {
-    if (receive->asking)
-        protocol->members[receive->peer].asking--;
-    receive->asking = false;
+    if (receive->cancel_pending)
+        protocol->members[receive->peer].cancel_pending--;
+    receive->cancel_pending = false;
 }
 
-void rt_receive_bind(rt_protocol *protocol, rt_op *receive, rt_landing *landing)
+void rt_receive_bind(rt_protocol *protocol, rt_op *receive, rt_rdesc *rdesc)
 {
     rt_list_remove(&receive->queue);
-    rt_landing_dequeue(landing);
+    rt_rdesc_dequeue(rdesc);
     receive->state = RT_OP_MATCHED;
-    receive->peer = landing->channel->peer;
-    receive->landing = landing;
-    landing->receive = receive;
+    receive->peer = rdesc->channel->peer;
+    receive->rdesc = rdesc;
+    rdesc->receive = receive;
     protocol->members[receive->peer].matched++;
-    rt_note_match(&protocol->members[receive->peer], landing->lead);
+    rt_note_match(&protocol->members[receive->peer], rdesc->lead);
 }
 
 void rt_receive_unbind(rt_protocol *protocol, rt_op *receive)
 {
-    if (receive->landing && receive->state == RT_OP_MATCHED)
+    if (receive->rdesc && receive->state == RT_OP_MATCHED)
         protocol->members[receive->peer].matched--;
-    if (receive->landing)
-        receive->landing->receive = NULL;
-    receive->landing = NULL;
-    rt_receive_stop_asking(protocol, receive);
+    if (receive->rdesc)
+        receive->rdesc->receive = NULL;
+    receive->rdesc = NULL;
+    rt_receive_clear_cancel_pending(protocol, receive);
 }
 
 void rt_receive_end(rt_protocol *protocol, rt_op *receive, rt_status status, const char *detail)
@@ -75,28 +75,28 @@ static bool needs_found(const rt_op *receive, rt_bytes description)
 }
 
 /* The tensor has left the queue, so this must not fail: a long description changes hands. */
-static void pass_description(rt_landing *landing, rt_op *receive)
+static void pass_description(rt_rdesc *rdesc, rt_op *receive)
 {
-    _Static_assert(sizeof receive->small_found >= sizeof landing->small_description, "must fit");
-    if (landing->description.data == landing->small_description) {
-        keep_found(receive, landing->description);
+    _Static_assert(sizeof receive->small_found >= sizeof rdesc->small_description, "must fit");
+    if (rdesc->description.data == rdesc->small_description) {
+        keep_found(receive, rdesc->description);
     } else {
-        receive->found = landing->description;
-        landing->description = (rt_bytes){0};
+        receive->found = rdesc->description;
+        rdesc->description = (rt_bytes){0};
     }
 }
 
-static void deliver(rt_protocol *protocol, rt_landing *landing)
+static void deliver(rt_protocol *protocol, rt_rdesc *rdesc)
 {
-    rt_op *receive = landing->receive;
-    if (needs_found(receive, landing->description))
-        pass_description(landing, receive);
-    receive->size = landing->size;
-    receive->arrival = landing->arrival;
-    receive->buffer = landing->buffer;
-    landing->buffer = NULL;
+    rt_op *receive = rdesc->receive;
+    if (needs_found(receive, rdesc->description))
+        pass_description(rdesc, receive);
+    receive->size = rdesc->size;
+    receive->arrival = rdesc->arrival;
+    receive->buffer = rdesc->buffer;
+    rdesc->buffer = NULL;
     rt_receive_end(protocol, receive, RT_OK, NULL);
-    rt_landing_free(protocol, landing);
+    rt_rdesc_free(protocol, rdesc);
 }
 
 /* The short way for an eager tensor that is expected. False leaves it to the long way. */
@@ -108,7 +108,7 @@ bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
     rt_buffer *buffer = NULL;
     if (needs_found(receive, header->description) && !keep_found(receive, header->description))
         return false;
-    if (!rt_op_has_out(receive) && !(buffer = protocol->host->allocate(protocol, header->size))) {
+    if (!rt_op_has_out(receive) && !(buffer = protocol->ops->allocate(protocol, header->size))) {
         rt_unkeep(&receive->found, receive->small_found);
         return false;
     }
@@ -123,74 +123,74 @@ bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
     return true;
 }
 
-static void respond(rt_protocol *protocol, rt_landing *landing)
+static void respond(rt_protocol *protocol, rt_rdesc *rdesc)
 {
-    int peer = landing->channel->peer;
-    landing->state = RT_LANDING_ACCEPTING;
-    if (!protocol->host->expose(protocol, peer, landing))
+    int peer = rdesc->channel->peer;
+    rdesc->state = RT_RDESC_ACCEPTING;
+    if (!protocol->ops->expose(protocol, peer, rdesc))
         return;
-    landing->state = RT_LANDING_AWAITED;
+    rdesc->state = RT_RDESC_AWAITED;
     rt_message response = {
         .type = RT_BUFFER_RESPONSE,
-        .number = landing->number,
-        .size = landing->size,
-        .place = landing->place,
+        .number = rdesc->number,
+        .size = rdesc->size,
+        .rbuf = rdesc->rbuf,
     };
     rt_emit(protocol, peer, &response, NULL);
 }
 
 /* Rule 9: the tensor stays queued. */
-static void refuse(rt_protocol *protocol, rt_op *receive, rt_landing *landing, rt_status status)
+static void refuse(rt_protocol *protocol, rt_op *receive, rt_rdesc *rdesc, rt_status status)
 {
-    receive->peer = landing->channel->peer;
-    receive->size = landing->size;
-    bool kept = keep_found(receive, landing->description);
+    receive->peer = rdesc->channel->peer;
+    receive->size = rdesc->size;
+    bool kept = keep_found(receive, rdesc->description);
     rt_receive_end(protocol, receive, kept ? status : RT_NO_MEMORY, NULL);
 }
 
-static void match(rt_protocol *protocol, rt_op *receive, rt_landing *landing)
+static void match(rt_protocol *protocol, rt_op *receive, rt_rdesc *rdesc)
 {
-    if (landing->state == RT_LANDING_LOST) {
-        receive->peer = landing->channel->peer;
-        receive->arrival = landing->arrival;
+    if (rdesc->state == RT_RDESC_LOST) {
+        receive->peer = rdesc->channel->peer;
+        receive->arrival = rdesc->arrival;
         rt_receive_end(protocol, receive, RT_PEER_LOST,
                        rt_member_loss(&protocol->members[receive->peer]));
-        rt_landing_free(protocol, landing);
+        rt_rdesc_free(protocol, rdesc);
         return;
     }
-    if (!rt_receive_accepts(receive, landing->description)) {
-        refuse(protocol, receive, landing, RT_MISMATCH);
+    if (!rt_receive_accepts(receive, rdesc->description)) {
+        refuse(protocol, receive, rdesc, RT_MISMATCH);
         return;
     }
-    if (!landing->buffer && !rt_op_has_out(receive) &&
-        !(landing->buffer = protocol->host->allocate(protocol, landing->size))) {
-        refuse(protocol, receive, landing, RT_NO_MEMORY);
+    if (!rdesc->buffer && !rt_op_has_out(receive) &&
+        !(rdesc->buffer = protocol->ops->allocate(protocol, rdesc->size))) {
+        refuse(protocol, receive, rdesc, RT_NO_MEMORY);
         return;
     }
-    rt_receive_bind(protocol, receive, landing);
-    if (landing->state == RT_LANDING_ARRIVED)
-        deliver(protocol, landing);
-    else if (landing->state == RT_LANDING_ANNOUNCED)
-        respond(protocol, landing);
+    rt_receive_bind(protocol, receive, rdesc);
+    if (rdesc->state == RT_RDESC_ARRIVED)
+        deliver(protocol, rdesc);
+    else if (rdesc->state == RT_RDESC_ANNOUNCED)
+        respond(protocol, rdesc);
 }
 
 void rt_channel_match(rt_protocol *protocol, rt_channel *channel)
 {
-    while (!rt_list_empty(&channel->unclaimed)) {
+    while (!rt_list_empty(&channel->unexpected)) {
         rt_op *receive = rt_oldest_receive(channel);
-        if (!receive || (receive->landing && !rt_offer_take_back(protocol, receive)))
+        if (!receive || (receive->rdesc && !rt_offer_take_back(protocol, receive)))
             return;
-        match(protocol, receive, RT_FIRST(&channel->unclaimed, rt_landing, channel_queue));
+        match(protocol, receive, RT_FIRST(&channel->unexpected, rt_rdesc, channel_queue));
     }
 }
 
 /* The first that no older receive is about to get. */
-static rt_landing *first_for_any_source(const rt_topic *topic)
+static rt_rdesc *first_for_any_source(const rt_topic *topic)
 {
-    RT_EACH (node, &topic->unclaimed) {
-        rt_landing *landing = RT_OWNER(node, rt_landing, topic_queue);
-        if (rt_list_empty(&landing->channel->receives))
-            return landing;
+    RT_EACH (node, &topic->unexpected) {
+        rt_rdesc *rdesc = RT_OWNER(node, rt_rdesc, topic_queue);
+        if (rt_list_empty(&rdesc->channel->receives))
+            return rdesc;
     }
     return NULL;
 }
@@ -199,10 +199,10 @@ static void receive_from_any(rt_protocol *protocol, rt_op *receive)
 {
     rt_topic *topic = receive->topic;
     rt_list_append(&topic->any_source, &receive->queue);
-    rt_landing *landing = first_for_any_source(topic);
-    if (landing) {
-        rt_channel *channel = landing->channel;
-        match(protocol, receive, landing);
+    rt_rdesc *rdesc = first_for_any_source(topic);
+    if (rdesc) {
+        rt_channel *channel = rdesc->channel;
+        match(protocol, receive, rdesc);
         rt_channel_prune(protocol, channel);
     } else if (protocol->size > 1 && protocol->absent == protocol->size - 1) {
         const rt_member *first_other = &protocol->members[protocol->rank == 0];
@@ -215,7 +215,7 @@ static void receive_from(rt_protocol *protocol, rt_op *receive, rt_channel *chan
 {
     rt_member *member = &protocol->members[channel->peer];
     rt_list_append(&channel->receives, &receive->queue);
-    if (!rt_list_empty(&channel->unclaimed))
+    if (!rt_list_empty(&channel->unexpected))
         rt_channel_match(protocol, channel);
     else if (rt_member_is_absent(member))
         rt_receive_end(protocol, receive, RT_PEER_LOST, rt_member_loss(member));
@@ -247,25 +247,25 @@ void rt_protocol_receive(rt_protocol *protocol, rt_op *receive)
         receive_from_any(protocol, receive);
 }
 
-void rt_protocol_exposed(rt_protocol *protocol, rt_landing *landing)
+void rt_protocol_exposed(rt_protocol *protocol, rt_rdesc *rdesc)
 {
-    if (landing->state == RT_LANDING_PREPARING)
-        rt_offer_send(protocol, landing);
-    else if (landing->state == RT_LANDING_ACCEPTING)
-        respond(protocol, landing);
+    if (rdesc->state == RT_RDESC_PREPARING)
+        rt_offer_send(protocol, rdesc);
+    else if (rdesc->state == RT_RDESC_ACCEPTING)
+        respond(protocol, rdesc);
 }
 
-void rt_protocol_landed(rt_protocol *protocol, rt_landing *landing)
+void rt_protocol_landed(rt_protocol *protocol, rt_rdesc *rdesc)
 {
-    rt_channel *channel = landing->channel;
-    if (rt_path_is_pulled(landing->place.path)) {
-        rt_message idle = {.type = RT_BUFFER_IDLE, .number = landing->number};
+    rt_channel *channel = rdesc->channel;
+    if (rt_path_is_pulled(rdesc->rbuf.path)) {
+        rt_message idle = {.type = RT_BUFFER_IDLE, .number = rdesc->number};
         rt_emit(protocol, channel->peer, &idle, NULL);
     }
-    rt_landing_enter(protocol, landing, RT_LANDING_ARRIVED);
-    if (landing->receive)
-        deliver(protocol, landing);
-    else if (!rt_landing_is_queued(landing))
-        rt_landing_free(protocol, landing);
+    rt_rdesc_enter(protocol, rdesc, RT_RDESC_ARRIVED);
+    if (rdesc->receive)
+        deliver(protocol, rdesc);
+    else if (!rt_rdesc_is_queued(rdesc))
+        rt_rdesc_free(protocol, rdesc);
     rt_channel_prune(protocol, channel);
 }

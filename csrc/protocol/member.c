@@ -1,4 +1,4 @@
-/* Members arrive, leave and are lost. */
+/* Links members, and ends or keeps their transfers when they leave or are lost. */
 #include "protocol/internal.h"
 
 static const char left[] = "it closed its endpoint";
@@ -43,11 +43,11 @@ void rt_protocol_forget(rt_protocol *protocol, int peer, bool drop_all)
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
         /* A member that is ahead has only reopened, and we may still be in its last collective. */
         bool drop = drop_all || (rt_key_is_internal(&channel->topic->key) && !member->lead);
-        RT_EACH (node, &channel->unclaimed) {
-            rt_landing *landing = RT_OWNER(node, rt_landing, channel_queue);
-            rt_landing_unnumber(protocol, landing);
+        RT_EACH (node, &channel->unexpected) {
+            rt_rdesc *rdesc = RT_OWNER(node, rt_rdesc, channel_queue);
+            rt_rdesc_unnumber(protocol, rdesc);
             if (drop)
-                rt_landing_free(protocol, landing);
+                rt_rdesc_free(protocol, rdesc);
         }
         rt_channel_prune(protocol, channel);
     }
@@ -55,15 +55,15 @@ void rt_protocol_forget(rt_protocol *protocol, int peer, bool drop_all)
     member->headers_seen = 0;
 }
 
-/* Each link has room of its own, against which tensors from an earlier one do not count. */
-static void reset_room(rt_member *member)
+/* Each link has credits of its own, against which tensors from an earlier one do not count. */
+static void reset_credits(rt_member *member)
 {
     RT_EACH (of_member, &member->channels) {
-        RT_EACH (node, &RT_OWNER(of_member, rt_channel, of_member)->unclaimed)
-            RT_OWNER(node, rt_landing, channel_queue)->room = 0;
+        RT_EACH (node, &RT_OWNER(of_member, rt_channel, of_member)->unexpected)
+            RT_OWNER(node, rt_rdesc, channel_queue)->credits = 0;
     }
-    member->room_used = member->room_returned = 0;
-    member->room_taken = member->room_released = member->room_reported = 0;
+    member->credits_used = member->credits_returned = 0;
+    member->credits_taken = member->credits_released = member->credits_reported = 0;
 }
 
 bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uint64_t seen)
@@ -77,7 +77,7 @@ bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uin
     member->eager_limit = eager_limit;
     member->unreachable = member->finished = false;
     member->headers_reported = member->headers_seen;
-    reset_room(member);
+    reset_credits(member);
     set_state(protocol, peer, RT_MEMBER_LINKED);
 
     RT_EACH (node, &protocol->aborts_by_age)
@@ -111,7 +111,7 @@ static void fail_any_source(rt_protocol *protocol, rt_status status, const char 
         rt_topic *topic = RT_OWNER(of_protocol, rt_topic, of_protocol);
         RT_EACH (node, &topic->any_source)
             rt_receive_end(protocol, RT_OWNER(node, rt_op, queue), status, reason);
-        rt_topic_settle(protocol, topic);
+        rt_topic_progress(protocol, topic);
     }
 }
 
@@ -219,7 +219,7 @@ bool rt_protocol_busy(const rt_protocol *protocol, int peer)
     const rt_member *member = &protocol->members[peer];
     bool owed = member->state == RT_MEMBER_REOPENING ? member->sends_by_number.count != 0
                                                      : !rt_list_empty(&member->sends);
-    return owed || member->matched || member->asking;
+    return owed || member->matched || member->cancel_pending;
 }
 
 void rt_protocol_finish(rt_protocol *protocol, int peer)

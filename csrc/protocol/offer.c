@@ -40,18 +40,18 @@ static uint64_t expected_size(rt_protocol *protocol, const rt_op *receive)
     return hint ? hint->size : 0;
 }
 
-void rt_offer_send(rt_protocol *protocol, rt_landing *offer)
+void rt_offer_send(rt_protocol *protocol, rt_rdesc *offer)
 {
     rt_channel *channel = offer->channel;
-    if (!protocol->host->expose(protocol, channel->peer, offer))
+    if (!protocol->ops->expose(protocol, channel->peer, offer))
         return;
-    offer->state = RT_LANDING_OFFERED;
+    offer->state = RT_RDESC_OFFERED;
     rt_message request = {
         .type = RT_TENSOR_REQUEST,
         .key = channel->topic->key,
         .number = protocol->members[channel->peer].headers_seen,
         .size = offer->size,
-        .place = offer->place,
+        .rbuf = offer->rbuf,
         .description = offer->receive->description,
     };
     rt_emit(protocol, channel->peer, &request, NULL);
@@ -68,42 +68,42 @@ void rt_offer_make(rt_protocol *protocol, rt_channel *channel)
     uint64_t size = expected_size(protocol, receive);
     if (size <= member->eager_limit)
         return;
-    rt_landing *offer = rt_landing_new(protocol, channel, RT_LANDING_PREPARING);
+    rt_rdesc *offer = rt_rdesc_new(protocol, channel, RT_RDESC_PREPARING);
     if (!offer)
         return;
-    if (!rt_op_has_out(receive) && !(offer->buffer = protocol->host->allocate(protocol, size))) {
-        rt_landing_free(protocol, offer);
+    if (!rt_op_has_out(receive) && !(offer->buffer = protocol->ops->allocate(protocol, size))) {
+        rt_rdesc_free(protocol, offer);
         return;
     }
     offer->size = offer->buffer ? offer->buffer->capacity : size;
     offer->receive = receive;
-    receive->landing = offer;
+    receive->rdesc = offer;
     channel->offer = offer;
     rt_offer_send(protocol, offer);
 }
 
-static void recall(rt_protocol *protocol, rt_landing *offer)
+static void recall(rt_protocol *protocol, rt_rdesc *offer)
 {
-    offer->state = RT_LANDING_RECALLED;
+    offer->state = RT_RDESC_RECALLED;
     rt_message cancel = {
         .type = RT_CANCEL,
         .key = offer->channel->topic->key,
-        .place.buffer = offer->place.buffer,
+        .rbuf.buffer = offer->rbuf.buffer,
     };
     rt_emit(protocol, offer->channel->peer, &cancel, NULL);
 }
 
 bool rt_offer_take_back(rt_protocol *protocol, rt_op *receive)
 {
-    rt_landing *offer = receive->landing;
-    if (offer->state == RT_LANDING_PREPARING) {
+    rt_rdesc *offer = receive->rdesc;
+    if (offer->state == RT_RDESC_PREPARING) {
         rt_offer_void(protocol, offer->channel);
         return true;
     }
-    if (offer->state == RT_LANDING_OFFERED)
+    if (offer->state == RT_RDESC_OFFERED)
         recall(protocol, offer);
-    if (rt_landing_exposes_out(offer)) {
-        rt_receive_start_asking(protocol, receive);
+    if (rt_rdesc_exposes_out(offer)) {
+        rt_receive_set_cancel_pending(protocol, receive);
         return false;
     }
     rt_receive_unbind(protocol, receive);
@@ -113,23 +113,23 @@ bool rt_offer_take_back(rt_protocol *protocol, rt_op *receive)
 /* For an offer that the sender can no longer use. */
 void rt_offer_void(rt_protocol *protocol, rt_channel *channel)
 {
-    rt_landing *offer = channel->offer;
+    rt_rdesc *offer = channel->offer;
     if (!offer)
         return;
     rt_op *receive = offer->receive;
     /* Rule 6. */
     if (receive && receive->state == RT_OP_RECALLING)
-        rt_receive_end(protocol, receive, receive->doom, NULL);
+        rt_receive_end(protocol, receive, receive->cancel_reason, NULL);
     else if (receive)
         rt_receive_unbind(protocol, receive);
-    rt_landing_free(protocol, offer);
+    rt_rdesc_free(protocol, offer);
 }
 
 void rt_on_cancel_ack(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_landing *offer = rt_landing_by_id(protocol, peer, message->place.buffer);
+    rt_rdesc *offer = rt_rdesc_by_id(protocol, peer, message->rbuf.buffer);
     /* Rule 5. */
-    if (!offer || offer->state != RT_LANDING_RECALLED)
+    if (!offer || offer->state != RT_RDESC_RECALLED)
         return;
     rt_channel *channel = offer->channel;
     rt_offer_void(protocol, channel);

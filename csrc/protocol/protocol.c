@@ -1,13 +1,13 @@
-/* The state machine's life, and the way in and out for messages and operations. */
+/* Opens and frees the state machine, ends operations, and dispatches messages. */
 #include "protocol/internal.h"
 
 const char rt_out_of_memory[] = "a message for which this process has no memory";
 
-bool rt_protocol_init(rt_protocol *protocol, const rt_host *host, int size, int rank)
+bool rt_protocol_init(rt_protocol *protocol, const rt_protocol_ops *ops, int size, int rank)
 {
-    *protocol = (rt_protocol){.host = host, .size = size, .rank = rank, .room = RT_EAGER_ROOM};
+    *protocol = (rt_protocol){.ops = ops, .size = size, .rank = rank, .credits = RT_EAGER_CREDITS};
     rt_list_init(&protocol->all_topics);
-    rt_list_init(&protocol->unclaimed);
+    rt_list_init(&protocol->unexpected);
     rt_list_init(&protocol->aborts_by_age);
     protocol->members = calloc((size_t)size, sizeof *protocol->members);
     protocol->hints = calloc(RT_SIZE_HINTS, sizeof *protocol->hints);
@@ -54,10 +54,10 @@ void rt_unkeep(rt_bytes *kept, const char *small)
 void rt_report_discarded(rt_protocol *protocol, int peer, const rt_key *key)
 {
     if (!rt_key_is_internal(key))
-        protocol->host->discarded(protocol, peer, key);
+        protocol->ops->discarded(protocol, peer, key);
 }
 
-uint32_t rt_room_cost(const rt_key *key, rt_bytes description, uint64_t size)
+uint32_t rt_credit_cost(const rt_key *key, rt_bytes description, uint64_t size)
 {
     return (uint32_t)(RT_EAGER_OVERHEAD + rt_key_length(key) + description.length + size);
 }
@@ -65,11 +65,12 @@ uint32_t rt_room_cost(const rt_key *key, rt_bytes description, uint64_t size)
 /* ---- Operations ---- */
 
 /* An abort outranks a close, which outranks a cancel. */
-void rt_op_doom(rt_op *op, rt_status doom, const char *detail)
+void rt_op_set_cancel_reason(rt_op *op, rt_status cancel_reason, const char *detail)
 {
-    if (op->doom == RT_ABORTED || (op->doom == RT_CLOSED && doom == RT_CANCELLED))
+    if (op->cancel_reason == RT_ABORTED ||
+        (op->cancel_reason == RT_CLOSED && cancel_reason == RT_CANCELLED))
         return;
-    op->doom = doom;
+    op->cancel_reason = cancel_reason;
     if (detail)
         op->detail = strdup(detail);
 }
@@ -77,13 +78,13 @@ void rt_op_doom(rt_op *op, rt_status doom, const char *detail)
 void rt_op_end(rt_protocol *protocol, rt_op *op, rt_status status, const char *detail)
 {
     /* Rule 11: whatever became of the payload, the step has failed. */
-    if (op->doom == RT_ABORTED)
+    if (op->cancel_reason == RT_ABORTED)
         status = RT_ABORTED;
     else if (detail)
         op->detail = strdup(detail);
     op->status = status;
     op->state = RT_OP_ENDED;
-    protocol->host->ended(protocol, op);
+    protocol->ops->ended(protocol, op);
 }
 
 bool rt_op_refused(rt_protocol *protocol, rt_op *op)
@@ -99,23 +100,23 @@ bool rt_op_refused(rt_protocol *protocol, rt_op *op)
     return true;
 }
 
-rt_status rt_protocol_cancel(rt_protocol *protocol, rt_op *op, rt_status doom)
+rt_status rt_protocol_cancel(rt_protocol *protocol, rt_op *op, rt_status cancel_reason)
 {
     if (op->state == RT_OP_ENDED)
         return RT_OK;
-    rt_op_doom(op, doom, NULL);
+    rt_op_set_cancel_reason(op, cancel_reason, NULL);
     if (op->sending)
         return rt_send_cancel(protocol, op);
     rt_topic *topic = op->topic;
     rt_status outcome = rt_receive_cancel(protocol, op);
-    rt_topic_settle(protocol, topic);
+    rt_topic_progress(protocol, topic);
     return outcome;
 }
 
 void rt_protocol_clear(rt_protocol *protocol, rt_op *op)
 {
     if (op->buffer)
-        protocol->host->release(protocol, op->buffer);
+        protocol->ops->release(protocol, op->buffer);
     op->buffer = NULL;
     free(op->detail);
     op->detail = NULL;
@@ -129,9 +130,9 @@ void rt_emit(rt_protocol *protocol, int peer, rt_message *message, const rt_layo
     rt_member *member = &protocol->members[peer];
     if (!rt_member_is_linked(member))
         return;
-    member->room_reported = member->room_released;
-    message->released = member->room_released;
-    protocol->host->emit(protocol, peer, message, payload);
+    member->credits_reported = member->credits_released;
+    message->released = member->credits_released;
+    protocol->ops->emit(protocol, peer, message, payload);
 }
 
 void rt_protocol_tell(rt_protocol *protocol, int peer, rt_message *message)
@@ -155,9 +156,10 @@ void rt_protocol_ping(rt_protocol *protocol, int peer)
 const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message)
 {
     rt_member *member = &protocol->members[peer];
-    if (message->released - member->room_returned > member->room_used - member->room_returned)
+    if (message->released - member->credits_returned >
+        member->credits_used - member->credits_returned)
         return "credit for more than it was sent";
-    member->room_returned = message->released;
+    member->credits_returned = message->released;
 
     if (rt_message_is_header(message))
         return rt_on_header(protocol, peer, message);

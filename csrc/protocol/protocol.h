@@ -1,5 +1,5 @@
 /*
- * The rendezvous state machine. It has no I/O, threads or clock: a host feeds it events, one at
+ * The rendezvous state machine. It has no I/O, threads or clock: an engine feeds it events, one at
  * a time, and carries out what it asks. The rules cited by number are those of docs/protocol.md.
  */
 #ifndef RT_PROTOCOL_PROTOCOL_H
@@ -11,10 +11,10 @@
 #include "util/table.h"
 
 enum {
-    RT_EAGER_ROOM = 16 << 20, /* for one peer's unclaimed eager tensors */
-    RT_EAGER_OVERHEAD = 256,  /* charged for each beyond its bytes */
-    RT_HEADER_SLOTS = 1024,   /* rule 2 */
-    RT_SIZE_HINTS = 8192,     /* keys whose last size is remembered */
+    RT_EAGER_CREDITS = 16 << 20, /* for one peer's unexpected eager tensors */
+    RT_EAGER_OVERHEAD = 256,     /* charged for each beyond its bytes */
+    RT_HEADER_SLOTS = 1024,      /* rule 2 */
+    RT_SIZE_HINTS = 8192,        /* keys whose last size is remembered */
     RT_HINT_WAYS = 4,
     RT_CLAIMED_SETS = 2048,
     RT_CLAIMED_WAYS = 8,
@@ -23,13 +23,13 @@ enum {
 };
 
 typedef struct rt_channel rt_channel;
-typedef struct rt_landing rt_landing;
+typedef struct rt_rdesc rt_rdesc;
 typedef struct rt_topic rt_topic;
 
 typedef enum rt_op_state {
     RT_OP_QUEUED,    /* a send whose peer is not linked yet */
     RT_OP_ANNOUNCED, /* a send that waits for BUFFER_RESPONSE */
-    RT_OP_MOVING,    /* a send whose payload the host is pushing */
+    RT_OP_MOVING,    /* a send whose payload the engine is pushing */
     RT_OP_PUBLISHED, /* a send whose payload the receiver may read */
     RT_OP_WAITING,   /* a receive that can match */
     RT_OP_RECALLING, /* a receive whose exposed `out` is being taken back (rule 6) */
@@ -37,7 +37,7 @@ typedef enum rt_op_state {
     RT_OP_ENDED,
 } rt_op_state;
 
-/* A send or a receive. The host owns it, zeroes it, and fills in the first group. */
+/* A send or a receive. The engine owns it, zeroes it, and fills in the first group. */
 typedef struct rt_op {
     bool sending;
     int peer;
@@ -56,48 +56,48 @@ typedef struct rt_op {
     uint64_t arrival; /* of the tensor, or the tombstone, that a receive used up; else 0 */
 
     rt_op_state state;
-    rt_status doom;  /* why it was asked to end, or RT_OK */
-    bool forced;     /* cancelled even if a younger receive has matched (rule 8) */
-    bool asking;     /* a CANCEL is out for its exposed memory */
-    uint64_t number; /* a send's header; a receive's place in line */
-    rt_place place;
+    rt_status cancel_reason; /* why it was asked to end, or RT_OK */
+    bool forced;             /* cancelled even if a younger receive has matched (rule 8) */
+    bool cancel_pending;     /* a CANCEL is out for its exposed memory */
+    uint64_t number;         /* a send's header; a receive's place in line */
+    rt_rbuf rbuf;
     rt_list queue;
     rt_entry by_number;
     rt_topic *topic;
     rt_channel *channel;
-    rt_landing *landing;
+    rt_rdesc *rdesc;
     char small_found[48];
 } rt_op;
 
-typedef enum rt_landing_state {
-    RT_LANDING_PREPARING, /* an offer whose memory the host is still exposing */
-    RT_LANDING_OFFERED,
-    RT_LANDING_RECALLED,  /* an offer whose CANCEL is unanswered */
-    RT_LANDING_ANNOUNCED, /* a BUFFER_REQUEST with no buffer yet */
-    RT_LANDING_ACCEPTING, /* matched; the host is still exposing its memory */
-    RT_LANDING_AWAITED,   /* BUFFER_RESPONSE is out */
-    RT_LANDING_MOVING,
-    RT_LANDING_ARRIVED,
-    RT_LANDING_LOST, /* will never be delivered (rule 12) */
-} rt_landing_state;
+typedef enum rt_rdesc_state {
+    RT_RDESC_PREPARING, /* an offer whose memory the engine is still exposing */
+    RT_RDESC_OFFERED,
+    RT_RDESC_RECALLED,  /* an offer whose CANCEL is unanswered */
+    RT_RDESC_ANNOUNCED, /* a BUFFER_REQUEST with no buffer yet */
+    RT_RDESC_ACCEPTING, /* matched; the engine is still exposing its memory */
+    RT_RDESC_AWAITED,   /* BUFFER_RESPONSE is out */
+    RT_RDESC_MOVING,
+    RT_RDESC_ARRIVED,
+    RT_RDESC_LOST, /* will never be delivered (rule 12) */
+} rt_rdesc_state;
 
 /*
- * The receiver's record of one tensor, or of an offer for one. With neither a receive nor a place
- * in the queues it is abandoned: its payload is absorbed and dropped.
+ * A receive descriptor: the receiver's record of one tensor, or of an offer for one. With neither a
+ * receive nor a place in the queues it is abandoned: its payload is absorbed and dropped.
  */
-struct rt_landing {
-    rt_landing_state state;
+struct rt_rdesc {
+    rt_rdesc_state state;
     rt_channel *channel;
     rt_op *receive;
     rt_buffer *buffer; /* NULL when the payload goes to the receive's `out` */
-    rt_place place;
+    rt_rbuf rbuf;
     uint64_t number;  /* of its header; 0 once that can no longer be referred to */
     uint64_t arrival; /* its place among all tensors, from any peer */
     uint64_t size;
-    uint64_t landed; /* kept by the host */
-    bool started;    /* set by the host before it first writes */
+    uint64_t landed; /* kept by the engine */
+    bool started;    /* set by the engine before it first writes */
     uint32_t lead;   /* its sender's, when it came (rule 15) */
-    uint32_t room;
+    uint32_t credits;
     rt_bytes description;
     rt_list of_channel;
     rt_list channel_queue;
@@ -135,7 +135,7 @@ typedef struct rt_member {
     uint64_t last_abort_told;
     rt_list channels;
 
-    /* Rule 15. The host sets the first two for each link. */
+    /* Rule 15. The engine sets the first two for each link. */
     uint32_t lead;         /* how many endpoints it has opened beyond the one that we are at */
     bool behind;           /* the reverse, until it claims a tensor */
     uint32_t matched_lead; /* the highest of any tensor of its that a receive has matched */
@@ -145,8 +145,8 @@ typedef struct rt_member {
     uint64_t headers_sent;
     uint64_t *last_header;
     rt_journal journal;
-    uint32_t room_used; /* cumulative, and wraps */
-    uint32_t room_returned;
+    uint32_t credits_used; /* cumulative, and wraps */
+    uint32_t credits_returned;
     size_t held_offers;
     rt_list sends;
     rt_table sends_by_number;
@@ -154,20 +154,20 @@ typedef struct rt_member {
     /* As a receiver. */
     uint64_t headers_seen;
     uint64_t headers_reported;
-    uint32_t room_taken;
-    uint32_t room_released;
-    uint32_t room_reported;
-    size_t asking;
+    uint32_t credits_taken;
+    uint32_t credits_released;
+    uint32_t credits_reported;
+    size_t cancel_pending;
     size_t matched;
-    uint64_t arriving; /* bytes of the landings that are moving */
-    rt_table landings_by_id;
-    rt_table landings_by_number;
+    uint64_t arriving; /* bytes of the receive descriptors that are moving */
+    rt_table rdescs_by_id;
+    rt_table rdescs_by_number;
 } rt_member;
 
 typedef struct rt_protocol rt_protocol;
 
-/* None of these may call back into the protocol. */
-typedef struct rt_host {
+/* What the state machine asks of its engine. None of these may call back into the protocol. */
+typedef struct rt_protocol_ops {
     /* Copies the message, and the payload of an eager one, for delivery in order. */
     void (*emit)(rt_protocol *, int peer, const rt_message *, const rt_layout *payload);
     void (*ended)(rt_protocol *, rt_op *);
@@ -176,12 +176,12 @@ typedef struct rt_host {
     rt_buffer *(*allocate)(rt_protocol *, uint64_t size);
     void (*release)(rt_protocol *, rt_buffer *);
 
-    /* Fills in the landing's place. If not yet, returns false and calls rt_protocol_exposed. */
-    bool (*expose)(rt_protocol *, int peer, rt_landing *);
+    /* Fills in its `rbuf`. If it cannot yet, returns false and calls rt_protocol_exposed later. */
+    bool (*expose)(rt_protocol *, int peer, rt_rdesc *);
     /* Reads a published payload, and calls rt_protocol_landed unless it was retracted. */
-    void (*pull)(rt_protocol *, int peer, rt_landing *);
+    void (*pull)(rt_protocol *, int peer, rt_rdesc *);
 
-    /* Turns the send's place from what the receiver can do into what will be done. */
+    /* Turns the send's remote buffer from what the receiver can do into what will be done. */
     void (*route)(rt_protocol *, rt_op *);
     /* Pushes the payload behind what was emitted so far, and calls rt_protocol_moved. */
     void (*push)(rt_protocol *, rt_op *);
@@ -190,7 +190,7 @@ typedef struct rt_host {
      * forced, one that is being read stays, and the answer is RT_PENDING.
      */
     rt_status (*retract)(rt_protocol *, rt_op *, bool force);
-} rt_host;
+} rt_protocol_ops;
 
 typedef struct rt_size_hint {
     uint64_t hash;
@@ -198,10 +198,10 @@ typedef struct rt_size_hint {
 } rt_size_hint;
 
 struct rt_protocol {
-    const rt_host *host;
+    const rt_protocol_ops *ops;
     int size;
     int rank;
-    uint32_t room; /* RT_EAGER_ROOM, except in tests */
+    uint32_t credits; /* RT_EAGER_CREDITS, except in tests */
     bool closing;
     int absent; /* other members that are lost or leaving */
     rt_member *members;
@@ -211,7 +211,7 @@ struct rt_protocol {
     uint64_t last_abort;
     rt_table topics;
     rt_list all_topics;
-    rt_list unclaimed; /* every queued landing */
+    rt_list unexpected; /* every queued receive descriptor */
     rt_table aborts;
     rt_list aborts_by_age;
     rt_size_hint *hints;
@@ -219,7 +219,7 @@ struct rt_protocol {
     uint16_t claimed[RT_CLAIMED_SETS][RT_CLAIMED_WAYS];
 };
 
-bool rt_protocol_init(rt_protocol *protocol, const rt_host *host, int size, int rank);
+bool rt_protocol_init(rt_protocol *protocol, const rt_protocol_ops *ops, int size, int rank);
 /* After rt_protocol_close, and rt_protocol_lose for every member. */
 void rt_protocol_free(rt_protocol *protocol);
 
@@ -227,14 +227,14 @@ void rt_protocol_free(rt_protocol *protocol);
 
 void rt_protocol_send(rt_protocol *protocol, rt_op *send);
 void rt_protocol_receive(rt_protocol *protocol, rt_op *receive);
-/* Asks an operation to end with `doom`. Returns as rt_cancel does. */
-rt_status rt_protocol_cancel(rt_protocol *protocol, rt_op *op, rt_status doom);
+/* Asks an operation to end with `cancel_reason`. Returns as rt_cancel does. */
+rt_status rt_protocol_cancel(rt_protocol *protocol, rt_op *op, rt_status cancel_reason);
 /* False without memory. */
 bool rt_protocol_abort(rt_protocol *protocol, rt_bytes scope, uint64_t step, rt_bytes reason);
 void rt_protocol_close(rt_protocol *protocol);
 /* Whether a send could go in one message now. */
 bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send);
-/* Frees the results that the host has not taken. */
+/* Frees the results that the engine has not taken. */
 void rt_protocol_clear(rt_protocol *protocol, rt_op *op);
 
 /*
@@ -249,7 +249,7 @@ bool rt_protocol_can_receive(rt_protocol *protocol, const rt_key *key);
 /* Moves over what a closed protocol has kept (rule 15). False without memory. */
 bool rt_protocol_inherit(rt_protocol *protocol, rt_protocol *predecessor);
 
-/* For a cancelled send that is published, or whose stream the host has stopped (rule 10). */
+/* For a cancelled send that is published, or whose stream the engine has stopped (rule 10). */
 void rt_protocol_withdraw(rt_protocol *protocol, rt_op *send);
 /* Asks the peer for an answer, which changes nothing (rule 5). */
 void rt_protocol_ping(rt_protocol *protocol, int peer);
@@ -263,7 +263,7 @@ void rt_protocol_ping(rt_protocol *protocol, int peer);
 void rt_protocol_forget(rt_protocol *protocol, int peer, bool drop_all);
 /* `seen` is how many of our headers the peer has had. False if it cannot be, or without memory. */
 bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uint64_t seen);
-/* Returns NULL, or the peer's offence, after which the link must be dropped. */
+/* Returns NULL, or the peer's protocol error, after which the link must be dropped. */
 const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message);
 /* The link must be fenced. After RT_UNREACHABLE or RT_UNAVAILABLE, later transfers wait again. */
 void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const char *reason);
@@ -273,21 +273,21 @@ bool rt_protocol_busy(const rt_protocol *protocol, int peer);
 /* Says the last GOODBYE. */
 void rt_protocol_finish(rt_protocol *protocol, int peer);
 
-/* Finds a landing by the low 32 bits of its id. */
-rt_landing *rt_protocol_landing(rt_protocol *protocol, int peer, uint32_t tag);
-/* Where a landing's payload goes. False when it is to be dropped. */
-bool rt_landing_target(const rt_landing *landing, rt_layout *target);
-void rt_protocol_exposed(rt_protocol *protocol, rt_landing *landing);
-void rt_protocol_landed(rt_protocol *protocol, rt_landing *landing);
+/* Finds a receive descriptor by the low 32 bits of its id. */
+rt_rdesc *rt_protocol_rdesc(rt_protocol *protocol, int peer, uint32_t tag);
+/* Where a receive descriptor's payload goes. False when it is to be dropped. */
+bool rt_rdesc_target(const rt_rdesc *rdesc, rt_layout *target);
+void rt_protocol_exposed(rt_protocol *protocol, rt_rdesc *rdesc);
+void rt_protocol_landed(rt_protocol *protocol, rt_rdesc *rdesc);
 void rt_protocol_moved(rt_protocol *protocol, rt_op *send);
-/* For the host's own messages, which pace a payload. */
+/* For the engine's own messages, which pace a payload. */
 void rt_protocol_tell(rt_protocol *protocol, int peer, rt_message *message);
 /* The send whose header has this number, or NULL. */
 rt_op *rt_protocol_sending(rt_protocol *protocol, int peer, uint64_t number);
 
 /* Visits the tensors that wait for a receive: the oldest, and at most `limit` of them. */
-void rt_protocol_unclaimed(rt_protocol *protocol, size_t limit,
-                           void (*visit)(void *context, int peer, const rt_key *key),
-                           void *context);
+void rt_protocol_unexpected(rt_protocol *protocol, size_t limit,
+                            void (*visit)(void *context, int peer, const rt_key *key),
+                            void *context);
 
 #endif

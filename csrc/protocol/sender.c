@@ -59,7 +59,7 @@ const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_messa
         return channel ? "a second offer on one channel" : NULL;
     }
     char *cursor = held->description;
-    held->place = message->place;
+    held->rbuf = message->rbuf;
     held->capacity = message->size;
     held->description_length = rt_bytes_put(&cursor, message->description).length;
     channel->held = held;
@@ -70,12 +70,12 @@ const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_messa
 void rt_on_cancel(rt_protocol *protocol, int peer, const rt_message *message)
 {
     rt_channel *channel = rt_channel_find(protocol, &message->key, peer);
-    if (channel && channel->held && channel->held->place.buffer == message->place.buffer) {
+    if (channel && channel->held && channel->held->rbuf.buffer == message->rbuf.buffer) {
         rt_held_offer_drop(protocol, channel);
         rt_channel_prune(protocol, channel);
     }
     /* Rule 5. */
-    rt_message answer = {.type = RT_CANCEL_ACK, .place.buffer = message->place.buffer};
+    rt_message answer = {.type = RT_CANCEL_ACK, .rbuf.buffer = message->rbuf.buffer};
     rt_emit(protocol, peer, &answer, NULL);
 }
 
@@ -98,7 +98,7 @@ static bool take_offer(rt_protocol *protocol, rt_op *send)
         return false;
     bool usable = send->layout.size > member->eager_limit && offer_fits(channel->held, send);
     if (usable)
-        send->place = channel->held->place;
+        send->rbuf = channel->held->rbuf;
     rt_held_offer_drop(protocol, channel);
     rt_channel_prune(protocol, channel);
     return usable;
@@ -135,7 +135,7 @@ static void note_claimed(rt_protocol *protocol, const rt_op *send)
     marks[0] = mark;
 }
 
-/* Half the room is kept for keys known to be claimed, so that a backlog does not slow them. */
+/* Half the credits are kept for keys known to be claimed, so that a backlog does not slow them. */
 bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
 {
     const rt_member *member = &protocol->members[send->peer];
@@ -144,23 +144,23 @@ bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
     /* Rule 15: it would reach the peer's successor before those that must be announced again. */
     if (member->behind && member->sends_by_number.count)
         return false;
-    uint32_t needed = member->room_used - member->room_returned +
-                      rt_room_cost(&send->key, send->description, send->layout.size);
-    return needed <= protocol->room / 2 ||
-           (needed <= protocol->room && was_claimed(protocol, send));
+    uint32_t needed = member->credits_used - member->credits_returned +
+                      rt_credit_cost(&send->key, send->description, send->layout.size);
+    return needed <= protocol->credits / 2 ||
+           (needed <= protocol->credits && was_claimed(protocol, send));
 }
 
 static void write_payload(rt_protocol *protocol, rt_op *send, rt_message *message)
 {
-    protocol->host->route(protocol, send);
-    send->state = rt_path_is_pulled(send->place.path) ? RT_OP_PUBLISHED : RT_OP_MOVING;
+    protocol->ops->route(protocol, send);
+    send->state = rt_path_is_pulled(send->rbuf.path) ? RT_OP_PUBLISHED : RT_OP_MOVING;
     message->type = RT_TENSOR_WRITE;
     message->number = send->number;
     message->size = send->layout.size;
-    message->place = send->place;
+    message->rbuf = send->rbuf;
     rt_emit(protocol, send->peer, message, NULL);
     if (send->state == RT_OP_MOVING)
-        protocol->host->push(protocol, send);
+        protocol->ops->push(protocol, send);
 }
 
 /* Rule 1. */
@@ -178,7 +178,7 @@ void rt_send_start(rt_protocol *protocol, rt_op *send)
         .offered = offered,
     };
     if (rt_protocol_fits_eager(protocol, send)) {
-        member->room_used += rt_room_cost(&send->key, send->description, header.size);
+        member->credits_used += rt_credit_cost(&send->key, send->description, header.size);
         header.type = RT_TENSOR_WRITE;
         rt_emit(protocol, send->peer, &header, &send->layout);
         end_send(protocol, send, RT_OK, NULL);
@@ -225,7 +225,7 @@ const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_mess
     if (send->layout.size <= protocol->members[peer].eager_limit)
         note_claimed(protocol, send);
     protocol->members[peer].behind = false;
-    send->place = message->place;
+    send->rbuf = message->rbuf;
     write_payload(protocol, send, &(rt_message){0});
     return NULL;
 }
@@ -237,7 +237,7 @@ const char *rt_on_buffer_idle(rt_protocol *protocol, int peer, const rt_message 
         return NULL;
     if (send->state != RT_OP_PUBLISHED)
         return "a BUFFER_IDLE for a tensor that was not published";
-    protocol->host->retract(protocol, send, true);
+    protocol->ops->retract(protocol, send, true);
     end_send(protocol, send, RT_OK, NULL);
     return NULL;
 }
@@ -255,7 +255,7 @@ static void withdraw(rt_protocol *protocol, rt_op *send)
         rt_message message = {.type = RT_WITHDRAW, .number = send->number};
         rt_emit(protocol, send->peer, &message, NULL);
     }
-    end_send(protocol, send, send->doom, NULL);
+    end_send(protocol, send, send->cancel_reason, NULL);
 }
 
 /* Rule 10. */
@@ -264,7 +264,7 @@ rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send)
     if (send->state == RT_OP_MOVING)
         return RT_OK;
     if (send->state == RT_OP_PUBLISHED) {
-        rt_status outcome = protocol->host->retract(protocol, send, false);
+        rt_status outcome = protocol->ops->retract(protocol, send, false);
         if (outcome == RT_OK)
             end_send(protocol, send, RT_OK, NULL);
         if (outcome != RT_CANCELLED)
@@ -276,7 +276,7 @@ rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send)
 
 void rt_protocol_withdraw(rt_protocol *protocol, rt_op *send)
 {
-    if (send->state == RT_OP_PUBLISHED && protocol->host->retract(protocol, send, true) == RT_OK)
+    if (send->state == RT_OP_PUBLISHED && protocol->ops->retract(protocol, send, true) == RT_OK)
         end_send(protocol, send, RT_OK, NULL);
     else
         withdraw(protocol, send);
@@ -300,7 +300,7 @@ void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const ch
     if (send->state == RT_OP_QUEUED && send->promised)
         send->number = rt_journal_add(&protocol->members[send->peer], &send->key);
     /* The payload may have been read although BUFFER_IDLE never came. */
-    if (send->state == RT_OP_PUBLISHED && protocol->host->retract(protocol, send, true) == RT_OK)
+    if (send->state == RT_OP_PUBLISHED && protocol->ops->retract(protocol, send, true) == RT_OK)
         end_send(protocol, send, RT_OK, NULL);
     else
         end_send(protocol, send, status, detail);

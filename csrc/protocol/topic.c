@@ -46,7 +46,7 @@ rt_topic *rt_topic_open(rt_protocol *protocol, const rt_key *key)
     topic->last_ticket = 0;
     rt_list_init(&topic->channels);
     rt_list_init(&topic->any_source);
-    rt_list_init(&topic->unclaimed);
+    rt_list_init(&topic->unexpected);
     rt_list_append(&protocol->all_topics, &topic->of_protocol);
     rt_table_insert(&protocol->topics, &topic->by_key, with_step(hash, key));
     return topic;
@@ -92,8 +92,8 @@ rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer)
     }
     *channel = (rt_channel){.topic = topic, .peer = peer};
     rt_list_init(&channel->receives);
-    rt_list_init(&channel->unclaimed);
-    rt_list_init(&channel->landings);
+    rt_list_init(&channel->unexpected);
+    rt_list_init(&channel->rdescs);
     rt_list_append(&topic->channels, &channel->of_topic);
     rt_list_append(&protocol->members[peer].channels, &channel->of_member);
     return channel;
@@ -101,7 +101,7 @@ rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer)
 
 static bool free_if_unused(rt_channel *channel)
 {
-    if (channel->held || !rt_list_empty(&channel->receives) || !rt_list_empty(&channel->landings))
+    if (channel->held || !rt_list_empty(&channel->receives) || !rt_list_empty(&channel->rdescs))
         return false;
     rt_list_remove(&channel->of_topic);
     rt_list_remove(&channel->of_member);
@@ -116,7 +116,7 @@ void rt_channel_prune(rt_protocol *protocol, rt_channel *channel)
         rt_topic_prune(protocol, topic);
 }
 
-void rt_topic_settle(rt_protocol *protocol, rt_topic *topic)
+void rt_topic_progress(rt_protocol *protocol, rt_topic *topic)
 {
     RT_EACH (node, &topic->channels) {
         rt_channel *channel = RT_OWNER(node, rt_channel, of_topic);
@@ -127,11 +127,12 @@ void rt_topic_settle(rt_protocol *protocol, rt_topic *topic)
     rt_topic_prune(protocol, topic);
 }
 
-void rt_protocol_unclaimed(rt_protocol *protocol, size_t limit,
-                           void (*visit)(void *context, int peer, const rt_key *key), void *context)
+void rt_protocol_unexpected(rt_protocol *protocol, size_t limit,
+                            void (*visit)(void *context, int peer, const rt_key *key),
+                            void *context)
 {
-    RT_EACH (node, &protocol->unclaimed) {
-        const rt_channel *channel = RT_OWNER(node, rt_landing, protocol_queue)->channel;
+    RT_EACH (node, &protocol->unexpected) {
+        const rt_channel *channel = RT_OWNER(node, rt_rdesc, protocol_queue)->channel;
         if (limit-- == 0)
             return;
         visit(context, channel->peer, &channel->topic->key);

@@ -42,7 +42,7 @@ void rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE])
                      (message->lost ? FLAG_LOST : 0) | (message->reopening ? FLAG_REOPENING : 0);
     rt_store(head, 1, message->type);
     rt_store(head + 1, 1, flags);
-    rt_store(head + 2, 1, message->place.path);
+    rt_store(head + 2, 1, message->rbuf.path);
     rt_store(head + 3, 1, message->key.scope.length);
     rt_store(head + 4, 4, message->key.text.length);
     rt_store(head + 8, 4, message->description.length);
@@ -50,9 +50,9 @@ void rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE])
     rt_store(head + 16, 8, message->key.step);
     rt_store(head + 24, 8, message->number);
     rt_store(head + 32, 8, message->size);
-    rt_store(head + 40, 8, message->place.buffer);
-    rt_store(head + 48, 8, message->place.address);
-    rt_store(head + 56, 8, message->place.token);
+    rt_store(head + 40, 8, message->rbuf.buffer);
+    rt_store(head + 48, 8, message->rbuf.address);
+    rt_store(head + 56, 8, message->rbuf.rkey);
 }
 
 static const char *decode_head(const char *head, rt_message *message)
@@ -71,7 +71,7 @@ static const char *decode_head(const char *head, rt_message *message)
         .lost = flags & FLAG_LOST,
         .reopening = flags & FLAG_REOPENING,
         .key.has_step = flags & FLAG_STEP,
-        .place.path = (rt_path)path,
+        .rbuf.path = (rt_path)path,
         .key.scope.length = rt_load(head + 3, 1),
         .key.text.length = rt_load(head + 4, 4),
         .description.length = rt_load(head + 8, 4),
@@ -79,9 +79,9 @@ static const char *decode_head(const char *head, rt_message *message)
         .key.step = flags & FLAG_STEP ? rt_load(head + 16, 8) : 0,
         .number = rt_load(head + 24, 8),
         .size = rt_load(head + 32, 8),
-        .place.buffer = rt_load(head + 40, 8),
-        .place.address = rt_load(head + 48, 8),
-        .place.token = rt_load(head + 56, 8),
+        .rbuf.buffer = rt_load(head + 40, 8),
+        .rbuf.address = rt_load(head + 48, 8),
+        .rbuf.rkey = rt_load(head + 56, 8),
     };
     if (message->key.text.length > RT_MAX_KEY || message->description.length > RT_MAX_DESCRIPTION)
         return "a key or description beyond the limits";
@@ -94,7 +94,7 @@ static const char *check_fields(const rt_message *message)
 {
     bool header = rt_message_is_header(message);
     bool offer = message->type == RT_TENSOR_REQUEST;
-    bool eager_path = message->place.path == RT_PATH_EAGER;
+    bool eager_path = message->rbuf.path == RT_PATH_EAGER;
     if (message->offered && (message->type != RT_TENSOR_WRITE || eager_path))
         return "a misplaced OFFERED flag";
     if (message->lost && message->type != RT_BUFFER_REQUEST)
@@ -163,7 +163,7 @@ const char *rt_wire_decode(rt_bytes bytes, rt_message *message)
     return decode(bytes, NULL, message);
 }
 
-const char *rt_wire_decode_shared(rt_bytes bytes, char *spare, size_t room, rt_message *message)
+const char *rt_wire_decode_shared(rt_bytes bytes, char *spare, size_t capacity, rt_message *message)
 {
-    return bytes.length > room ? "a frame beyond the limit" : decode(bytes, spare, message);
+    return bytes.length > capacity ? "a frame beyond the limit" : decode(bytes, spare, message);
 }

@@ -22,7 +22,7 @@ typedef enum rt_message_type {
     RT_WITHDRAW,
     RT_ABORT,
     RT_GOODBYE,
-    RT_READY, /* these three pace a payload, and are the host's to handle */
+    RT_READY, /* these three pace a payload, and are the engine's to handle */
     RT_GRANT,
     RT_FILLED,
 } rt_message_type;
@@ -34,16 +34,17 @@ typedef enum rt_path {
     RT_PATH_WRITE,  /* by RDMA write */
     RT_PATH_READ,   /* the receiver reads the sender's memory */
     RT_PATH_MAP,    /* the receiver maps the sender's shared heap */
-    RT_PATH_PACED,  /* a portion at a time, each by the path that its GRANT names */
+    RT_PATH_PACED,  /* a fragment at a time, each by the path that its GRANT names */
     RT_PATH_IPC,    /* in a GRANT: the receiver has copied it from the sender's GPU */
 } rt_path;
 
-typedef struct rt_place {
+/* A remote buffer: where a payload goes or lies, and by which path. */
+typedef struct rt_rbuf {
     rt_path path;
     uint64_t buffer; /* the receiver's id for it */
     uint64_t address;
-    uint64_t token; /* a memory key, or the slot of a claim */
-} rt_place;
+    uint64_t rkey; /* a memory key, or the slot of a claim */
+} rt_rbuf;
 
 typedef struct rt_message {
     rt_message_type type;
@@ -55,7 +56,7 @@ typedef struct rt_message {
     rt_key key;
     uint64_t number; /* of a header; in a TENSOR_REQUEST or ACK, the last one seen */
     uint64_t size;
-    rt_place place;
+    rt_rbuf rbuf;
     rt_bytes description; /* in an ABORT, the reason */
     const char *payload;
 } rt_message;
@@ -67,7 +68,7 @@ static inline bool rt_path_is_pulled(rt_path path)
 
 static inline bool rt_message_is_eager(const rt_message *message)
 {
-    return message->type == RT_TENSOR_WRITE && message->place.path == RT_PATH_EAGER;
+    return message->type == RT_TENSOR_WRITE && message->rbuf.path == RT_PATH_EAGER;
 }
 
 static inline bool rt_message_is_header(const rt_message *message)
@@ -83,7 +84,8 @@ const char *rt_wire_decode(rt_bytes bytes, rt_message *message);
  * For bytes that the peer could change after they were checked. All but the payload is copied to
  * `spare` first, and the message points there.
  */
-const char *rt_wire_decode_shared(rt_bytes bytes, char *spare, size_t room, rt_message *message);
+const char *rt_wire_decode_shared(rt_bytes bytes, char *spare, size_t capacity,
+                                  rt_message *message);
 /* Returns NULL if a message could begin with these bytes, so that it is worth keeping them. */
 const char *rt_wire_check_start(rt_bytes bytes);
 

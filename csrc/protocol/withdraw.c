@@ -3,62 +3,62 @@
 
 static rt_status cancel_waiting(rt_protocol *protocol, rt_op *receive)
 {
-    if (receive->landing && !rt_offer_take_back(protocol, receive)) {
+    if (receive->rdesc && !rt_offer_take_back(protocol, receive)) {
         /* Rule 6. */
         rt_list_remove(&receive->queue);
         receive->state = RT_OP_RECALLING;
         return RT_PENDING;
     }
     /* Rule 7. */
-    rt_receive_end(protocol, receive, receive->doom, NULL);
+    rt_receive_end(protocol, receive, receive->cancel_reason, NULL);
     return RT_CANCELLED;
 }
 
 /* Rule 8: a younger receive may already hold the next tensor. */
 static bool may_hand_back(const rt_op *receive)
 {
-    return receive->doom == RT_CANCELLED &&
+    return receive->cancel_reason == RT_CANCELLED &&
            (receive->forced || receive->topic->last_ticket == receive->number);
 }
 
 /* Whether the receive's own memory is free of the payload, or can still be kept free. */
-static bool is_separable(const rt_landing *landing)
+static bool is_separable(const rt_rdesc *rdesc)
 {
-    return landing->buffer || landing->state == RT_LANDING_ACCEPTING ||
-           (!rt_landing_exposes_out(landing) && !landing->started);
+    return rdesc->buffer || rdesc->state == RT_RDESC_ACCEPTING ||
+           (!rt_rdesc_exposes_out(rdesc) && !rdesc->started);
 }
 
 static bool hand_back(rt_protocol *protocol, rt_op *receive)
 {
-    rt_landing *landing = receive->landing;
-    if (landing->state == RT_LANDING_ACCEPTING) {
-        rt_landing_drop_buffer(protocol, landing);
-        landing->state = RT_LANDING_ANNOUNCED;
-    } else if (!landing->buffer &&
-               !(landing->buffer = protocol->host->allocate(protocol, landing->size))) {
+    rt_rdesc *rdesc = receive->rdesc;
+    if (rdesc->state == RT_RDESC_ACCEPTING) {
+        rt_rdesc_drop_buffer(protocol, rdesc);
+        rdesc->state = RT_RDESC_ANNOUNCED;
+    } else if (!rdesc->buffer &&
+               !(rdesc->buffer = protocol->ops->allocate(protocol, rdesc->size))) {
         return false;
     }
     rt_receive_end(protocol, receive, RT_CANCELLED, NULL);
-    rt_landing_requeue(protocol, landing);
+    rt_rdesc_requeue(protocol, rdesc);
     return true;
 }
 
 static rt_status cancel_matched(rt_protocol *protocol, rt_op *receive)
 {
-    rt_landing *landing = receive->landing;
-    if (is_separable(landing) && receive->doom != RT_CANCELLED) {
-        rt_receive_end(protocol, receive, receive->doom, NULL);
-        rt_landing_abandon(protocol, landing);
+    rt_rdesc *rdesc = receive->rdesc;
+    if (is_separable(rdesc) && receive->cancel_reason != RT_CANCELLED) {
+        rt_receive_end(protocol, receive, receive->cancel_reason, NULL);
+        rt_rdesc_abandon(protocol, rdesc);
         return RT_CANCELLED;
     }
-    if (is_separable(landing))
+    if (is_separable(rdesc))
         return may_hand_back(receive) && hand_back(protocol, receive) ? RT_CANCELLED : RT_OK;
-    if (landing->state != RT_LANDING_AWAITED)
+    if (rdesc->state != RT_RDESC_AWAITED)
         return RT_OK;
     /* A live sender is about to write, and one that does not answer is fenced. */
-    if (!receive->asking)
+    if (!receive->cancel_pending)
         rt_protocol_ping(protocol, receive->peer);
-    rt_receive_start_asking(protocol, receive);
+    rt_receive_set_cancel_pending(protocol, receive);
     return RT_PENDING;
 }
 
@@ -71,66 +71,69 @@ rt_status rt_receive_cancel(rt_protocol *protocol, rt_op *receive)
     return cancel_matched(protocol, receive);
 }
 
-static void doom_receive(rt_protocol *protocol, rt_op *receive, rt_status doom, const char *detail)
+static void cancel_receive(rt_protocol *protocol, rt_op *receive, rt_status cancel_reason,
+                           const char *detail)
 {
-    rt_op_doom(receive, doom, detail);
+    rt_op_set_cancel_reason(receive, cancel_reason, detail);
     rt_receive_cancel(protocol, receive);
 }
 
-static void drop_unclaimed(rt_protocol *protocol, rt_landing *landing, rt_status doom)
+static void drop_unexpected(rt_protocol *protocol, rt_rdesc *rdesc, rt_status cancel_reason)
 {
-    rt_channel *channel = landing->channel;
-    if (doom == RT_CLOSED && rt_outlives_close(&protocol->members[channel->peer], landing->lead,
-                                               landing->state == RT_LANDING_ANNOUNCED))
+    rt_channel *channel = rdesc->channel;
+    if (cancel_reason == RT_CLOSED &&
+        rt_outlives_close(&protocol->members[channel->peer], rdesc->lead,
+                          rdesc->state == RT_RDESC_ANNOUNCED))
         return;
-    if (doom == RT_CLOSED && landing->buffer)
+    if (cancel_reason == RT_CLOSED && rdesc->buffer)
         rt_report_discarded(protocol, channel->peer, &channel->topic->key);
-    rt_landing_abandon(protocol, landing);
+    rt_rdesc_abandon(protocol, rdesc);
 }
 
-void rt_topic_clear(rt_protocol *protocol, rt_topic *topic, rt_status doom, const char *detail)
+void rt_topic_clear(rt_protocol *protocol, rt_topic *topic, rt_status cancel_reason,
+                    const char *detail)
 {
     RT_EACH (node, &topic->any_source)
-        doom_receive(protocol, RT_OWNER(node, rt_op, queue), doom, detail);
+        cancel_receive(protocol, RT_OWNER(node, rt_op, queue), cancel_reason, detail);
     RT_EACH (of_topic, &topic->channels) {
         rt_channel *channel = RT_OWNER(of_topic, rt_channel, of_topic);
         RT_EACH (node, &channel->receives)
-            doom_receive(protocol, RT_OWNER(node, rt_op, queue), doom, detail);
-        RT_EACH (node, &channel->landings) {
-            rt_landing *landing = RT_OWNER(node, rt_landing, of_channel);
-            if (landing->receive)
-                doom_receive(protocol, landing->receive, doom, detail);
-            else if (rt_landing_is_queued(landing))
-                drop_unclaimed(protocol, landing, doom);
+            cancel_receive(protocol, RT_OWNER(node, rt_op, queue), cancel_reason, detail);
+        RT_EACH (node, &channel->rdescs) {
+            rt_rdesc *rdesc = RT_OWNER(node, rt_rdesc, of_channel);
+            if (rdesc->receive)
+                cancel_receive(protocol, rdesc->receive, cancel_reason, detail);
+            else if (rt_rdesc_is_queued(rdesc))
+                drop_unexpected(protocol, rdesc, cancel_reason);
         }
         rt_held_offer_drop(protocol, channel);
     }
-    rt_topic_settle(protocol, topic);
+    rt_topic_progress(protocol, topic);
 }
 
 /* Rule 12: a tensor that will never come keeps its place, so that no later one is taken for it. */
-static void lose_landing(rt_protocol *protocol, rt_landing *landing)
+static void lose_rdesc(rt_protocol *protocol, rt_rdesc *rdesc)
 {
-    rt_op *receive = landing->receive;
-    if (receive && receive->asking && may_hand_back(receive)) {
+    rt_op *receive = rdesc->receive;
+    if (receive && receive->cancel_pending && may_hand_back(receive)) {
         rt_receive_end(protocol, receive, RT_CANCELLED, NULL);
-        rt_landing_requeue(protocol, landing);
+        rt_rdesc_requeue(protocol, rdesc);
     } else if (receive) {
-        receive->arrival = landing->arrival;
+        receive->arrival = rdesc->arrival;
         rt_receive_end(protocol, receive, RT_PEER_LOST,
                        rt_member_loss(&protocol->members[receive->peer]));
     }
-    rt_landing_enter(protocol, landing, RT_LANDING_LOST);
-    rt_landing_drop_buffer(protocol, landing);
-    if (!rt_landing_is_queued(landing))
-        rt_landing_free(protocol, landing);
+    rt_rdesc_enter(protocol, rdesc, RT_RDESC_LOST);
+    rt_rdesc_drop_buffer(protocol, rdesc);
+    if (!rt_rdesc_is_queued(rdesc))
+        rt_rdesc_free(protocol, rdesc);
 }
 
 void rt_channel_lose(rt_protocol *protocol, rt_channel *channel)
 {
-    RT_EACH (node, &channel->landings) {
-        rt_landing *landing = RT_OWNER(node, rt_landing, of_channel);
-        if (landing->state != RT_LANDING_ARRIVED)
-            lose_landing(protocol, landing);
+    RT_EACH (node, &channel->rdescs) {
+        rt_rdesc *rdesc = RT_OWNER(node, rt_rdesc, of_channel);
+        if (rdesc->state != RT_RDESC_ARRIVED)
+            lose_rdesc(protocol, rdesc);
     }
 }

@@ -33,7 +33,7 @@ class Ending(enum.StrEnum):
 
 
 class Subject(NamedTuple):
-    """A send, a receive, or a tensor that has come and is unclaimed."""
+    """A send, a receive, or a tensor that has come and is unexpected."""
 
     op: str
     scope: str
@@ -50,7 +50,7 @@ class _Engine(Protocol):
     def inert(self) -> bool: ...
     def peer_stats(self, peer: int) -> dict[str, Any]: ...
     def absent_and_silent(self) -> tuple[list[int], list[int]]: ...
-    def nearest_unclaimed(self, wanted: Subject) -> Subject | None: ...
+    def nearest_unexpected(self, wanted: Subject) -> Subject | None: ...
     def count_like(self, subject: Subject) -> int: ...
 
 
@@ -256,7 +256,7 @@ class Diagnosis:
         return f"{len(names) - 1 - len(absent)} of {len(names) - 1} other members are linked{tail}."
 
     def _near_miss(self, wanted: Subject) -> str:
-        other = self._engine.nearest_unclaimed(wanted)
+        other = self._engine.nearest_unexpected(wanted)
         if other is None:
             return ""
         if other.key == wanted.key:

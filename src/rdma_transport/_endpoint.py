@@ -145,7 +145,7 @@ class Endpoint(_core.Scope):
                     **({"scope": subject.scope} if subject.scope else {}),
                 }
                 for subject in self._engine.subjects()
-                if subject.op != "unclaimed"
+                if subject.op != "unexpected"
             ],
             "buffered_bytes": sum(peer["buffered_bytes"] for peer in peers),
             "peers": {
@@ -211,7 +211,7 @@ class Endpoint(_core.Scope):
                 warn_after = 2 * waited
 
     def _warn_of_stall(self, waited: float) -> None:
-        subjects = [it for it in self._engine.subjects() if it.op != "unclaimed"]
+        subjects = [it for it in self._engine.subjects() if it.op != "unexpected"]
         if subjects:
             self._engine.diagnosis.warn(subjects, waited, during="close")
         else:

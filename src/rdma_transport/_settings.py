@@ -152,7 +152,7 @@ class Settings:
         10.0, _seconds, "a wait of this many seconds logs what it waits for, and at each doubling"
     )
     max_buffered_bytes: int = _setting(
-        1 << 30, _size, "unclaimed sends held for one peer, bookkeeping included"
+        1 << 30, _size, "buffered sends held for one peer, bookkeeping included"
     )
     auth: bool = _setting(True, _switch, "`off` admits any caller, without a key")
     secret: bytes | None = _setting(None, _secret, "shared secret that members must prove")

@@ -59,9 +59,9 @@ void dawdle(unsigned most_microseconds)
     usleep(below(most_microseconds));
 }
 
-void nap(int *naps, const char *awaited)
+void sleep_briefly(int *sleeps, const char *awaited)
 {
-    CHECK(++*naps < PATIENCE * 5000, "waited in vain for %s", awaited);
+    CHECK(++*sleeps < PATIENCE * 5000, "waited in vain for %s", awaited);
     usleep(200);
 }
 
@@ -144,8 +144,8 @@ bool is_linked(int rank, int peer)
 void cut_link(int rank, int peer)
 {
     rt_engine_drop(engines[rank], peer, "it was cut on purpose");
-    for (int naps = 0; is_linked(peer, rank);)
-        nap(&naps, "a cut to be noticed");
+    for (int sleeps = 0; is_linked(peer, rank);)
+        sleep_briefly(&sleeps, "a cut to be noticed");
 }
 
 static bool is_idle(int rank)
@@ -160,8 +160,8 @@ static bool is_idle(int rank)
 void expect_idle(void)
 {
     for (int rank = 0; rank < MEMBERS; rank++) {
-        for (int naps = 0; !is_idle(rank);)
-            nap(&naps, "an engine to let go of everything");
+        for (int sleeps = 0; !is_idle(rank);)
+            sleep_briefly(&sleeps, "an engine to let go of everything");
     }
 }
 

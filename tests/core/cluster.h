@@ -28,7 +28,7 @@ bool chance(unsigned percent);
 pthread_t start_thread(void (*work)(void *), void *argument);
 void dawdle(unsigned most_microseconds);
 /* For polling loops: sleeps a moment, and fails once `*naps` add up to PATIENCE. */
-void nap(int *naps, const char *awaited);
+void sleep_briefly(int *sleeps, const char *awaited);
 
 /* With so small a buffer, sends that nobody asks for soon have to wait. */
 void open_engines(int count);

@@ -19,7 +19,7 @@ typedef struct lane {
     pthread_t sender;
     pthread_t receiver;
 
-    /* The sender's. A send that was copied aside and released stays RT_PENDING. */
+    /* The sender's. A send that was buffered and released stays RT_PENDING. */
     rt_status sent[MOST_TENSORS];
     /* The receiver's. */
     bool received[MOST_TENSORS + 1];
@@ -45,8 +45,8 @@ static bool is_departure(rt_status status)
 
 static void await_link(int rank, int peer)
 {
-    for (int naps = 0; !is_linked(rank, peer);)
-        nap(&naps, "a link");
+    for (int sleeps = 0; !is_linked(rank, peer);)
+        sleep_briefly(&sleeps, "a link");
 }
 
 /* Returns whether the transfer was promised to end as cancelled. */
@@ -63,22 +63,22 @@ static bool maybe_cancel(rt_transfer *transfer, unsigned percent)
 
 /* ---- Sending ---- */
 
-static parcel post_tensor(const lane *own, unsigned number)
+static request post_tensor(const lane *own, unsigned number)
 {
     return post_send(own->from, own->to, key_named(own->key), own->rows,
                      own->index << LANE_SHIFT | number);
 }
 
-static rt_status conclude_send(const lane *own, parcel *send)
+static rt_status conclude_send(const lane *own, request *send)
 {
     bool cancelled = maybe_cancel(send->transfer, expected.cancelled_sends);
     if (!cancelled && chance(50))
-        CHECK(rt_settle(send->transfer, PATIENCE), "a send never settled");
+        CHECK(rt_buffer_send(send->transfer, PATIENCE), "a send never settled");
     else
         finish(send->transfer);
     reclaim_memory(send);
     rt_status status = rt_transfer_status(send->transfer);
-    free_parcel(send);
+    free_request(send);
     EXPECT(!cancelled || status == RT_CANCELLED);
     if (status == RT_PEER_LOST && expected.cuts)
         await_link(own->from, own->to);
@@ -98,7 +98,7 @@ static void send_all(void *argument)
             own->sent[number++] = RT_OK;
             continue;
         }
-        parcel window[WINDOW];
+        request window[WINDOW];
         unsigned width = 0;
         for (unsigned wanted = 1 + below(WINDOW); width < wanted && number + width < own->count;
              width++)
@@ -113,9 +113,9 @@ static void send_all(void *argument)
 
 /* ---- Receiving ---- */
 
-static void note_delivery(lane *own, parcel *receive)
+static void note_delivery(lane *own, request *receive)
 {
-    uint64_t serial = read_parcel(receive);
+    uint64_t serial = read_request(receive);
     unsigned number = (unsigned)serial;
     EXPECT(serial >> LANE_SHIFT == own->index && rt_transfer_peer(receive->transfer) == own->from);
     CHECK(number >= own->next && number <= own->count, "tensor %u came after %u", number,
@@ -125,7 +125,7 @@ static void note_delivery(lane *own, parcel *receive)
 }
 
 /* False when no more will come. */
-static bool conclude_receive(lane *own, parcel *receive, bool cancelled)
+static bool conclude_receive(lane *own, request *receive, bool cancelled)
 {
     rt_status status = finish(receive->transfer);
     EXPECT(!cancelled || status == RT_CANCELLED);
@@ -140,14 +140,14 @@ static bool conclude_receive(lane *own, parcel *receive, bool cancelled)
                   (status == RT_WITHDRAWN && expected.cancelled_sends),
               "a receive ended with status %d", status);
     }
-    free_parcel(receive);
+    free_request(receive);
     return own->next <= own->count && !is_departure(status);
 }
 
 /* A receive whose caller goes away, before or after the end. The next one must get its tensor. */
 static void receive_in_vain(lane *own)
 {
-    parcel receive = post_receive(own->to, own->source, key_named(own->key), own->rows);
+    request receive = post_receive(own->to, own->source, key_named(own->key), own->rows);
     if (!receive.data && chance(50)) {
         dawdle(500);
         rt_cancel_forced(receive.transfer);
@@ -161,7 +161,7 @@ static void receive_in_vain(lane *own)
         rt_region_release(payload);
         tensors_restored++;
     }
-    free_parcel(&receive);
+    free_request(&receive);
 }
 
 static void receive_all(void *argument)
@@ -170,7 +170,7 @@ static void receive_all(void *argument)
     for (bool more = true; more;) {
         if (chance(expected.restored_receives))
             receive_in_vain(own);
-        parcel window[WINDOW];
+        request window[WINDOW];
         bool cancelled[WINDOW];
         unsigned width = 1 + below(WINDOW);
         for (unsigned index = 0; index < width; index++)
@@ -271,9 +271,9 @@ void finish_lanes(void)
 {
     for (lane *own = lanes; own < lanes + LANES; own++) {
         pthread_join(own->sender, NULL);
-        parcel last = post_tensor(own, own->count);
+        request last = post_tensor(own, own->count);
         EXPECT(finish(last.transfer) == (expected.closes ? RT_CLOSED : RT_OK));
-        free_parcel(&last);
+        free_request(&last);
     }
     for (lane *own = lanes; own < lanes + LANES; own++) {
         pthread_join(own->receiver, NULL);

@@ -2,7 +2,7 @@
 #ifndef TESTS_LANES_H
 #define TESTS_LANES_H
 
-#include "parcel.h"
+#include "request.h"
 
 typedef struct troubles {
     unsigned cancelled_sends; /* in percent */

@@ -103,7 +103,7 @@ static pthread_barrier_t step_begins;
 static atomic_int thread_numbers;
 static atomic_int aborted_sends;
 
-static bool ended_by_abort(parcel *each, uint64_t step)
+static bool ended_by_abort(request *each, uint64_t step)
 {
     rt_status status = finish(each->transfer);
     CHECK(status == RT_OK || (status == RT_ABORTED && step % 2), "status %d in step %lu", status,
@@ -122,21 +122,21 @@ static void take_step(int number, uint64_t step)
     uint64_t serial = step * THREADS + (uint64_t)number;
     int64_t rows = any_rows();
     bool receiver_first = chance(50);
-    parcel receive = receiver_first ? post_receive(to, from, key, rows) : (parcel){0};
-    parcel send = post_send(from, to, key, rows, serial);
+    request receive = receiver_first ? post_receive(to, from, key, rows) : (request){0};
+    request send = post_send(from, to, key, rows, serial);
     if (!receiver_first)
         receive = post_receive(to, from, key, rows);
     if (step % 2) {
-        parcel hopeless = post_receive(to, from, unsent, 100);
+        request hopeless = post_receive(to, from, unsent, 100);
         if (number == 0 || chance(20))
             EXPECT(rt_abort(engines[below(MEMBERS)], key.scope, step, reason) == RT_OK);
         EXPECT(ended_by_abort(&hopeless, step));
-        free_parcel(&hopeless);
+        free_request(&hopeless);
     }
     aborted_sends += ended_by_abort(&send, step);
-    free_parcel(&send);
-    EXPECT(ended_by_abort(&receive, step) || read_parcel(&receive) == serial);
-    free_parcel(&receive);
+    free_request(&send);
+    EXPECT(ended_by_abort(&receive, step) || read_request(&receive) == serial);
+    free_request(&receive);
 }
 
 static void take_steps(void *unused)
@@ -162,8 +162,8 @@ static bool aborts_end_their_step_and_no_other(void)
 /* ---- One batch, and many ways to see it end ---- */
 
 static int64_t batch_rows[BATCH];
-static parcel sends[BATCH];
-static parcel receives[BATCH];
+static request sends[BATCH];
+static request receives[BATCH];
 
 static rt_key batch_key(uint64_t index)
 {
@@ -191,10 +191,10 @@ static void free_batch(void)
 {
     for (uint64_t index = 0; index < BATCH; index++) {
         EXPECT(finish(sends[index].transfer) == RT_OK);
-        free_parcel(&sends[index]);
-        EXPECT(!receives[index].transfer || read_parcel(&receives[index]) == index);
+        free_request(&sends[index]);
+        EXPECT(!receives[index].transfer || read_request(&receives[index]) == index);
         if (receives[index].transfer)
-            free_parcel(&receives[index]);
+            free_request(&receives[index]);
     }
 }
 
@@ -234,9 +234,9 @@ static atomic_int notified;
 
 static void listen_for_endings(void *engine)
 {
-    for (parcel *ended; (ended = rt_engine_next_ended(engine));) {
-        EXPECT(read_parcel(ended) == (uint64_t)(ended - receives));
-        free_parcel(ended);
+    for (request *ended; (ended = rt_engine_next_ended(engine));) {
+        EXPECT(read_request(ended) == (uint64_t)(ended - receives));
+        free_request(ended);
         notified++;
     }
 }
@@ -255,8 +255,8 @@ static bool listeners_hear_of_each_ending_once(void)
         dawdle(1000);
     }
     pthread_join(sender, NULL);
-    for (int naps = 0; notified < BATCH;)
-        nap(&naps, "the listeners");
+    for (int sleeps = 0; notified < BATCH;)
+        sleep_briefly(&sleeps, "the listeners");
     free_batch();
     rt_engine_close(engines[1]);
     rt_engine_close(engines[2]);
@@ -270,7 +270,7 @@ static void send_and_leave(void *unused)
 {
     send_batch(unused);
     for (int index = 0; index < BATCH; index++) {
-        if (rt_settle(sends[index].transfer, 0))
+        if (rt_buffer_send(sends[index].transfer, 0))
             reclaim_memory(&sends[index]);
     }
     rt_engine_leave(engines[0]);
@@ -284,8 +284,8 @@ static bool a_leaver_delivers_what_it_sent(void)
     for (int index = 0; index < BATCH; index++)
         batch_rows[index] = any_rows();
     pthread_t leaver = start_thread(send_and_leave, NULL);
-    for (int naps = 0; is_linked(1, 0);)
-        nap(&naps, "the goodbye");
+    for (int sleeps = 0; is_linked(1, 0);)
+        sleep_briefly(&sleeps, "the goodbye");
     for (uint64_t index = 0; index < BATCH; index++) {
         receives[index] = post_receive(1 + index % 2, 0, batch_key(index), batch_rows[index]);
         finish(receives[index].transfer);
@@ -300,25 +300,25 @@ static bool a_leaver_delivers_what_it_sent(void)
 static bool out_is_written_while_it_is_lent(void)
 {
     link_all();
-    parcel receive = post_receive(1, 0, key_named("w"), 1);
-    parcel send = post_send(0, 1, key_named("w"), 1, 0);
+    request receive = post_receive(1, 0, key_named("w"), 1);
+    request send = post_send(0, 1, key_named("w"), 1, 0);
     if (receive.data)
         memset(receive.data, 0, ROW);
     finish(receive.transfer);
-    free_parcel(&receive);
-    free_parcel(&send);
+    free_request(&receive);
+    free_request(&send);
     return false;
 }
 
 static bool out_is_freed_while_it_is_lent(void)
 {
     link_all();
-    parcel receive = post_receive(1, 0, key_named("w"), 1);
+    request receive = post_receive(1, 0, key_named("w"), 1);
     reclaim_memory(&receive);
-    parcel send = post_send(0, 1, key_named("w"), 1, 0);
+    request send = post_send(0, 1, key_named("w"), 1, 0);
     finish(receive.transfer);
-    free_parcel(&receive);
-    free_parcel(&send);
+    free_request(&receive);
+    free_request(&send);
     return false;
 }
 

@@ -198,7 +198,7 @@ def test_a_receive_that_waits_for_a_kernel_hands_its_tensor_back(pair):
     assert_same(values(pair.b.recv("w", out=out)), pattern(LARGE))
 
 
-def test_an_unclaimed_send_is_cancelled_and_aborted(pair):
+def test_an_unmatched_send_is_cancelled_and_aborted(pair):
     assert pair.a.isend("w", blank(MIB)).cancel()
     send = pair.a.isend("w", blank(MIB), step=1)
     pair.b.abort(1)

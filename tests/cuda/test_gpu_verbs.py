@@ -46,14 +46,14 @@ def test_a_failed_registration_falls_back(members, caplog):
 def test_gpudirect_copies_nothing_and_flushes(members, state, card, way):
     state.card = card
     a, b = members(gpudirect=True)
-    pins = _core.count_pins()
+    pins = _core.count_mrs()
     for seed in range(2):
         move(a, b, put(pattern(SIZE, seed)), pattern(SIZE, seed))
     tensor = put(pattern(SIZE))
     with rt.register(source := foreign(tensor, data=(tensor.data.ptr, True))):
         move(a, b, source, pattern(SIZE))
-        assert _core.count_pins() == pins + 1
-    assert (_core.count_pins(), state.locked_bytes) == (pins, 0)
+        assert _core.count_mrs() == pins + 1
+    assert (_core.count_mrs(), state.locked_bytes) == (pins, 0)
     for end in (a, b):
         assert traffic(end)["bytes"] == {"staged": 0, "ipc": 0, "gpudirect": 3 * SIZE}
         assert way in traffic(end)["why"]

@@ -129,7 +129,7 @@ def test_a_changed_tensor_ends_the_meeting_at_both_ends(members):
     a, b = members()
 
     def echo_wrongly():
-        scope = b.scope("doctor")
+        scope = b.scope("rdma_transport.doctor")
         scope.send("pong", ~scope.recv("ping", step=1), step=1)
         return _pairs.measure(b, {})
 

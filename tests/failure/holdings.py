@@ -47,6 +47,6 @@ def holdings():
         "descriptors": descriptors(),
         "threads": len(os.listdir("/proc/self/task")),
         "shared mappings": sorted(" ".join(it[5:]) for it in mappings if it[1].endswith("s")),
-        "registrations": _core.count_pins(),
+        "registrations": _core.count_mrs(),
         "pinned bytes": 1024 * int(_status("VmPin")),
     }

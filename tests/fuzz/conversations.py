@@ -3,7 +3,7 @@
 import math
 import struct
 
-MESSAGE, FRAGMENT, CHUNK, PADDING = range(1, 5)
+MESSAGE, PARTIAL, CHUNK, PADDING = range(1, 5)
 SEND, RECEIVE, CANCEL_OWN, ABORT_OWN, CLOSE, RELINK, HABITS, WORK = range(0xF0, 0xF8)
 SCRIBBLE_ON_OURS, SCRIBBLE_ON_THEIRS, FLICKER, AWAIT_READY, AWAIT_END = range(0xF8, 0xFD)
 TENSOR_REQUEST, BUFFER_REQUEST, BUFFER_RESPONSE, TENSOR_WRITE, BUFFER_IDLE, ACK = range(1, 7)
@@ -116,11 +116,11 @@ def honest(shape):
     tombstone = message(BUFFER_REQUEST, POOL, DEAD, flags=LOST, number=1)
     return {
         "eager": (frame(small(SMALL_OUT)) + frame(small(ANY_SOURCE, 2)), {3, 4}),
-        "unclaimed": (frame(small(UNAWAITED)) + announce(UNAWAITED, 2), set()),
+        "unexpected": (frame(small(UNAWAITED)) + announce(UNAWAITED, 2), set()),
         "mapping": (message(TENSOR_WRITE, POOL, mapping(2, 0, 1), bytes(132), number=1), {2}),
         "dead": (message(TENSOR_WRITE, FLAT_OUT, DEAD, number=1), {0}),
         "mismatch": (frame(small(FLAT_OUT)) + announce(SMALL_OUT, 2), set()),
-        "fragments": (frame(small(POOL)[:70], FRAGMENT) + frame(small(POOL)[70:]), {2}),
+        "fragments": (frame(small(POOL)[:70], PARTIAL) + frame(small(POOL)[70:]), {2}),
         "flat offer": (into_offer(FLAT_OUT, 1) + chunks(1), {0}),
         "strided offer": (into_offer(STRIDED_OUT, 2) + chunks(2), {1}),
         "announced": (announce(POOL) + write + chunks(3), {2}),
@@ -166,7 +166,7 @@ def _with_callers(said):
         said["responses"] + head(CANCEL_OWN, 0, 5) + work,
         head(ABORT_OWN, 0, 2) + said["strided offer"],
         head(CLOSE) + said["announced"] + said["eager"],
-        said["unclaimed"] + head(RELINK, 1, 1) + said["tombstone"],
+        said["unexpected"] + head(RELINK, 1, 1) + said["tombstone"],
         over_verbs + message(CANCEL_ACK, buffer=3),
         head(HABITS, 100, 30) + over_verbs + work + said["mapping"],
     ]

@@ -4,7 +4,7 @@
 
 enum {
     VICTIM,
-    LIAR,
+    FAKE_PEER,
 };
 
 /* What the victim's own callers do meanwhile. */
@@ -22,27 +22,28 @@ enum {
 
 static void relink(link_kind kind, bool anew)
 {
-    cut(VICTIM, LIAR);
-    if (anew && end_of(VICTIM, LIAR)->generation < MAX_GENERATIONS - 1)
-        reincarnate(VICTIM, LIAR);
-    dial(VICTIM, LIAR, kind);
-    end_of(VICTIM, LIAR)->seen = anew ? 0 : protocol_of(VICTIM)->members[LIAR].journal.confirmed;
-    attach(VICTIM, LIAR);
+    cut(VICTIM, FAKE_PEER);
+    if (anew && end_of(VICTIM, FAKE_PEER)->generation < MAX_GENERATIONS - 1)
+        reincarnate(VICTIM, FAKE_PEER);
+    dial(VICTIM, FAKE_PEER, kind);
+    end_of(VICTIM, FAKE_PEER)->seen =
+        anew ? 0 : protocol_of(VICTIM)->members[FAKE_PEER].journal.confirmed;
+    attach(VICTIM, FAKE_PEER);
 }
 
-/* The same as liar.c's, so that both can start from the same conversations. */
+/* The same as fake_peer.c's, so that both can start from the same conversations. */
 static void post_transfers(void)
 {
-    post_receive(VICTIM, LIAR, PLAIN_KEY, LARGE);
+    post_receive(VICTIM, FAKE_PEER, PLAIN_KEY, LARGE);
     world.habits.scatter = 100;
-    post_receive(VICTIM, LIAR, STEP_KEY, LARGE);
+    post_receive(VICTIM, FAKE_PEER, STEP_KEY, LARGE);
     world.habits.scatter = 0;
-    post_receive(VICTIM, LIAR, SAME_STEP_KEY, POOL);
+    post_receive(VICTIM, FAKE_PEER, SAME_STEP_KEY, POOL);
     post_receive(VICTIM, RT_ANY_PEER, NEXT_STEP_KEY, POOL_OF_FLOATS);
-    post_receive(VICTIM, LIAR, SCOPED_KEY, SMALL);
-    post_send(VICTIM, LIAR, PLAIN_KEY, LARGE);
-    post_send(VICTIM, LIAR, STEP_KEY, SMALL);
-    post_send(VICTIM, LIAR, SAME_STEP_KEY, LARGE);
+    post_receive(VICTIM, FAKE_PEER, SCOPED_KEY, SMALL);
+    post_send(VICTIM, FAKE_PEER, PLAIN_KEY, LARGE);
+    post_send(VICTIM, FAKE_PEER, STEP_KEY, SMALL);
+    post_send(VICTIM, FAKE_PEER, SAME_STEP_KEY, LARGE);
 }
 
 /* Whatever the parser accepts, the binding builds arrays from without another look. */
@@ -66,30 +67,30 @@ static void take_message(const input *in)
 {
     rt_bytes copy = {memcpy(malloc(in->present), in->body, in->present), in->present};
     check_accepted(copy);
-    if (message_feed(LIAR, VICTIM, copy))
-        cut(VICTIM, LIAR);
+    if (message_feed(FAKE_PEER, VICTIM, copy))
+        cut(VICTIM, FAKE_PEER);
     free((char *)copy.data);
 }
 
 static void land(uint32_t tag)
 {
-    rt_landing *landing = rt_protocol_landing(protocol_of(VICTIM), LIAR, tag);
-    if (!landing || landing->state != RT_LANDING_MOVING)
+    rt_rdesc *rdesc = rt_protocol_rdesc(protocol_of(VICTIM), FAKE_PEER, tag);
+    if (!rdesc || rdesc->state != RT_RDESC_MOVING)
         return;
     static const char payload[LONGEST_BUFFER * 2];
     rt_layout target;
-    if (rt_landing_target(landing, &target)) {
-        EXPECT(landing->size <= target.size && landing->size <= sizeof payload);
-        rt_layout_write(&target, 0, payload, landing->size);
+    if (rt_rdesc_target(rdesc, &target)) {
+        EXPECT(rdesc->size <= target.size && rdesc->size <= sizeof payload);
+        rt_layout_write(&target, 0, payload, rdesc->size);
     }
-    rt_protocol_landed(protocol_of(VICTIM), landing);
+    rt_protocol_landed(protocol_of(VICTIM), rdesc);
 }
 
 static void do_work(job *work)
 {
-    /* An RDMA write would go to the address that the liar named. */
-    if (work->place.path == RT_PATH_WRITE)
-        work->place.path = RT_PATH_STREAM;
+    /* An RDMA write would go to the address that the fake peer named. */
+    if (work->rbuf.path == RT_PATH_WRITE)
+        work->rbuf.path = RT_PATH_STREAM;
     job_advance(work);
 }
 
@@ -98,9 +99,9 @@ static void play_trick(const input *in)
     int key = (int)(in->tag % KEY_COUNT);
     transfer *chosen = &world.transfers[in->tag % (unsigned)world.transfer_count];
     if (in->kind == TRICK_SEND)
-        post_send(VICTIM, LIAR, key, in->length % KIND_COUNT);
+        post_send(VICTIM, FAKE_PEER, key, in->length % KIND_COUNT);
     else if (in->kind == TRICK_RECEIVE)
-        post_receive(VICTIM, in->length & 256 ? RT_ANY_PEER : LIAR, key,
+        post_receive(VICTIM, in->length & 256 ? RT_ANY_PEER : FAKE_PEER, key,
                      (in->length & 255) % (POOL_OF_FLOATS + 1));
     else if (in->kind == TRICK_CANCEL && chosen->loan)
         cancel(chosen);
@@ -121,11 +122,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     input in = {.cursor = data, .end = data + size};
     world_open(2, 0);
     world.forged = true;
-    dial(VICTIM, LIAR, SHM);
-    attach(VICTIM, LIAR);
+    dial(VICTIM, FAKE_PEER, SHM);
+    attach(VICTIM, FAKE_PEER);
     post_transfers();
     for (int frames = 0; frames < MOST_FRAMES && input_next(&in); frames++) {
-        bool linked = end_of(VICTIM, LIAR)->state == END_UP;
+        bool linked = end_of(VICTIM, FAKE_PEER)->state == END_UP;
         if (in.kind == INPUT_MESSAGE && linked)
             take_message(&in);
         else if (in.kind == INPUT_CHUNK && linked)

@@ -1,5 +1,5 @@
 /* A whole engine, with the input coming from a peer over shm. */
-#include "liar.h"
+#include "fake_peer.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

@@ -1,12 +1,12 @@
 /*
- * Has the liar say one input, and reports what became of it. Without --hang-up, only an offence
- * can end the link.
+ * Has the fake peer say one input, and reports what became of it. Without --hang-up, only a
+ * protocol error can end the link.
  *
  *     replay shm|tcp FILE [--hang-up]
  */
 #include <sys/mman.h>
 
-#include "liar.h"
+#include "fake_peer.h"
 
 static _Atomic size_t largest;
 
@@ -56,13 +56,13 @@ int main(int argc, char **argv)
     }
     size_t size = fread(bytes, 1, sizeof bytes, file);
     fclose(file);
-    meet_liar(strcmp(argv[1], "shm") == 0);
+    meet_fake_peer(strcmp(argv[1], "shm") == 0);
     largest = 0;
     reply_time = PATIENCE;
     lie(bytes, size);
     if (argc > 3)
-        mouth_hang_up();
-    part_from_liar(stdout);
+        transport_hang_up();
+    part_from_fake_peer(stdout);
     printf("largest allocation: %zu\n", largest);
     return 0;
 }

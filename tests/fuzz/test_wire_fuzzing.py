@@ -17,10 +17,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 HERE = Path(__file__).resolve().parent
 LIAR = [
-    HERE / "liar.c",
-    HERE / "mouth.c",
+    HERE / "fake_peer.c",
+    HERE / "fake_transport.c",
     HERE.parent / "core" / "cluster.c",
-    HERE.parent / "core" / "parcel.c",
+    HERE.parent / "core" / "request.c",
 ]
 SECONDS = os.environ.get("FUZZ_SECONDS")
 EAGER_SEND = 6
@@ -105,7 +105,7 @@ def announcement(description, **fields):
 def fragments(first):
     """Of 12 MiB, and never ending."""
     pieces = [first.ljust(LONGEST_FRAME, b"\0"), *[bytes(LONGEST_FRAME)] * 127]
-    return b"".join(c.frame(piece, c.FRAGMENT) for piece in pieces)
+    return b"".join(c.frame(piece, c.PARTIAL) for piece in pieces)
 
 
 HUGE_ARRAY = c.array((HUGE // 4,))
@@ -118,7 +118,7 @@ def into_offer(path):
     return c.message(c.TENSOR_WRITE, c.FLAT_OUT, c.array(c.ENGINE_LARGE), **fields)
 
 
-OFFENCES = {
+PROTOCOL_ERRORS = {
     "text": (b"GET / HTTP/1.1\r\n\r\n", "a frame"),
     "frame of an unknown kind": (c.frame(b"abc", 9), "unknown kind"),
     "frame of 16 MiB": (c.head(c.MESSAGE, (1 << 24) - 1), "a frame"),
@@ -153,7 +153,7 @@ OFFENCES = {
         "wrong size",
     ),
     "payload from nowhere": (c.head(c.CHUNK, 1000, 1), "not announced"),
-    "empty fragment": (c.frame(b"", c.FRAGMENT), "fragment"),
+    "empty fragment": (c.frame(b"", c.PARTIAL), "fragment"),
     "fragments beyond their message": (fragments(c.body(c.ACK)), "add up"),
     "fragments of a message beyond the limits": (
         fragments(c.body(c.ACK, description_length=1 << 30)),
@@ -180,10 +180,10 @@ OFFENCES = {
 }
 
 
-@pytest.mark.parametrize("name", OFFENCES)
+@pytest.mark.parametrize("name", PROTOCOL_ERRORS)
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_an_offence_drops_that_peer_alone_without_a_large_allocation(replay, transport, name):
-    content, words = OFFENCES[name]
+    content, words = PROTOCOL_ERRORS[name]
     report = replay(transport, content)
     assert re.search(rf"notice: it (sent|wrote) .*{words}", report)
     assert delivered(report) == set()

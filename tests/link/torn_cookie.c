@@ -45,7 +45,7 @@ static int read_greeting(rt_link *link)
 {
     static const char greeting[] = "hello";
     char target[sizeof greeting] = "";
-    rt_read read = {.place = {.path = RT_PATH_READ, .address = (uintptr_t)greeting},
+    rt_read read = {.rbuf = {.path = RT_PATH_READ, .address = (uintptr_t)greeting},
                     .target = target,
                     .length = sizeof greeting};
     int code = link->table->pull->read(link, &read);

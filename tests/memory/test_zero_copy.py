@@ -91,13 +91,13 @@ def test_memory_is_registered_once_and_for_no_longer_than_it_was_asked(members, 
     endpoint().close()
     a, b = fresh_pair(members)
     plain, kept, shared = pattern(LARGE), pattern(LARGE), rt.empty(LARGE, np.uint8)
-    before = _core.count_pins()
+    before = _core.count_mrs()
     # Memory is registered with each device that uses it.
     devices = len({a._settings.verbs_device, b._settings.verbs_device})
     with rt.register(kept):
         for source, out in [(plain, kept), (kept, shared), (shared, plain)] * 2:
             rt.wait_all([a.isend("w", source), b.irecv("w", 0, out=out)])
-        assert _core.count_pins() == before + 2 * devices
-    assert _core.count_pins() == before + devices
+        assert _core.count_mrs() == before + 2 * devices
+    assert _core.count_mrs() == before + devices
     del shared, source, out
-    assert _core.count_pins() == before
+    assert _core.count_mrs() == before

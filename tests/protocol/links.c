@@ -132,9 +132,9 @@ size_t message_pack(const rt_message *message, char *bytes)
 const char *message_feed(int from, int to, rt_bytes bytes)
 {
     rt_message message;
-    const char *offence = rt_wire_decode(bytes, &message);
-    if (offence)
-        return offence;
+    const char *protocol_error = rt_wire_decode(bytes, &message);
+    if (protocol_error)
+        return protocol_error;
     trace_message("take", from, to, &message);
     member *self = &world.members[to];
     bool knew[KEY_COUNT];
@@ -143,20 +143,20 @@ const char *message_feed(int from, int to, rt_bytes bytes)
         learn_abort(self->aborted, &message.key);
     end_of(to, from)->heard_goodbye |= message.type == RT_GOODBYE;
     count_message(from, to, &message);
-    if ((offence = rt_protocol_handle(protocol_of(to), from, &message)))
+    if ((protocol_error = rt_protocol_handle(protocol_of(to), from, &message)))
         memcpy(self->aborted, knew, sizeof knew);
-    return offence;
+    return protocol_error;
 }
 
 static void take_message(int from, int to, const frame *taken)
 {
-    const char *offence = message_feed(from, to, (rt_bytes){taken->bytes, taken->length});
-    if (offence == rt_out_of_memory && world.starved) {
+    const char *protocol_error = message_feed(from, to, (rt_bytes){taken->bytes, taken->length});
+    if (protocol_error == rt_out_of_memory && world.starved) {
         count(LINK_DROPPED_FOR_MEMORY);
         cut(to, from);
         return;
     }
-    CHECK(!offence, "%d accuses the honest %d of %s", to, from, offence);
+    CHECK(!protocol_error, "%d accuses the honest %d of %s", to, from, protocol_error);
     if (taken->send)
         taken->send->arrived = true;
 }
@@ -164,20 +164,20 @@ static void take_message(int from, int to, const frame *taken)
 static void take_payload(int from, int to, const frame *taken)
 {
     TRACE("take %d->%d payload of #%d", from, to, taken->send->id);
-    rt_landing *landing = rt_protocol_landing(protocol_of(to), from, taken->tag);
-    CHECK(landing && landing->state == RT_LANDING_MOVING, "nothing expects the payload of #%d",
+    rt_rdesc *rdesc = rt_protocol_rdesc(protocol_of(to), from, taken->tag);
+    CHECK(rdesc && rdesc->state == RT_RDESC_MOVING, "nothing expects the payload of #%d",
           taken->send->id);
     rt_layout target;
-    if (taken->kind == FRAME_PIECE && rt_landing_target(landing, &target)) {
-        landing->started = true;
-        rt_layout_write(&target, landing->landed, taken->bytes, taken->length);
+    if (taken->kind == FRAME_PIECE && rt_rdesc_target(rdesc, &target)) {
+        rdesc->started = true;
+        rt_layout_write(&target, rdesc->landed, taken->bytes, taken->length);
     }
-    landing->landed += taken->length;
-    if (taken->kind == FRAME_PIECE && landing->landed < landing->size)
+    rdesc->landed += taken->length;
+    if (taken->kind == FRAME_PIECE && rdesc->landed < rdesc->size)
         return;
     taken->send->arrived = true;
-    count_landing(landing);
-    rt_protocol_landed(protocol_of(to), landing);
+    count_rdesc(rdesc);
+    rt_protocol_landed(protocol_of(to), rdesc);
 }
 
 void deliver(int from, int to)
@@ -236,7 +236,7 @@ bool advance(int frozen)
     for (int index = 0; index < world.job_count; index++) {
         const job *work = &world.jobs[index];
         /* A frozen member's card goes on. */
-        if (job_ready(work) && (work->rank != frozen || work->place.path == RT_PATH_WRITE))
+        if (job_ready(work) && (work->rank != frozen || work->rbuf.path == RT_PATH_WRITE))
             events[found++] = (event){advance_job, index, 0};
     }
     if (found == 0)
@@ -246,7 +246,7 @@ bool advance(int frozen)
     return true;
 }
 
-void settle(void)
+void run_until_idle(void)
 {
     for (int events = 0; advance(-1); events++)
         CHECK(events < 10000, "the members never fall silent");

@@ -89,7 +89,7 @@ void judge_ending(transfer *ended)
 
 /* ---- When nothing more happens ---- */
 
-static void judge_unclaimed(void *context, int peer, const rt_key *key)
+static void judge_unexpected(void *context, int peer, const rt_key *key)
 {
     int rank = *(int *)context;
     int index = key_index(key);
@@ -133,7 +133,7 @@ void judge_quiescence(void)
             judge_pending(each);
     }
     for (int rank = 0; rank < world.size; rank++) {
-        rt_protocol_unclaimed(protocol_of(rank), SIZE_MAX, judge_unclaimed, &rank);
+        rt_protocol_unexpected(protocol_of(rank), SIZE_MAX, judge_unexpected, &rank);
         for (int peer = 0; peer < world.size; peer++)
             judge_aborts_heard(rank, peer);
     }
@@ -151,9 +151,10 @@ void judge_nothing_left(void)
             const rt_member *other = &protocol->members[peer];
             EXPECT(!rt_protocol_busy(protocol, peer) && other->held_offers == 0);
             EXPECT(other->journal.reserved == 0 && other->arriving == 0);
-            EXPECT(other->sends_by_number.count == 0 && other->landings_by_id.count == 0 &&
-                   other->landings_by_number.count == 0);
-            EXPECT(other->state != RT_MEMBER_LINKED || other->room_taken == other->room_released);
+            EXPECT(other->sends_by_number.count == 0 && other->rdescs_by_id.count == 0 &&
+                   other->rdescs_by_number.count == 0);
+            EXPECT(other->state != RT_MEMBER_LINKED ||
+                   other->credits_taken == other->credits_released);
         }
     }
 }
@@ -332,7 +333,7 @@ static void cancel_pending(bool sending)
         if (each->loan && each->sending == sending)
             cancel(each);
     }
-    settle();
+    run_until_idle();
     judge_quiescence();
 }
 
@@ -349,7 +350,7 @@ static void receive_the_rest(void)
         if (send->sending && send->generation && surplus[send->rank][send->peer][send->key]-- <= 0)
             post_receive(send->peer, send->rank, send->key, POOL);
     }
-    settle();
+    run_until_idle();
     judge_quiescence();
 }
 
@@ -357,7 +358,7 @@ static void receive_the_rest(void)
 void drain(void)
 {
     TRACE("-- settling");
-    settle();
+    run_until_idle();
     judge_quiescence();
     TRACE("-- draining");
     world.habits.starve = world.habits.exhaust = 0;

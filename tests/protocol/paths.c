@@ -29,18 +29,18 @@ static void count_header(int from, int to, const rt_message *header)
     bool announced = header->type == RT_BUFFER_REQUEST && !header->lost;
     count_if(header->lost, TOMBSTONE_TAKEN);
     count_if(from == to, SENT_TO_SELF);
-    count_if(announced && header->size <= EAGER_LIMIT, EAGER_ANNOUNCED_FOR_ROOM);
+    count_if(announced && header->size <= EAGER_LIMIT, EAGER_ANNOUNCED_FOR_CREDITS);
     count_if(announced && header->size == 0, EMPTY_ANNOUNCED);
     count_if(world.members[to].aborted[key_index(&header->key)], HEADER_FOR_AN_ABORTED_STEP);
     count_if(world.members[to].closing, HEADER_AFTER_CLOSE);
 
     const rt_channel *channel = rt_channel_find(protocol_of(to), &header->key, from);
-    const rt_landing *offer = channel ? channel->offer : NULL;
+    const rt_rdesc *offer = channel ? channel->offer : NULL;
     if (!offer)
         return;
     count_if(header->lost, TOMBSTONE_VOIDED_AN_OFFER);
-    count_if(offer->state == RT_LANDING_PREPARING, HEADER_VOIDED_AN_UNSENT_OFFER);
-    if (offer->receive && offer->state == RT_LANDING_RECALLED)
+    count_if(offer->state == RT_RDESC_PREPARING, HEADER_VOIDED_AN_UNSENT_OFFER);
+    if (offer->receive && offer->state == RT_RDESC_RECALLED)
         count(header->offered ? WRITE_INTO_RECALLED_OUT : HEADER_ENDED_A_RECALL);
     else if (header->offered && offer->receive)
         count(offer->buffer ? WRITE_INTO_POOL_OFFER : WRITE_INTO_OUT_OFFER);
@@ -50,12 +50,12 @@ static void count_header(int from, int to, const rt_message *header)
 
 static void count_withdrawal(rt_member *sender, uint64_t number)
 {
-    rt_entry *entry = rt_table_find(&sender->landings_by_number, number);
+    rt_entry *entry = rt_table_find(&sender->rdescs_by_number, number);
     if (!entry)
         return;
-    const rt_landing *landing = RT_OWNER(entry, rt_landing, by_number);
-    count(landing->receive ? WITHDRAW_OF_MATCHED : WITHDRAW_OF_UNCLAIMED);
-    count_if(landing->state == RT_LANDING_MOVING, WITHDRAW_OF_PUBLISHED);
+    const rt_rdesc *rdesc = RT_OWNER(entry, rt_rdesc, by_number);
+    count(rdesc->receive ? WITHDRAW_OF_MATCHED : WITHDRAW_OF_UNEXPECTED);
+    count_if(rdesc->state == RT_RDESC_MOVING, WITHDRAW_OF_PUBLISHED);
 }
 
 void count_message(int from, int to, const rt_message *message)
@@ -73,20 +73,20 @@ void count_message(int from, int to, const rt_message *message)
         count_if(!rt_table_find(&other->sends_by_number, message->number),
                  WITHDRAW_CROSSED_RESPONSE);
     } else if (message->type == RT_CANCEL_ACK) {
-        const rt_landing *offer = rt_landing_by_id(protocol_of(to), from, message->place.buffer);
+        const rt_rdesc *offer = rt_rdesc_by_id(protocol_of(to), from, message->rbuf.buffer);
         count_if(!offer, ANSWER_FOR_A_DEAD_OFFER);
-        count_if(offer && offer->state == RT_LANDING_RECALLED && offer->receive,
+        count_if(offer && offer->state == RT_RDESC_RECALLED && offer->receive,
                  ANSWER_ENDED_A_RECALL);
     } else if (message->type == RT_ACK) {
-        count_if(message->released != other->room_returned, ROOM_RETURNED_ALONE);
+        count_if(message->released != other->credits_returned, CREDITS_RETURNED_ALONE);
     }
 }
 
-void count_landing(const rt_landing *landing)
+void count_rdesc(const rt_rdesc *rdesc)
 {
-    count(LANDED_BY_STREAM + (landing->place.path - RT_PATH_STREAM));
-    if (!landing->receive)
-        count(rt_landing_is_queued(landing) ? LANDED_UNCLAIMED : LANDED_ABANDONED);
+    count(LANDED_BY_STREAM + (rdesc->rbuf.path - RT_PATH_STREAM));
+    if (!rdesc->receive)
+        count(rt_rdesc_is_queued(rdesc) ? LANDED_UNEXPECTED : LANDED_ABANDONED);
 }
 
 void count_retraction(claim_state claim, bool force)

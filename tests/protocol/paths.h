@@ -7,9 +7,9 @@
 #define PATHS(PATH)                                                                                \
     PATH(SENT_BEFORE_THE_LINK)                                                                     \
     PATH(SENT_TO_SELF)                                                                             \
-    PATH(EAGER_ANNOUNCED_FOR_ROOM)                                                                 \
+    PATH(EAGER_ANNOUNCED_FOR_CREDITS)                                                              \
     PATH(EMPTY_ANNOUNCED)                                                                          \
-    PATH(ROOM_RETURNED_ALONE)                                                                      \
+    PATH(CREDITS_RETURNED_ALONE)                                                                   \
     PATH(OFFER_CROSSED_A_HEADER)                                                                   \
     PATH(OFFER_VOIDED_BY_COLLISION)                                                                \
     PATH(OFFER_FOR_AN_ABORTED_STEP)                                                                \
@@ -25,7 +25,7 @@
     PATH(ANSWER_ENDED_A_RECALL)                                                                    \
     PATH(ANSWER_FOR_A_DEAD_OFFER)                                                                  \
     PATH(WITHDRAW_CROSSED_RESPONSE)                                                                \
-    PATH(WITHDRAW_OF_UNCLAIMED)                                                                    \
+    PATH(WITHDRAW_OF_UNEXPECTED)                                                                   \
     PATH(WITHDRAW_OF_MATCHED)                                                                      \
     PATH(WITHDRAW_OF_PUBLISHED)                                                                    \
     PATH(WITHDRAWN_MID_STREAM)                                                                     \
@@ -44,10 +44,10 @@
     PATH(LANDED_BY_WRITE)                                                                          \
     PATH(LANDED_BY_READ)                                                                           \
     PATH(LANDED_BY_MAP)                                                                            \
-    PATH(LANDED_UNCLAIMED)                                                                         \
+    PATH(LANDED_UNEXPECTED)                                                                        \
     PATH(LANDED_ABANDONED)                                                                         \
     PATH(EXPOSURE_DEFERRED)                                                                        \
-    PATH(EXPOSURE_OUTLIVED_ITS_LANDING)                                                            \
+    PATH(EXPOSURE_OUTLIVED_ITS_RDESC)                                                              \
     PATH(RECEIVED_FROM_ANY)                                                                        \
     PATH(RECEIVED_DEAD_INTO_OUT)                                                                   \
     PATH(RECEIVED_SCATTERED_MAPPING)                                                               \
@@ -64,7 +64,7 @@
     PATH(LOST_BEFORE_MATCH)                                                                        \
     PATH(ANY_SOURCE_LOST)                                                                          \
     PATH(UNREACHABLE)                                                                              \
-    PATH(FENCED_WHILE_ASKING)                                                                      \
+    PATH(FENCED_WITH_CANCEL_PENDING)                                                               \
     PATH(LINKED_AT_ONE_END)                                                                        \
     PATH(REINCARNATED)                                                                             \
     PATH(TOMBSTONE_TAKEN)                                                                          \
@@ -85,7 +85,7 @@ typedef enum path {
 void count(path reached);
 /* These three look before the state machine acts. */
 void count_message(int from, int to, const rt_message *message);
-void count_landing(const rt_landing *landing);
+void count_rdesc(const rt_rdesc *rdesc);
 void count_retraction(claim_state claim, bool force);
 void count_cancel(const rt_op *before, rt_status answer);
 void count_ending(const transfer *ended);

@@ -6,7 +6,7 @@ static void teach_the_size(void)
 {
     send_one(LARGE);
     receive_one(POOL);
-    settle();
+    run_until_idle();
 }
 
 /* ---- Offers ---- */
@@ -21,7 +21,7 @@ static void offer_crosses_an_eager_write_and_a_large_send_follows(void)
     transfer *large = send_one(LARGE);
     take(RECEIVER, RT_BUFFER_REQUEST);
     transfer *second = receive_one(LARGE);
-    settle();
+    run_until_idle();
     expect_delivery(second, large);
 }
 
@@ -31,11 +31,11 @@ static void any_source_receive_is_older_than_a_named_one(void)
     transfer *named = receive_one(LARGE);
     EXPECT(!next_frame(RECEIVER, SENDER));
     transfer *first = send_one(LARGE);
-    settle();
+    run_until_idle();
     expect_delivery(older, first);
     transfer *second = send_one(LARGE);
     EXPECT(upcoming(RECEIVER).offered);
-    settle();
+    run_until_idle();
     expect_delivery(named, second);
 }
 
@@ -43,7 +43,7 @@ static void offer_is_voided_by_a_hash_collision_and_then_cancelled(void)
 {
     transfer *receive = post_receive(RECEIVER, SENDER, PLAIN_KEY, LARGE);
     post_send(SENDER, RECEIVER, COLLIDING_KEY, SMALL);
-    settle();
+    run_until_idle();
     EXPECT(protocol_of(SENDER)->members[RECEIVER].held_offers == 0);
     cancel(receive);
     take(SENDER, RT_CANCEL);
@@ -59,7 +59,7 @@ static void mismatch_with_an_offer_outstanding(void)
     take(RECEIVER, RT_BUFFER_REQUEST);
     EXPECT(wrong->status == RT_MISMATCH && wrong->found == LARGE);
     transfer *right = receive_one(LARGE);
-    settle();
+    run_until_idle();
     expect_delivery(right, send);
 }
 
@@ -74,7 +74,7 @@ static void small_tensor_overtakes_the_payload_of_a_write_into_an_offer(void)
     take(RECEIVER, RT_TENSOR_WRITE);
     expect_delivery(second, small);
     EXPECT(first->status == RT_PENDING);
-    settle();
+    run_until_idle();
     expect_delivery(first, large);
 }
 
@@ -88,7 +88,7 @@ static void cancel_crosses_buffer_request(void)
     take(RECEIVER, RT_BUFFER_REQUEST);
     EXPECT(cancelled->status == RT_CANCELLED);
     transfer *next = receive_one(LARGE);
-    settle();
+    run_until_idle();
     expect_delivery(next, send);
 }
 
@@ -110,7 +110,7 @@ static void timeout_crosses_a_write_into_out(void)
     take(SENDER, RT_TENSOR_REQUEST);
     transfer *send = send_one(LARGE);
     EXPECT(cancel(receive) == (link_is(VERBS) ? RT_PENDING : RT_CANCELLED));
-    settle();
+    run_until_idle();
     /* Only a card writes unasked. Elsewhere the tensor goes to the next receive. */
     expect_delivery(link_is(VERBS) ? receive : receive_one(LARGE), send);
 }
@@ -122,7 +122,7 @@ static void timeout_crosses_a_write_into_a_pool_buffer(void)
     take(SENDER, RT_TENSOR_REQUEST);
     transfer *send = send_one(LARGE);
     EXPECT(cancel(receive) == RT_CANCELLED);
-    settle();
+    run_until_idle();
     expect_delivery(receive_one(LARGE), send);
 }
 
@@ -132,7 +132,7 @@ static transfer *match_large_before_small(transfer **large, transfer **small)
 {
     *large = send_one(LARGE);
     *small = send_one(SMALL);
-    settle();
+    run_until_idle();
     return receive_one(POOL);
 }
 
@@ -142,7 +142,7 @@ static void first_receive_is_withdrawn_with_no_younger_receive(void)
     EXPECT(cancel(match_large_before_small(&large, &small)) == RT_CANCELLED);
     transfer *second = receive_one(POOL);
     transfer *third = receive_one(POOL);
-    settle();
+    run_until_idle();
     expect_delivery(second, large);
     expect_delivery(third, small);
 }
@@ -153,7 +153,7 @@ static void first_receive_is_withdrawn_after_a_younger_took_the_small_tensor(voi
     transfer *first = match_large_before_small(&large, &small);
     expect_delivery(receive_one(POOL), small);
     EXPECT(cancel(first) == RT_OK);
-    settle();
+    run_until_idle();
     expect_delivery(first, large);
 }
 
@@ -162,7 +162,7 @@ static void first_send_is_withdrawn_with_a_small_tensor_behind_it(void)
     transfer *large, *small;
     transfer *first = match_large_before_small(&large, &small);
     EXPECT(cancel(large) == RT_CANCELLED);
-    settle();
+    run_until_idle();
     EXPECT(first->status == RT_WITHDRAWN);
     expect_delivery(receive_one(POOL), small);
 }
@@ -171,7 +171,7 @@ static void link_is_cut_with_a_small_tensor_behind_an_announced_one(void)
 {
     send_one(LARGE);
     transfer *small = send_one(SMALL);
-    settle();
+    run_until_idle();
     cut(RECEIVER, SENDER);
     EXPECT(receive_one(POOL)->status == RT_PEER_LOST);
     expect_delivery(receive_one(POOL), small);
@@ -197,7 +197,7 @@ static void receiver_aborts_while_a_write_into_out_is_in_flight(void)
     abort_step(RECEIVER, STEP_KEY);
     take(SENDER, RT_ABORT);
     EXPECT(receive->status == RT_PENDING && send->status == RT_PENDING);
-    settle();
+    run_until_idle();
     EXPECT(receive->status == RT_ABORTED && send->status == RT_ABORTED);
 }
 
@@ -208,7 +208,7 @@ static void sender_aborts_while_a_write_into_a_pool_buffer_is_in_flight(void)
     abort_step(SENDER, STEP_KEY);
     take(RECEIVER, RT_ABORT);
     EXPECT(receive->status == RT_ABORTED && world.members[RECEIVER].buffers == 1);
-    settle();
+    run_until_idle();
     EXPECT(send->status == RT_ABORTED && world.members[RECEIVER].buffers == 0);
 }
 
@@ -218,7 +218,7 @@ static void receiver_closes_while_a_write_is_in_flight(void)
     transfer *receive = start_a_write(LARGE, &send);
     close_member(RECEIVER);
     EXPECT(receive->status == RT_PENDING && rt_protocol_busy(protocol_of(RECEIVER), SENDER));
-    settle();
+    run_until_idle();
     expect_delivery(receive, send);
 }
 
@@ -229,7 +229,7 @@ static void receiver_closes_and_fences_while_a_write_is_in_flight(void)
     close_member(RECEIVER);
     cut(RECEIVER, SENDER);
     EXPECT(receive->status == RT_PEER_LOST);
-    settle();
+    run_until_idle();
     EXPECT(send->status != RT_PENDING);
 }
 
@@ -239,7 +239,7 @@ static void sender_closes_while_a_write_is_in_flight(void)
     transfer *receive = start_a_write(LARGE, &send);
     close_member(SENDER);
     EXPECT(rt_protocol_busy(protocol_of(SENDER), RECEIVER));
-    settle();
+    run_until_idle();
     expect_delivery(receive, send);
     EXPECT(send->status == RT_OK && protocol_of(RECEIVER)->members[SENDER].finished);
 }
@@ -249,11 +249,11 @@ static void goodbye_follows_one_announced_and_one_eager_tensor(void)
     transfer *large = send_one(LARGE);
     transfer *small = send_one(SMALL);
     close_member(SENDER);
-    settle();
+    run_until_idle();
     transfer *first = receive_one(POOL);
     transfer *second = receive_one(POOL);
     EXPECT(receive_one(POOL)->status == RT_PEER_LOST);
-    settle();
+    run_until_idle();
     expect_delivery(first, large);
     expect_delivery(second, small);
 }
@@ -264,11 +264,12 @@ static void frozen_sender_is_fenced_before_out_is_let_go(void)
 {
     transfer *receive = receive_one(LARGE);
     take(SENDER, RT_TENSOR_REQUEST);
-    EXPECT(cancel(receive) == RT_PENDING && protocol_of(RECEIVER)->members[SENDER].asking == 1);
+    EXPECT(cancel(receive) == RT_PENDING &&
+           protocol_of(RECEIVER)->members[SENDER].cancel_pending == 1);
     cut(RECEIVER, SENDER);
     EXPECT(receive->status == RT_CANCELLED);
     transfer *late = send_one(LARGE);
-    settle();
+    run_until_idle();
     EXPECT(late->status == RT_PEER_LOST);
 }
 
@@ -279,7 +280,7 @@ static void eager_tensor_finds_no_memory_while_a_receive_from_any_source_waits(v
     post_receive(RECEIVER, RT_ANY_PEER, STEP_KEY, POOL);
     post_send(RECEIVER, RECEIVER, STEP_KEY, SMALL);
     world.habits.starve = 100;
-    settle();
+    run_until_idle();
     judge_quiescence();
 }
 
@@ -288,7 +289,7 @@ static void step_number_does_not_count_without_a_step(void)
     rt_key key = *key_at(PLAIN_KEY);
     key.step = 7;
     transfer *send = post_send(SENDER, RECEIVER, PLAIN_KEY, SMALL);
-    settle();
+    run_until_idle();
     EXPECT(rt_channel_find(protocol_of(RECEIVER), &key, SENDER));
     expect_delivery(post_receive(RECEIVER, SENDER, PLAIN_KEY, POOL), send);
 }

@@ -18,7 +18,7 @@ static void link_again(void)
 static void expect_losses(int losses)
 {
     transfer *later = send_one(SMALL);
-    settle();
+    run_until_idle();
     while (losses-- > 0)
         EXPECT(receive_one(POOL)->status == RT_PEER_LOST);
     expect_delivery(receive_one(POOL), later);
@@ -68,7 +68,7 @@ static void tombstone_crosses_an_offer(void)
     take(SENDER, RT_TENSOR_REQUEST);
     transfer *large = send_one(LARGE);
     transfer *second = receive_one(LARGE);
-    settle();
+    run_until_idle();
     EXPECT(first->status == RT_PEER_LOST && first->mark == BLANK);
     expect_delivery(second, large);
 }
@@ -80,7 +80,7 @@ static void refuse_next_header(unsigned *shortage)
     *shortage = 0;
     EXPECT(end_of(RECEIVER, SENDER)->state == END_DOWN);
     EXPECT(protocol_of(RECEIVER)->members[SENDER].headers_seen == 0);
-    settle();
+    run_until_idle();
     link_again();
     expect_losses(1);
 }
@@ -112,7 +112,7 @@ static void tombstone_of_an_aborted_step_is_dropped(void)
     cut_both_ends();
     abort_step(RECEIVER, STEP_KEY);
     link_again();
-    settle();
+    run_until_idle();
     EXPECT(protocol_of(RECEIVER)->topics.count == 0);
     EXPECT(send_one(SMALL)->status == RT_ABORTED);
 }
@@ -142,7 +142,7 @@ static void new_incarnation_follows_what_its_predecessor_left(void)
     /* These have the numbers that the first two had. */
     cancel(send_one(LARGE));
     cancel(send_one(LARGE));
-    settle();
+    run_until_idle();
     expect_delivery(receive_one(POOL), arrived);
     expect_losses(1);
 }
@@ -153,7 +153,7 @@ static void journal_is_emptied_without_heartbeats(void)
     for (int sent = 0; sent < RT_HEADERS_PER_ACK; sent++) {
         EXPECT(journal->confirmed == 0);
         cancel(send_one(LARGE));
-        settle();
+        run_until_idle();
         /* The oracle has no room for so many. */
         world.transfer_count = 0;
     }
@@ -163,9 +163,9 @@ static void journal_is_emptied_without_heartbeats(void)
 static void peer_that_miscounts_is_not_linked(void)
 {
     send_one(SMALL);
-    settle();
+    run_until_idle();
     rt_protocol_heartbeat(protocol_of(RECEIVER), SENDER);
-    settle();
+    run_until_idle();
     cut_both_ends();
     EXPECT(!rt_protocol_link(protocol_of(SENDER), RECEIVER, EAGER_LIMIT, 0));
     EXPECT(!rt_protocol_link(protocol_of(SENDER), RECEIVER, EAGER_LIMIT, 2));

@@ -33,10 +33,10 @@ void trace_message(const char *verb, int from, int to, const rt_message *message
         fprintf(stderr, " key %d", key_index(&message->key));
     if (message->number)
         fprintf(stderr, " number %llu", (unsigned long long)message->number);
-    if (message->place.buffer)
-        fprintf(stderr, " buffer %llu", (unsigned long long)message->place.buffer);
-    if (message->type == RT_TENSOR_WRITE || message->place.path != RT_PATH_EAGER)
-        fprintf(stderr, " (%s)", paths[message->place.path]);
+    if (message->rbuf.buffer)
+        fprintf(stderr, " buffer %llu", (unsigned long long)message->rbuf.buffer);
+    if (message->type == RT_TENSOR_WRITE || message->rbuf.path != RT_PATH_EAGER)
+        fprintf(stderr, " (%s)", paths[message->rbuf.path]);
     fprintf(stderr, "%s%s%s\n", message->offered ? " offered" : "", message->last ? " last" : "",
             message->lost ? " lost" : "");
 }

@@ -6,7 +6,7 @@ static transfer *delivered(tensor_kind kind, transfer **send)
 {
     *send = send_one(kind);
     transfer *receive = receive_one(POOL);
-    settle();
+    run_until_idle();
     expect_delivery(receive, *send);
     return receive;
 }
@@ -18,7 +18,7 @@ static void restored_tensors_keep_the_order_in_which_they_came(void)
     for (int index = 0; index < 4; index++)
         receives[index] = delivered(index % 2 ? SMALL : LARGE, &sends[index]);
     sends[4] = send_one(SMALL);
-    settle();
+    run_until_idle();
     static const int order[] = {2, 0, 3, 1};
     for (int index = 0; index < 4; index++)
         EXPECT(restore(receives[order[index]]));
@@ -37,7 +37,7 @@ static void restored_tensor_goes_to_a_receive_that_has_offered_its_memory(void)
     restore(first);
     /* The sender could write there until it has answered. */
     EXPECT((second->status == RT_PENDING) == link_is(VERBS));
-    settle();
+    run_until_idle();
     expect_delivery(second, send);
 }
 
@@ -50,7 +50,7 @@ static void small_tensor_does_not_overtake_a_restored_one(void)
     transfer *later = send_one(DEAD);
     restore(first);
     transfer *third = post_receive(RECEIVER, RT_ANY_PEER, STEP_KEY, POOL);
-    settle();
+    run_until_idle();
     expect_delivery(second, send);
     EXPECT(third->status == RT_OK && third->found == later->kind);
 }
@@ -72,7 +72,7 @@ static void closing_reports_what_the_sender_takes_for_delivered(void)
 {
     send_one(SMALL);
     send_one(LARGE);
-    settle();
+    run_until_idle();
     send_one(SMALL);
     close_member(RECEIVER);
     take(RECEIVER, RT_TENSOR_WRITE);
@@ -97,9 +97,9 @@ static void successor_gets_what_arrived_and_then_what_was_announced(void)
     EXPECT(answer->status == RT_PENDING && world.members[RECEIVER].discarded == 0);
 
     static rt_protocol successor;
-    EXPECT(rt_protocol_init(&successor, &host, 2, RECEIVER));
+    EXPECT(rt_protocol_init(&successor, &ops, 2, RECEIVER));
     EXPECT(rt_protocol_inherit(&successor, protocol_of(RECEIVER)));
-    EXPECT(successor.members[SENDER].landings_by_id.count == 1);
+    EXPECT(successor.members[SENDER].rdescs_by_id.count == 1);
     rt_protocol_free(&successor);
 
     reincarnate(SENDER, RECEIVER);

@@ -67,9 +67,9 @@ static void make_plan(void)
 
 static void make_members(void)
 {
-    uint32_t room = chance(40) ? 300 + below(700) : RT_EAGER_ROOM;
+    uint32_t credits = chance(40) ? 300 + below(700) : RT_EAGER_CREDITS;
     for (int rank = 0; rank < world.size; rank++) {
-        protocol_of(rank)->room = room;
+        protocol_of(rank)->credits = credits;
         /* Tags, the low halves of ids, wrap. */
         protocol_of(rank)->last_id = chance(20) ? UINT32_MAX - 3 : 0;
         for (int peer = 0; peer <= rank; peer++) {
@@ -161,8 +161,8 @@ static void tend_a_link(void)
             end->generation == end_of(peer, rank)->generation)
             reincarnate(rank, peer);
         dial(rank, peer, below(LINK_KINDS));
-    } else if (protocol_of(rank)->members[peer].asking) {
-        count(FENCED_WHILE_ASKING);
+    } else if (protocol_of(rank)->members[peer].cancel_pending) {
+        count(FENCED_WITH_CANCEL_PENDING);
         cut(rank, peer);
     } else if (chance(20)) {
         rt_protocol_heartbeat(protocol_of(rank), peer);
@@ -218,9 +218,10 @@ static void forge(void)
             continue;
         if (next->kind == FRAME_MESSAGE) {
             garble(next->bytes, next->length);
-            const char *offence = message_feed(from, to, (rt_bytes){next->bytes, next->length});
-            count(offence ? FORGERY_REFUSED : FORGERY_TAKEN);
-            if (offence)
+            const char *protocol_error =
+                message_feed(from, to, (rt_bytes){next->bytes, next->length});
+            count(protocol_error ? FORGERY_REFUSED : FORGERY_TAKEN);
+            if (protocol_error)
                 cut(to, from);
         }
         if (chance(70)) {

@@ -9,8 +9,8 @@ from support.c_programs import build_with_world, cases_in, run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 HERE = Path(__file__).resolve().parent
-CASES = [HERE / name for name in ("races.c", "relinking.c", "restoring.c", "offences.c")]
-RACES, RELINKING, RESTORING, OFFENCES = (cases_in(source, "SCENARIO") for source in CASES)
+CASES = [HERE / name for name in ("races.c", "relinking.c", "restoring.c", "protocol_errors.c")]
+RACES, RELINKING, RESTORING, PROTOCOL_ERRORS = (cases_in(source, "SCENARIO") for source in CASES)
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_restoring(scenario, name):
     run(scenario, name)
 
 
-@pytest.mark.parametrize("name", OFFENCES)
+@pytest.mark.parametrize("name", PROTOCOL_ERRORS)
 def test_faulty_peer(scenario, name):
     run(scenario, name)
 

@@ -202,7 +202,7 @@ uint64_t restore(transfer *ended)
         tensor_init(&got, ended->found, false, ended->mark);
         op.found = got.description;
         op.size = got.layout.size;
-        if ((buffer = host.allocate(protocol, op.size)))
+        if ((buffer = ops.allocate(protocol, op.size)))
             rt_layout_read(&got.layout, 0, buffer->data, op.size);
     }
     uint64_t id = buffer || ended->status != RT_OK ? rt_protocol_restore(protocol, &op, buffer) : 0;
@@ -212,7 +212,7 @@ uint64_t restore(transfer *ended)
         ended->arrival = 0;
         ended->reordered = true;
     } else if (buffer) {
-        host.release(protocol, buffer);
+        ops.release(protocol, buffer);
     }
     tensor_free(&got);
     return id;
@@ -258,7 +258,7 @@ void world_open(int size, uint64_t seed)
     world.heap_at_start = heap_in_use();
     for (int rank = 0; rank < size; rank++) {
         world.members[rank] = (member){0};
-        EXPECT(rt_protocol_init(protocol_of(rank), &host, size, rank));
+        EXPECT(rt_protocol_init(protocol_of(rank), &ops, size, rank));
         for (int peer = 0; peer < size; peer++)
             rt_list_init(&end_of(rank, peer)->outgoing);
     }

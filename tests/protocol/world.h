@@ -118,14 +118,14 @@ typedef enum job_kind {
     JOB_PULL,
 } job_kind;
 
-/* Work that a host has taken on and does later. */
+/* Work that an engine has taken on and does later. */
 typedef struct job {
     job_kind kind;
     int rank;
     int peer;
     uint32_t tag;
     transfer *send;
-    rt_place place;
+    rt_rbuf rbuf;
     uint64_t done;
     bool begun;
 } job;
@@ -140,7 +140,7 @@ typedef struct member {
     int discarded;
 } member;
 
-/* The chances, in percent, of what a host may do. */
+/* The chances, in percent, of what an engine may do. */
 typedef struct habits {
     unsigned defer;
     unsigned stream;
@@ -193,8 +193,8 @@ void learn_abort(bool *aborted, const rt_key *step);
 void abort_step(int rank, int key);
 void close_member(int rank);
 
-/* host.c: what the state machine asks for. */
-extern const rt_host host;
+/* ops.c: what the state machine asks for. */
+extern const rt_protocol_ops ops;
 bool job_ready(const job *work);
 /* Does one piece of the job. */
 void job_advance(job *work);
@@ -211,14 +211,14 @@ void cut(int rank, int peer);
 void give_up(int rank, int peer, rt_status status);
 frame *frame_append(int from, int to, frame_kind kind, size_t length);
 size_t message_pack(const rt_message *message, char *bytes);
-/* Decodes and handles a message. Returns the offence, if any. */
+/* Decodes and handles a message. Returns the protocol error, if any. */
 const char *message_feed(int from, int to, rt_bytes bytes);
 frame *next_frame(int from, int to);
 void deliver(int from, int to);
 void frames_drop(int from, int to);
 /* Lets one thing happen, at any member but `frozen`. False if nothing can. */
 bool advance(int frozen);
-void settle(void);
+void run_until_idle(void);
 
 /* oracle.c */
 void judge_ending(transfer *ended);

@@ -100,7 +100,7 @@ def build(name, sanitizer, *sources, wrap=()):
 
 def build_with_world(name, sanitizer, *sources):
     """With the members and pretended links of tests/protocol/world.h."""
-    world = ("heap", "host", "links", "oracle", "paths", "report", "tensors", "world")
+    world = ("heap", "ops", "links", "oracle", "paths", "report", "tensors", "world")
     return build(
         name,
         sanitizer,

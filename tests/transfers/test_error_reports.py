@@ -100,7 +100,7 @@ def test_a_long_wait_logs_what_it_waits_for_and_goes_on(members, caplog):
     assert {record.name for record in caplog.records} == {"rdma_transport"}
 
 
-def test_explaining_a_time_out_compares_one_key_however_many_are_unclaimed(endpoint, monkeypatch):
+def test_explaining_a_time_out_compares_one_key_however_many_are_unexpected(endpoint, monkeypatch):
     me = endpoint()
     for index in range(1000):
         me.send(f"encoder.layers.{index}.attention.weight", 0)

@@ -44,7 +44,7 @@ def test_a_key_may_change_its_size_and_dtype_from_one_tensor_to_the_next(pair):
 
 
 @both_sizes
-def test_an_unclaimed_tensor_does_not_hold_up_other_keys(pair, size):
+def test_an_unexpected_tensor_does_not_hold_up_other_keys(pair, size):
     keys = ["w", "W", "w ", "w\0", "w\0x", "权重", "a;b/c:0"]
     for seed, key in enumerate(keys):
         pair.a.send(key, pattern(size, seed))

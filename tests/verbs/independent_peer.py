@@ -26,7 +26,7 @@ from pyverbs.pd import PD
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, RecvWR, SendWR
 
-MESSAGE, FRAGMENT, CHUNK, PADDING = range(1, 5)
+MESSAGE, PARTIAL, CHUNK, PADDING = range(1, 5)
 TENSOR_REQUEST, BUFFER_REQUEST, BUFFER_RESPONSE, TENSOR_WRITE = range(1, 5)
 ACK, CANCEL, CANCEL_ACK, GOODBYE = 6, 7, 8, 11
 STEP, OFFERED, LAST = 1, 2, 4
@@ -153,10 +153,10 @@ class Link:
         port = self.context.query_port(PORT)
         for slot in range(RECEIVES):
             self.post_receive(slot)
-        first_packet = random.getrandbits(24)
+        psn = random.getrandbits(24)
         theirs = notes.step(
             queue_pair=self.pair.qp_num,
-            first_packet=first_packet,
+            psn=psn,
             lid=port.lid,
             gid=route["gid"],
             mtu=128 << port.active_mtu,
@@ -174,8 +174,8 @@ class Link:
         attributes.qp_access_flags = verbs.IBV_ACCESS_REMOTE_WRITE
         attributes.dest_qp_num = theirs["queue_pair"]
         attributes.path_mtu = mtu.bit_length() - 8
-        attributes.rq_psn = theirs["first_packet"]
-        attributes.sq_psn = first_packet
+        attributes.rq_psn = theirs["psn"]
+        attributes.sq_psn = psn
         attributes.timeout = 18
         attributes.retry_cnt = 7
         # Credit promises that a receive is always there, so never wait for one.
@@ -333,7 +333,7 @@ class Peer:
         rest = HEAD.pack(*it[:3], *lengths, self.released & LOW_32, *it[3:9]) + b"".join(it[9:])
         self.released_told = self.released
         while len(rest) > LONGEST_BODY:
-            self.link.send_frame(FRAGMENT, rest[:LONGEST_BODY])
+            self.link.send_frame(PARTIAL, rest[:LONGEST_BODY])
             rest = rest[LONGEST_BODY:]
         self.link.send_frame(MESSAGE, rest)
 
@@ -358,7 +358,7 @@ class Peer:
                 self.written.add(tag)
             elif kind == CHUNK:
                 self.streams[tag] += body
-            elif kind == FRAGMENT:
+            elif kind == PARTIAL:
                 self.fragments += body
             elif kind == MESSAGE:
                 whole, self.fragments = self.fragments + body, b""

@@ -36,7 +36,7 @@ for _ in range(3):
 kept, idle = b.recv("w"), b.recv("w")
 b.recv("w", out=shared)
 del idle
-assert rt._core.count_pins() >= 3
+assert rt._core.count_mrs() >= 3
 if not (child := os.fork()):
     with rt.Endpoint() as own:
         own.send("w", sent)

@@ -16,41 +16,41 @@ enum {
 
 static const double trim_interval = 1;
 
-static rt_peer *peer_of(const rt_flow *flow)
+static rt_peer *peer_of(const rt_pipeline *pipeline)
 {
-    return &rt_flow_engine(flow)->peers[rt_flow_op(flow)->peer];
+    return &rt_pipeline_engine(pipeline)->peers[rt_pipeline_op(pipeline)->peer];
 }
 
 /* Lets go of the lock. Returns what must unlock them, or NULL. */
-static const rt_gpu *lock_pages(rt_flow *flow, rt_buffer pages)
+static const rt_gpu *lock_pages(rt_pipeline *pipeline, rt_buffer pages)
 {
-    rt_engine *engine = rt_flow_engine(flow);
+    rt_engine *engine = rt_pipeline_engine(pipeline);
     rt_error error;
     rt_unlock(engine);
-    bool locked = rt_gpu_lock_pages(rt_flow_gpu(flow), pages, &error);
+    bool locked = rt_gpu_lock_pages(rt_pipeline_gpu(pipeline), pages, &error);
     rt_lock(engine);
     if (!locked)
-        rt_route_fall_back(flow, RT_GPU_STAGED, "host memory cannot be pinned", error.text);
-    return locked ? rt_flow_gpu(flow) : NULL;
+        rt_route_fall_back(pipeline, RT_GPU_STAGED, "host memory cannot be pinned", error.text);
+    return locked ? rt_pipeline_gpu(pipeline) : NULL;
 }
 
 /* ---- Ours ---- */
 
-bool rt_chunk_available(const rt_flow *flow)
+bool rt_chunk_available(const rt_pipeline *pipeline)
 {
-    bool sending = rt_flow_op(flow)->sending;
-    return rt_flow_engine(flow)->stager->chunks_taken[sending] < SHARE &&
-           peer_of(flow)->chunks_taken[sending] < SHARE_OF_PEER;
+    bool sending = rt_pipeline_op(pipeline)->sending;
+    return rt_pipeline_engine(pipeline)->stager->chunks_taken[sending] < SHARE &&
+           peer_of(pipeline)->chunks_taken[sending] < SHARE_OF_PEER;
 }
 
-static void count_taken(rt_flow *flow, int change)
+static void count_taken(rt_pipeline *pipeline, int change)
 {
-    bool sending = rt_flow_op(flow)->sending;
-    rt_flow_engine(flow)->stager->chunks_taken[sending] += change;
-    peer_of(flow)->chunks_taken[sending] += change;
+    bool sending = rt_pipeline_op(pipeline)->sending;
+    rt_pipeline_engine(pipeline)->stager->chunks_taken[sending] += change;
+    peer_of(pipeline)->chunks_taken[sending] += change;
 }
 
-static rt_chunk *make_chunk(rt_flow *flow)
+static rt_chunk *make_chunk(rt_pipeline *pipeline)
 {
     rt_chunk *chunk = calloc(1, sizeof *chunk);
     if (!chunk || !(chunk->region = rt_region_share(RT_CHUNK))) {
@@ -58,7 +58,7 @@ static rt_chunk *make_chunk(rt_flow *flow)
         return NULL;
     }
     rt_list_init(&chunk->idle);
-    chunk->locked_by = lock_pages(flow, chunk->region->buffer);
+    chunk->locked_by = lock_pages(pipeline, chunk->region->buffer);
     return chunk;
 }
 
@@ -72,46 +72,48 @@ static void free_chunk(rt_engine *engine, rt_chunk *chunk)
     rt_lock(engine);
 }
 
-bool rt_chunk_take(rt_flow *flow, rt_portion *portion)
+bool rt_chunk_take(rt_pipeline *pipeline, rt_fragment *fragment)
 {
-    rt_engine *engine = rt_flow_engine(flow);
+    rt_engine *engine = rt_pipeline_engine(pipeline);
     rt_chunk *chunk = RT_FIRST(&engine->stager->idle_chunks, rt_chunk, idle);
-    if (!chunk && !(chunk = make_chunk(flow))) {
-        if (peer_of(flow)->link == flow->link)
-            rt_peer_fail(engine, peer_of(flow), "there was no memory to stage a tensor");
+    if (!chunk && !(chunk = make_chunk(pipeline))) {
+        if (peer_of(pipeline)->link == pipeline->link)
+            rt_peer_fail(engine, peer_of(pipeline), "there was no memory to stage a tensor");
         return false;
     }
     rt_list_remove(&chunk->idle);
-    count_taken(flow, 1);
-    portion->chunk = chunk;
-    portion->data = chunk->region->buffer.data;
-    rt_domain *domain = flow->link->domain;
-    if (domain && !(portion->pin = rt_region_pinned(chunk->region, domain)))
-        portion->pin = rt_pin_unlocked(engine, rt_flow_op(flow)->peer, chunk->region, domain);
+    count_taken(pipeline, 1);
+    fragment->chunk = chunk;
+    fragment->data = chunk->region->buffer.data;
+    rt_domain *domain = pipeline->link->domain;
+    if (domain && !(fragment->mr = rt_region_mr(chunk->region, domain)))
+        fragment->mr =
+            rt_register_unlocked(engine, rt_pipeline_op(pipeline)->peer, chunk->region, domain);
     return true;
 }
 
-/* A lost peer's write cannot be revoked, but its place in the heap is never used again. */
-void rt_chunk_return(rt_flow *flow, rt_chunk *chunk, bool exposed)
+/* A lost peer's write cannot be revoked, but its offset in the heap is never used again. */
+void rt_chunk_return(rt_pipeline *pipeline, rt_chunk *chunk, bool exposed)
 {
-    rt_engine *engine = rt_flow_engine(flow);
+    rt_engine *engine = rt_pipeline_engine(pipeline);
     if (exposed)
         free_chunk(engine, chunk);
     else
         rt_list_prepend(&engine->stager->idle_chunks, &chunk->idle);
-    count_taken(flow, -1);
+    count_taken(pipeline, -1);
     rt_stager_feed(engine->stager);
 }
 
 /* ---- Theirs ---- */
 
-static rt_import *find_import(rt_flow *flow, bool by_ipc, uint64_t name)
+static rt_import *find_import(rt_pipeline *pipeline, bool by_ipc, uint64_t name)
 {
-    RT_EACH (node, &rt_flow_engine(flow)->stager->imports) {
+    RT_EACH (node, &rt_pipeline_engine(pipeline)->stager->imports) {
         rt_import *import = RT_OWNER(node, rt_import, of_stager);
         if (import->name == name && import->by_ipc == by_ipc &&
-            import->peer == rt_flow_op(flow)->peer && import->attachment == flow->attachment &&
-            (!by_ipc || import->gpu == rt_flow_gpu(flow))) {
+            import->peer == rt_pipeline_op(pipeline)->peer &&
+            import->attachment == pipeline->attachment &&
+            (!by_ipc || import->gpu == rt_pipeline_gpu(pipeline))) {
             import->users++;
             return import;
         }
@@ -119,26 +121,26 @@ static rt_import *find_import(rt_flow *flow, bool by_ipc, uint64_t name)
     return NULL;
 }
 
-static rt_import *open_import(rt_flow *flow, bool by_ipc, uint64_t name, rt_error *error)
+static rt_import *open_import(rt_pipeline *pipeline, bool by_ipc, uint64_t name, rt_error *error)
 {
-    rt_engine *engine = rt_flow_engine(flow);
+    rt_engine *engine = rt_pipeline_engine(pipeline);
     rt_import *import = malloc(sizeof *import);
     if (!import) {
         rt_fail(error, RT_NO_MEMORY, "memory ran out");
         return NULL;
     }
     *import = (rt_import){
-        .peer = rt_flow_op(flow)->peer,
-        .attachment = flow->attachment,
+        .peer = rt_pipeline_op(pipeline)->peer,
+        .attachment = pipeline->attachment,
         .name = name,
         .by_ipc = by_ipc,
-        .gpu = by_ipc ? rt_flow_gpu(flow) : NULL,
+        .gpu = by_ipc ? rt_pipeline_gpu(pipeline) : NULL,
         .memory.capacity = RT_CHUNK,
         .users = 1,
     };
     rt_unlock(engine);
-    bool opened = by_ipc ? rt_gpu_import(import->gpu, &flow->handle, &import->memory, error)
-                         : flow->link->table->pull->map(flow->link, name, &import->memory);
+    bool opened = by_ipc ? rt_gpu_import(import->gpu, &pipeline->handle, &import->memory, error)
+                         : pipeline->link->table->pull->map(pipeline->link, name, &import->memory);
     rt_lock(engine);
     if (!opened) {
         free(import);
@@ -150,19 +152,19 @@ static rt_import *open_import(rt_flow *flow, bool by_ipc, uint64_t name, rt_erro
 }
 
 /* With its pages locked here too, the GPU copies straight into the receiver's chunk. */
-rt_import *rt_import_chunk(rt_flow *flow, uint64_t address)
+rt_import *rt_import_chunk(rt_pipeline *pipeline, uint64_t address)
 {
-    rt_import *import =
-        find_import(flow, false, address) ?: open_import(flow, false, address, &(rt_error){0});
-    if (import && !import->gpu && rt_flow_op(flow)->layout.on_gpu)
-        import->gpu = lock_pages(flow, import->memory);
+    rt_import *import = find_import(pipeline, false, address)
+                            ?: open_import(pipeline, false, address, &(rt_error){0});
+    if (import && !import->gpu && rt_pipeline_op(pipeline)->layout.on_gpu)
+        import->gpu = lock_pages(pipeline, import->memory);
     return import;
 }
 
-rt_import *rt_import_loan(rt_flow *flow, rt_error *error)
+rt_import *rt_import_ipc(rt_pipeline *pipeline, rt_error *error)
 {
-    uint64_t id = flow->loan.token;
-    return find_import(flow, true, id) ?: open_import(flow, true, id, error);
+    uint64_t id = pipeline->ipc_rbuf.rkey;
+    return find_import(pipeline, true, id) ?: open_import(pipeline, true, id, error);
 }
 
 static void close_import(rt_stager *stager, rt_import *import)

@@ -1,4 +1,4 @@
-/* The thread that takes the flows' steps. It starts with an engine's first flow. */
+/* The thread that takes the pipelines' steps. It starts with an engine's first pipeline. */
 #include <math.h>
 #include <sched.h>
 
@@ -6,28 +6,28 @@
 
 /* A GPU can only be polled. A chunk's copy ends within the first; a kernel may take minutes. */
 static const double spin_time = 300e-6;
-static const double longest_nap = 1e-3;
+static const double longest_sleep = 1e-3;
 
-static void make_due(rt_stager *stager, rt_flow *flow)
+static void make_due(rt_stager *stager, rt_pipeline *pipeline)
 {
-    if (flow->due)
+    if (pipeline->due)
         return;
-    flow->due = true;
-    rt_list_remove(&flow->queue);
-    rt_list_append(&stager->due, &flow->queue);
+    pipeline->due = true;
+    rt_list_remove(&pipeline->queue);
+    rt_list_append(&stager->due, &pipeline->queue);
 }
 
-static void make_all_due(rt_stager *stager, rt_list *flows)
+static void make_all_due(rt_stager *stager, rt_list *pipelines)
 {
-    RT_EACH (node, flows)
-        make_due(stager, RT_OWNER(node, rt_flow, queue));
+    RT_EACH (node, pipelines)
+        make_due(stager, RT_OWNER(node, rt_pipeline, queue));
 }
 
-void rt_flow_poke(rt_flow *flow)
+void rt_pipeline_kick(rt_pipeline *pipeline)
 {
-    rt_stager *stager = rt_flow_engine(flow)->stager;
-    make_due(stager, flow);
-    rt_rouse(&stager->sleeper, NULL);
+    rt_stager *stager = rt_pipeline_engine(pipeline)->stager;
+    make_due(stager, pipeline);
+    rt_wake(&stager->sleeper, NULL);
 }
 
 void rt_stager_feed(rt_stager *stager)
@@ -45,24 +45,25 @@ static void relax(rt_stager *stager)
 }
 
 /* True if it got any further. */
-static bool serve(rt_stager *stager, rt_flow *flow)
+static bool serve(rt_stager *stager, rt_pipeline *pipeline)
 {
-    if (rt_flow_gpu(flow) && !stager->relaxed)
+    if (rt_pipeline_gpu(pipeline) && !stager->relaxed)
         relax(stager);
-    rt_list_remove(&flow->queue);
-    flow->due = false;
-    rt_next next = rt_flow_op(flow)->sending ? rt_outflow_step(flow) : rt_inflow_step(flow);
+    rt_list_remove(&pipeline->queue);
+    pipeline->due = false;
+    rt_next next = rt_pipeline_op(pipeline)->sending ? rt_pipeline_send_step(pipeline)
+                                                     : rt_pipeline_recv_step(pipeline);
     if (next == RT_NEXT_NEVER)
-        rt_flow_close(flow);
+        rt_pipeline_close(pipeline);
     else if (next == RT_NEXT_AT_ONCE)
-        make_due(stager, flow);
-    else if (next != RT_NEXT_POKE && !flow->due)
-        rt_list_append(next == RT_NEXT_GPU ? &stager->polled : &stager->starved, &flow->queue);
+        make_due(stager, pipeline);
+    else if (next != RT_NEXT_KICK && !pipeline->due)
+        rt_list_append(next == RT_NEXT_GPU ? &stager->polled : &stager->starved, &pipeline->queue);
     rt_flush(stager->engine);
     return next == RT_NEXT_AT_ONCE || next == RT_NEXT_NEVER;
 }
 
-/* Flows that become due meanwhile queue behind the last, and wait for the next round. */
+/* Pipelines that become due meanwhile queue behind the last, and wait for the next round. */
 static bool serve_round(rt_stager *stager)
 {
     make_all_due(stager, &stager->polled);
@@ -70,7 +71,7 @@ static bool serve_round(rt_stager *stager)
     const rt_list *last = stager->due.previous;
     for (bool over = rt_list_empty(&stager->due); !over;) {
         over = stager->due.next == last;
-        active |= serve(stager, RT_OWNER(stager->due.next, rt_flow, queue));
+        active |= serve(stager, RT_OWNER(stager->due.next, rt_pipeline, queue));
     }
     return active;
 }
@@ -87,8 +88,8 @@ static void rest(rt_stager *stager, double idle)
         sched_yield();
         rt_lock(engine);
     } else {
-        double nap = polling ? rt_sooner(10e-6 + idle / 8, longest_nap) : INFINITY;
-        rt_doze(engine, &stager->sleeper, NULL, rt_sooner(deadline, rt_now() + nap));
+        double pause = polling ? rt_sooner(10e-6 + idle / 8, longest_sleep) : INFINITY;
+        rt_wait_in(engine, &stager->sleeper, NULL, rt_sooner(deadline, rt_now() + pause));
     }
 }
 
@@ -133,7 +134,7 @@ void rt_stager_stop(rt_engine *engine)
     if (!stager)
         return;
     stager->stopping = true;
-    rt_rouse(&stager->sleeper, NULL);
+    rt_wake(&stager->sleeper, NULL);
     rt_unlock(engine);
     pthread_join(stager->thread, NULL);
     rt_lock(engine);

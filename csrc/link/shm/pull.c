@@ -8,7 +8,7 @@
 #include <sys/uio.h>
 
 #include "link/shm/shm.h"
-#include "memory/crew.h"
+#include "memory/copy_threads.h"
 
 static const uint64_t window_size = (uint64_t)256 << 20;
 
@@ -20,48 +20,47 @@ static uint64_t claim_word(uint64_t number, rt_claim state)
 /* ---- The sender ---- */
 
 static bool publish(rt_link *link, uint64_t number, const char *data, const rt_region *region,
-                    rt_place *place)
+                    rt_rbuf *rbuf)
 {
     rt_shm *shm = rt_shm_of(link);
     bool in_heap = region && region->kind == RT_REGION_HEAP;
-    if (!in_heap && place->path != RT_PATH_READ)
+    if (!in_heap && rbuf->path != RT_PATH_READ)
         return false;
     if (shm->free_claim_count)
-        place->token = shm->free_claims[--shm->free_claim_count];
+        rbuf->rkey = shm->free_claims[--shm->free_claim_count];
     else if (shm->claims_made < RT_SHM_CLAIMS)
-        place->token = shm->claims_made++;
+        rbuf->rkey = shm->claims_made++;
     else
         return false;
-    place->path = in_heap ? RT_PATH_MAP : RT_PATH_READ;
-    place->address =
+    rbuf->path = in_heap ? RT_PATH_MAP : RT_PATH_READ;
+    rbuf->address =
         in_heap ? region->heap_offset + (uint64_t)(data - region->buffer.data) : (uintptr_t)data;
-    atomic_store_explicit(&shm->out->claims[place->token], claim_word(number, RT_CLAIM_PUBLISHED),
+    atomic_store_explicit(&shm->out->claims[rbuf->rkey], claim_word(number, RT_CLAIM_PUBLISHED),
                           memory_order_release);
     return true;
 }
 
-static rt_status retract(rt_link *link, uint64_t number, const rt_place *place, bool force)
+static rt_status retract(rt_link *link, uint64_t number, const rt_rbuf *rbuf, bool force)
 {
     rt_shm *shm = rt_shm_of(link);
-    _Atomic uint64_t *claim = &shm->out->claims[place->token];
+    _Atomic uint64_t *claim = &shm->out->claims[rbuf->rkey];
     uint64_t word = claim_word(number, RT_CLAIM_PUBLISHED);
     if (force)
         word = atomic_exchange(claim, 0);
     else if (!atomic_compare_exchange_strong(claim, &word, 0) &&
              word != claim_word(number, RT_CLAIM_DELIVERED))
         return RT_PENDING;
-    shm->free_claims[shm->free_claim_count++] = (uint16_t)place->token;
+    shm->free_claims[shm->free_claim_count++] = (uint16_t)rbuf->rkey;
     return word == claim_word(number, RT_CLAIM_DELIVERED) ? RT_OK : RT_CANCELLED;
 }
 
 /* ---- The receiver ---- */
 
-static bool advance(rt_link *link, uint64_t number, const rt_place *place, rt_claim from,
-                    rt_claim to)
+static bool advance(rt_link *link, uint64_t number, const rt_rbuf *rbuf, rt_claim from, rt_claim to)
 {
     uint64_t word = claim_word(number, from);
-    return place->token < RT_SHM_CLAIMS &&
-           atomic_compare_exchange_strong(&rt_shm_of(link)->in->claims[place->token], &word,
+    return rbuf->rkey < RT_SHM_CLAIMS &&
+           atomic_compare_exchange_strong(&rt_shm_of(link)->in->claims[rbuf->rkey], &word,
                                           claim_word(number, to));
 }
 
@@ -118,45 +117,45 @@ static bool heap_covers(rt_shm *shm, uint64_t offset, size_t length)
 }
 
 typedef struct reading {
-    rt_chore chore;
+    rt_copy_task task;
     rt_shm *shm;
     uint64_t address; /* in the peer's process, or in ours for a window */
     char *to;
     uint64_t burst;
 } reading;
 
-static int copy_from_process(const rt_chore *chore, size_t offset, size_t length)
+static int copy_from_process(const rt_copy_task *task, size_t offset, size_t length)
 {
-    const reading *self = (const reading *)chore;
+    const reading *self = (const reading *)task;
     return read_process(self->shm, self->address + offset, self->to + offset, length);
 }
 
-static int copy_from_window(const rt_chore *chore, size_t offset, size_t length)
+static int copy_from_window(const rt_copy_task *task, size_t offset, size_t length)
 {
-    const reading *self = (const reading *)chore;
+    const reading *self = (const reading *)task;
     rt_copy(self->to + offset, (const char *)(uintptr_t)self->address + offset, length,
             self->burst);
     return 0;
 }
 
-static bool sender_sleeps(const rt_chore *chore)
+static bool sender_sleeps(const rt_copy_task *task)
 {
-    return ((const reading *)chore)->shm->out->reader_asleep == RT_SHM_ASLEEP;
+    return ((const reading *)task)->shm->out->reader_asleep == RT_SHM_ASLEEP;
 }
 
 static int read_heap(reading *self, uint64_t offset, size_t length)
 {
     if (!heap_covers(self->shm, offset, length))
         return EFAULT;
-    self->chore.copy = copy_from_window;
+    self->task.copy = copy_from_window;
     while (length) {
         const char *window = window_at(self->shm, offset / window_size);
         if (!window)
             return errno;
         size_t step = rt_min(length, window_size - offset % window_size);
         self->address = (uintptr_t)window + offset % window_size;
-        self->chore.length = step;
-        rt_crew_run(&self->chore);
+        self->task.length = step;
+        rt_copy_threads_run(&self->task);
         self->to += step;
         offset += step;
         length -= step;
@@ -167,20 +166,20 @@ static int read_heap(reading *self, uint64_t offset, size_t length)
 static int read_published(rt_link *link, const rt_read *read)
 {
     reading self = {
-        .chore = {copy_from_process, read->length, (int)rt_min(read->spare_cores, RT_MOST_HELPERS),
-                  NULL},
+        .task = {copy_from_process, read->length, (int)rt_min(read->spare_cores, RT_MOST_HELPERS),
+                 NULL},
         .shm = rt_shm_of(link),
-        .address = read->place.address + read->offset,
+        .address = read->rbuf.address + read->offset,
         .to = read->target + read->offset,
         .burst = read->burst,
     };
     if (!read->spare_cores && read->may_take_senders_core) {
-        self.chore.helpers = 1;
-        self.chore.core_is_free = sender_sleeps;
+        self.task.helpers = 1;
+        self.task.core_is_free = sender_sleeps;
     }
-    if (read->place.path == RT_PATH_MAP)
+    if (read->rbuf.path == RT_PATH_MAP)
         return read_heap(&self, self.address, read->length);
-    return rt_crew_run(&self.chore);
+    return rt_copy_threads_run(&self.task);
 }
 
 static bool map_heap(rt_link *link, uint64_t offset, rt_buffer *memory)

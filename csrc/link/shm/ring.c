@@ -23,7 +23,7 @@ static uint64_t span_of(uint64_t length)
 }
 
 /* The fence pairs with the one in rt_shm_arm: either we see the flag, or it sees our work. */
-static void ring_if_asleep(rt_shm *shm, _Atomic uint32_t *asleep)
+static void wake_if_asleep(rt_shm *shm, _Atomic uint32_t *asleep)
 {
     atomic_thread_fence(memory_order_seq_cst);
     uint32_t state = atomic_load_explicit(asleep, memory_order_relaxed);
@@ -92,7 +92,7 @@ bool rt_shm_push(rt_link *link, rt_move *move)
     if (!body)
         return false;
     rt_layout_read(move->source, move->offset, body, length);
-    commit(shm, RT_FRAME_CHUNK, length, (uint32_t)move->place.buffer);
+    commit(shm, RT_FRAME_CHUNK, length, (uint32_t)move->rbuf.buffer);
     move->offset += length;
     link->staged += length;
     /* The reader should copy this chunk out while we copy the next one in. */
@@ -103,7 +103,7 @@ bool rt_shm_flush(rt_link *link)
 {
     rt_shm *shm = rt_shm_of(link);
     if (shm->announced != shm->written)
-        ring_if_asleep(shm, &shm->out->reader_asleep);
+        wake_if_asleep(shm, &shm->out->reader_asleep);
     shm->announced = shm->written;
     return true;
 }
@@ -117,7 +117,7 @@ static void report_consumed(rt_shm *shm)
         return;
     shm->reported = shm->read;
     atomic_store_explicit(&shm->in->consumed, shm->read, memory_order_release);
-    ring_if_asleep(shm, &shm->in->writer_asleep);
+    wake_if_asleep(shm, &shm->in->writer_asleep);
 }
 
 static void disarm(rt_shm *shm)

@@ -11,10 +11,10 @@ static rt_status absent(rt_error *error)
                    "rdma_transport again with 'pip install --force-reinstall --no-cache-dir'");
 }
 
-int rt_verbs_list(rt_verbs_port *ports, int room, rt_error *error)
+int rt_verbs_list(rt_verbs_port *ports, int capacity, rt_error *error)
 {
     (void)ports;
-    (void)room;
+    (void)capacity;
     absent(error);
     return -1;
 }

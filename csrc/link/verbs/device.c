@@ -36,7 +36,7 @@ static struct ibv_mr *register_dma_buf(rt_device *device, const rt_region *regio
     return key;
 }
 
-static int pin_region(rt_domain *domain, const rt_region *region, rt_pin *pin)
+static int register_region(rt_domain *domain, const rt_region *region, rt_mr *mr)
 {
     if (!region->gpu && !leaves_room_for_links(region->buffer.capacity))
         return ENOMEM;
@@ -53,14 +53,13 @@ static int pin_region(rt_domain *domain, const rt_region *region, rt_pin *pin)
                             (uintptr_t)region->buffer.data, access);
     if (!key)
         return errno ? errno : ENOMEM;
-    *pin = (rt_pin){
-        .handle = key, .local_key = key->lkey, .remote_key = key->rkey, .by_dma_buf = by_dma_buf};
+    *mr = (rt_mr){.handle = key, .lkey = key->lkey, .rkey = key->rkey, .by_dma_buf = by_dma_buf};
     return 0;
 }
 
-static void unpin_region(rt_pin *pin)
+static void deregister_region(rt_mr *mr)
 {
-    rt_ibv.dereg_mr(pin->handle);
+    rt_ibv.dereg_mr(mr->handle);
 }
 
 static rt_device *find_open(const char *name)
@@ -90,8 +89,8 @@ static rt_device *open_listed(struct ibv_device *listed, rt_error *error)
     snprintf(device->name, sizeof device->name, "%s", name);
     fcntl(device->context->async_fd, F_SETFL, O_NONBLOCK);
     device->domain = (rt_domain){
-        .pin = pin_region,
-        .unpin = unpin_region,
+        .register_mr = register_region,
+        .deregister_mr = deregister_region,
         .own_pages_only = rt_ibv.is_fork_initialized() == IBV_FORK_ENABLED,
         .generation = rt_generation(),
     };
@@ -179,13 +178,13 @@ rt_status rt_device_address(rt_device *device, const rt_verbs_options *options,
 
 typedef struct listing {
     rt_verbs_port *ports;
-    int room;
+    int capacity;
     int count;
 } listing;
 
 static void add(listing *listing, const rt_verbs_port *port)
 {
-    if (listing->count < listing->room)
+    if (listing->count < listing->capacity)
         listing->ports[listing->count] = *port;
     listing->count++;
 }
@@ -247,11 +246,11 @@ static void list_device(listing *listing, struct ibv_device *device)
         rt_ibv.close_device(context);
 }
 
-int rt_verbs_list(rt_verbs_port *ports, int room, rt_error *error)
+int rt_verbs_list(rt_verbs_port *ports, int capacity, rt_error *error)
 {
     if (rt_verbs_load(error) != RT_OK)
         return -1;
-    listing listing = {ports, room, 0};
+    listing listing = {ports, capacity, 0};
     struct ibv_device **list = rt_ibv.get_device_list(NULL);
     for (struct ibv_device **device = list; device && *device; device++)
         list_device(&listing, *device);

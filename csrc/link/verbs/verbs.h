@@ -28,14 +28,14 @@ typedef struct rt_posted {
     rt_move *ends;    /* the move whose last write this is */
 } rt_posted;
 
-typedef struct rt_pair {
+typedef struct rt_qp {
     rt_link link;
     rt_device *device;
     rt_verbs_options options;
     rt_verbs_address address;
     struct ibv_comp_channel *channel;
     struct ibv_cq *completions;
-    struct ibv_qp *queue_pair;
+    struct ibv_qp *handle;
     struct ibv_mr *slots_key;
     char *slots; /* `depth` for receiving, then `depth` for sending */
     uint32_t depth;
@@ -69,11 +69,11 @@ typedef struct rt_pair {
     bool probing;
     bool hung_up;
     bool failed;
-} rt_pair;
+} rt_qp;
 
-static inline rt_pair *rt_pair_of(rt_link *link)
+static inline rt_qp *rt_qp_of(rt_link *link)
 {
-    return RT_OWNER(link, rt_pair, link);
+    return RT_OWNER(link, rt_qp, link);
 }
 
 /* memlock.c. Both are UINT64_MAX where no limit applies. */
@@ -93,13 +93,13 @@ rt_status rt_device_address(rt_device *device, const rt_verbs_options *options,
 const char *rt_device_last_event(rt_device *device);
 
 /* traffic.c */
-bool rt_pair_post_receives(rt_pair *pair, uint32_t count);
-bool rt_pair_send(rt_link *link, rt_frame_kind kind, const rt_bytes *pieces, int count,
-                  size_t length);
-bool rt_pair_push(rt_link *link, rt_move *move);
-bool rt_pair_flush(rt_link *link);
-rt_event_kind rt_pair_poll(rt_link *link, rt_event *event);
-bool rt_pair_arm(rt_link *link, bool wants_room);
-void rt_pair_wake(rt_link *link, int which);
+bool rt_qp_post_receives(rt_qp *qp, uint32_t count);
+bool rt_qp_send(rt_link *link, rt_frame_kind kind, const rt_bytes *pieces, int count,
+                size_t length);
+bool rt_qp_push(rt_link *link, rt_move *move);
+bool rt_qp_flush(rt_link *link);
+rt_event_kind rt_qp_poll(rt_link *link, rt_event *event);
+bool rt_qp_arm(rt_link *link, bool wants_room);
+void rt_qp_wake(rt_link *link, int which);
 
 #endif

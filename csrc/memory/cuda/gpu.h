@@ -75,9 +75,9 @@ bool rt_gpu_export(const rt_allocation *allocation, rt_cu_handle *handle, rt_err
 bool rt_gpu_import(const rt_gpu *gpu, const rt_cu_handle *handle, rt_buffer *memory,
                    rt_error *error);
 void rt_gpu_close_import(const rt_gpu *gpu, char *data);
-/* Whether a peer may keep this region's allocation open for RT_GPU_LEASE after the loan. */
-bool rt_gpu_begin_loan(rt_region *region);
-void rt_gpu_end_loan(rt_region *region);
+/* Whether a peer may keep this region's allocation open for RT_GPU_LEASE after the export. */
+bool rt_gpu_begin_export(rt_region *region);
+void rt_gpu_end_export(rt_region *region);
 /* A descriptor for the pages around the region, and its offset in them. -1 if there is none. */
 int rt_gpu_dma_buf(const rt_region *region, uint64_t *offset);
 bool rt_gpu_flush(const rt_gpu *gpu, rt_error *error);

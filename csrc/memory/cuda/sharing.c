@@ -7,7 +7,7 @@
 #include "util/error.h"
 
 /* The owner waits well beyond the lease, since the peer's thread may be late. */
-static const double loan_time = 4 * RT_GPU_LEASE;
+static const double export_time = 4 * RT_GPU_LEASE;
 
 /* ---- CUDA IPC ---- */
 
@@ -65,20 +65,20 @@ rt_region *rt_gpu_adopt(void *data, size_t size, bool writable, rt_status *statu
     return region;
 }
 
-bool rt_gpu_begin_loan(rt_region *region)
+bool rt_gpu_begin_export(rt_region *region)
 {
     rt_memory_lock();
     bool kept = region->listed;
-    region->loans += kept;
+    region->exports += kept;
     rt_memory_unlock();
     return kept;
 }
 
-void rt_gpu_end_loan(rt_region *region)
+void rt_gpu_end_export(rt_region *region)
 {
     rt_memory_lock();
-    region->loans--;
-    region->lent_until = rt_now() + loan_time;
+    region->exports--;
+    region->exported_until = rt_now() + export_time;
     rt_memory_unlock();
 }
 
@@ -86,7 +86,7 @@ double rt_gpu_retire(rt_region *region)
 {
     rt_region_unlist(region);
     rt_memory_lock();
-    double left = region->loans ? loan_time : region->lent_until - rt_now();
+    double left = region->exports ? export_time : region->exported_until - rt_now();
     rt_memory_unlock();
     return left > 0 ? left : 0;
 }

@@ -71,7 +71,7 @@ cdef extern from "rdma_transport.h" nogil:
     void rt_region_forget(rt_region *)
     void rt_region_release(rt_region *)
     void *rt_region_data(const rt_region *)
-    size_t rt_region_pins()
+    size_t rt_mr_count()
 
     ctypedef struct rt_link
 
@@ -94,7 +94,7 @@ cdef extern from "rdma_transport.h" nogil:
 
     ctypedef struct rt_verbs_address:
         uint32_t queue_pair
-        uint32_t first_packet
+        uint32_t psn
         uint32_t lid
         uint32_t mtu
         uint32_t receives
@@ -116,7 +116,7 @@ cdef extern from "rdma_transport.h" nogil:
     rt_link *rt_shm_open(int socket, rt_shm_address *, rt_error *)
     rt_status rt_shm_connect(rt_link *, const rt_shm_address *, rt_error *)
     int rt_shm_read_refusal(const rt_link *)
-    int rt_verbs_list(rt_verbs_port *, int room, rt_error *)
+    int rt_verbs_list(rt_verbs_port *, int capacity, rt_error *)
     rt_link *rt_verbs_open(int socket, const rt_verbs_options *, rt_verbs_address *, rt_error *)
     rt_status rt_verbs_connect(rt_link *, const rt_verbs_address *, rt_error *)
     rt_status rt_verbs_probe(rt_link *, rt_error *)
@@ -187,7 +187,7 @@ cdef extern from "rdma_transport.h" nogil:
         rt_error *)
     rt_status rt_abort(rt_engine *, rt_bytes scope, uint64_t step, rt_bytes reason)
     bint rt_wait(rt_transfer **, size_t count, rt_until, double timeout)
-    bint rt_settle(rt_transfer *, double timeout)
+    bint rt_buffer_send(rt_transfer *, double timeout)
     rt_status rt_cancel(rt_transfer *)
     void rt_cancel_forced(rt_transfer *)
     void rt_cancel_stalled(rt_transfer *)
@@ -228,7 +228,7 @@ cdef extern from "rdma_transport.h" nogil:
     ctypedef enum rt_item_kind:
         RT_ITEM_SEND
         RT_ITEM_RECEIVE
-        RT_ITEM_UNCLAIMED
+        RT_ITEM_UNEXPECTED
 
     ctypedef struct rt_item:
         rt_item_kind kind

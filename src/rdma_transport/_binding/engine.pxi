@@ -20,7 +20,7 @@ cdef dict notice_kinds = {
     RT_NOTICE_REOPENING: "reopening",
     RT_NOTICE_WARNING: "warning",
 }
-cdef dict item_kinds = {RT_ITEM_SEND: "send", RT_ITEM_RECEIVE: "recv", RT_ITEM_UNCLAIMED: "unclaimed"}
+cdef dict item_kinds = {RT_ITEM_SEND: "send", RT_ITEM_RECEIVE: "recv", RT_ITEM_UNEXPECTED: "unexpected"}
 
 cdef dict record_kinds = {
     RT_RECORD_SENT: "sent",
@@ -229,7 +229,7 @@ cdef class Engine:
         }
 
     def subjects(self):
-        """Pending transfers, oldest first, and then unclaimed tensors."""
+        """Pending transfers, oldest first, and then unexpected tensors."""
         cdef size_t count
         cdef rt_item *items
         with nogil:
@@ -239,8 +239,8 @@ cdef class Engine:
         finally:
             free(items)
 
-    def nearest_unclaimed(self, wanted):
-        """The unclaimed tensor that this receive most likely meant, or None."""
+    def nearest_unexpected(self, wanted):
+        """The unexpected tensor that this receive most likely meant, or None."""
         cdef rt_key key = rt_key(utf8_of(wanted.scope, "a scope"), utf8_of(wanted.key, "a key"),
                                  wanted.step is not None, wanted.step or 0)
         cdef rt_item *item = rt_engine_nearest(self.handle, peer_of(wanted), &key)

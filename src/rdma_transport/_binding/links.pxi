@@ -30,7 +30,7 @@ cdef class Link:
             raise refusal(status, &error)
         return rt_shm_read_refusal(self.handle)
 
-    def connect_verbs(self, *, queue_pair, first_packet, lid, mtu, receives, ethernet,
+    def connect_verbs(self, *, queue_pair, psn, lid, mtu, receives, ethernet,
                       global_route, bytes gid not None):
         cdef rt_link *handle = self.opened()
         cdef rt_verbs_address theirs
@@ -39,7 +39,7 @@ cdef class Link:
         if len(gid) != sizeof(theirs.gid):
             raise ConfigError("the peer's GID is malformed")
         theirs.queue_pair = queue_pair
-        theirs.first_packet = first_packet
+        theirs.psn = psn
         theirs.lid = lid
         theirs.mtu = mtu
         theirs.receives = receives
@@ -105,7 +105,7 @@ def open_verbs(int socket, str device not None, int port, int gid_index, setting
     cdef Link link = wrap_link(handle, &error)
     link.address = {
         "queue_pair": mine.queue_pair,
-        "first_packet": mine.first_packet,
+        "psn": mine.psn,
         "lid": mine.lid,
         "mtu": mine.mtu,
         "receives": mine.receives,

@@ -52,6 +52,6 @@ def share(size_t size):
                       &extent, NULL, True)
 
 
-def count_pins():
+def count_mrs():
     """How many registrations this process holds with RDMA devices."""
-    return rt_region_pins()
+    return rt_mr_count()

@@ -22,7 +22,7 @@ cdef class Scope:
     def send(self, key, tensor, dst=None, *, step=None, timeout=None):
         """Sends a tensor, and returns when it may be changed again.
 
-        That is not yet delivery: what nobody has asked for is copied aside, and the call waits
+        That is not yet delivery: what nobody has asked for is buffered, and the call waits
         for the receiver only past `max_buffered_bytes`.
         """
         cdef double seconds = self.live_engine().timeout_of(timeout)

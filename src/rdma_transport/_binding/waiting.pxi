@@ -5,13 +5,13 @@ cdef double ANSWER_SLICE = 0.005
 
 
 cdef inline bint wait_a_slice(
-    rt_transfer **handles, size_t count, rt_until until, bint settle, double timeout
+    rt_transfer **handles, size_t count, rt_until until, bint buffering, double timeout
 ) noexcept:
     cdef void *gil
     cdef bint over
     keep_gil(&gil)
-    if settle:
-        over = rt_settle(handles[0], min(timeout, SIGNAL_SLICE))
+    if buffering:
+        over = rt_buffer_send(handles[0], min(timeout, SIGNAL_SLICE))
     else:
         over = rt_wait(handles, count, until, min(timeout, SIGNAL_SLICE))
     retake_gil(&gil)
@@ -46,7 +46,7 @@ cdef Engine first_pending_engine(object transfers):
 
 
 cdef int keep_waiting(
-    object transfers, rt_transfer **handles, rt_until until, bint settle, double timeout,
+    object transfers, rt_transfer **handles, rt_until until, bint buffering, double timeout,
     bint cancelled = False
 ) except -1:
     """After a first slice that was not enough."""
@@ -66,16 +66,16 @@ cdef int keep_waiting(
             warn_after = 2 * waited
         if cancelled:
             (<Transfer>transfers[0]).end_if_stalled()
-        if wait_a_slice(handles, len(transfers), until, settle, timeout - waited):
+        if wait_a_slice(handles, len(transfers), until, buffering, timeout - waited):
             return True
 
 
-cdef int wait_for_one(Transfer transfer, double timeout, bint settle) except -1:
+cdef int wait_for_one(Transfer transfer, double timeout, bint buffering) except -1:
     if transfer.status() != RT_PENDING:
         return True
-    if wait_a_slice(&transfer.handle, 1, RT_UNTIL_ANY, settle, timeout):
+    if wait_a_slice(&transfer.handle, 1, RT_UNTIL_ANY, buffering, timeout):
         return True
-    return keep_waiting((transfer,), &transfer.handle, RT_UNTIL_ANY, settle, timeout)
+    return keep_waiting((transfer,), &transfer.handle, RT_UNTIL_ANY, buffering, timeout)
 
 
 cdef int wait_for_many(tuple transfers, rt_until until, double timeout) except -1:

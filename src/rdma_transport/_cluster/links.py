@@ -179,7 +179,7 @@ class Negotiation:
 
 
 def _read_verbs_address(note: Note) -> dict[str, Any]:
-    numbers = ("queue_pair", "first_packet", "lid", "mtu", "receives")
+    numbers = ("queue_pair", "psn", "lid", "mtu", "receives")
     return {
         **{name: note.count(name, 2**32) for name in numbers},
         **{name: note.field(name, bool) for name in ("ethernet", "global_route")},

@@ -179,7 +179,7 @@ class SendOp : public TransferOp
 
     bool Wait(const Job &job, double seconds) override
     {
-        return core->settle(job.transfer.get(), seconds);
+        return core->buffer_send(job.transfer.get(), seconds);
     }
 
     // If it is still pending, it has a copy of its own.

@@ -1,1 +1,419 @@
-../../../../csrc/include/rdma_transport.h
+/* The core's whole interface, for bindings and plug-ins. Every function is thread-safe. */
+#ifndef RDMA_TRANSPORT_H
+#define RDMA_TRANSPORT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+    RT_PROTOCOL_VERSION = 2,
+    RT_MAX_SCOPE = 255,
+    RT_MAX_KEY = 16384,
+    RT_MAX_DIMENSIONS = 64,
+    RT_MAX_PARTS = 1000000,
+    RT_MAX_PART_NAME = 16384,
+    RT_MAX_DESCRIPTION = 64 << 20,
+    RT_MAX_REASON = 1024,
+    RT_ANY_PEER = -1,
+};
+
+/* Scopes that start so are the library's own. Their tensors do not outlive a sender's restart. */
+#define RT_INTERNAL_SCOPE "rdma_transport."
+
+typedef enum rt_status {
+    RT_OK,
+    RT_PENDING,
+    RT_CANCELLED,   /* at this end */
+    RT_WITHDRAWN,   /* cancelled by the sender */
+    RT_CLOSED,      /* this engine was closed */
+    RT_ABORTED,     /* the step was */
+    RT_MISMATCH,    /* the tensor does not fit this receive, and stays queued */
+    RT_PEER_LOST,   /* died, froze, was cut off or left */
+    RT_UNREACHABLE, /* never linked */
+    RT_NO_MEMORY,
+    RT_INVALID,
+    RT_UNAVAILABLE, /* a transport cannot be had */
+    RT_GPU_FAILED,  /* CUDA gave an error */
+} rt_status;
+
+typedef struct rt_error {
+    char text[512];
+} rt_error;
+
+typedef struct rt_bytes {
+    const char *data;
+    size_t length;
+} rt_bytes;
+
+/* ---- Tensors ---- */
+
+enum {
+    RT_DTYPE_COUNT = 35,
+    RT_BIG_ENDIAN = 0x80, /* added to a dtype's code */
+};
+
+#define RT_ALL_DTYPES UINT64_MAX
+
+const char *rt_dtype_name(unsigned code);
+size_t rt_dtype_size(unsigned code);
+
+typedef enum rt_form {
+    RT_ARRAY,
+    RT_MAPPING,
+    RT_DEAD,
+} rt_form;
+
+typedef struct rt_part {
+    rt_bytes name; /* in a mapping only */
+    void *data;
+    unsigned dtype;
+    unsigned dimensions;
+    const int64_t *shape;
+    const int64_t *strides; /* in bytes; NULL means row-major */
+} rt_part;
+
+typedef struct rt_tensor {
+    rt_form form;
+    size_t count; /* 1 for an array, 0 when dead */
+    const rt_part *parts;
+} rt_tensor;
+
+/* Walks a description: the form, dtypes and shapes of a tensor, as they travel. */
+typedef struct rt_reader {
+    rt_form form;
+    size_t count;
+
+    /* Of the part last read. */
+    rt_part part;
+    uint64_t offset; /* in the payload */
+    uint64_t size;
+    size_t position; /* in the sender's mapping */
+
+    size_t index;
+    const char *cursor;
+    const char *end;
+    int64_t extents[RT_MAX_DIMENSIONS];
+} rt_reader;
+
+bool rt_reader_open(rt_reader *reader, rt_bytes description);
+bool rt_reader_next(rt_reader *reader);
+
+/* ---- Memory ---- */
+
+/* A counted reference to pages that links may keep registered. */
+typedef struct rt_region rt_region;
+
+/* Memory that peers on this host can map. NULL when there is none to be had. */
+rt_region *rt_region_share(size_t size);
+/* The caller keeps these pages in place until rt_region_forget. */
+rt_region *rt_region_adopt(void *data, size_t size, bool writable);
+void rt_region_forget(rt_region *region);
+void rt_region_release(rt_region *region);
+void *rt_region_data(const rt_region *region);
+/* How many registrations this process holds with RDMA devices, for leak checks. */
+size_t rt_mr_count(void);
+
+/* ---- Links ---- */
+
+/* A link owns the descriptors it is opened with, also when opening fails. */
+typedef struct rt_link rt_link;
+
+rt_link *rt_tcp_open(int socket, rt_error *error);
+
+typedef struct rt_shm_address {
+    int segment; /* descriptors, to be passed over the socket */
+    int heap;
+    uint64_t cookie_address;
+} rt_shm_address;
+
+/* The descriptors in `mine` stay the link's; those in `theirs` become the link's. */
+rt_link *rt_shm_open(int socket, rt_shm_address *mine, rt_error *error);
+rt_status rt_shm_connect(rt_link *link, const rt_shm_address *theirs, rt_error *error);
+/* 0 when this side can read the peer's memory, and otherwise the kernel's errno. */
+int rt_shm_read_refusal(const rt_link *link);
+
+/* Negative numbers and a NULL device mean "choose". */
+typedef struct rt_verbs_options {
+    const char *device;
+    int port;
+    int gid_index;
+    int pkey_index;
+    int queue_depth;
+    int timeout;
+    int retry_count;
+    int service_level;
+    int mtu;
+    int traffic_class;
+} rt_verbs_options;
+
+typedef struct rt_verbs_address {
+    uint32_t queue_pair;
+    uint32_t psn;
+    uint32_t lid;
+    uint32_t mtu;
+    uint32_t receives;
+    bool ethernet;
+    bool global; /* the port demands a global route header */
+    uint8_t gid[16];
+} rt_verbs_address;
+
+/* One usable or unusable address of one port. */
+typedef struct rt_verbs_port {
+    char device[64];
+    int port;
+    int gid_index;
+    int roce_version; /* 0 on InfiniBand */
+    uint32_t mtu;
+    uint32_t interface; /* index of the network interface, or 0 */
+    uint8_t gid[16];
+    const char *problem; /* NULL when it can be used */
+} rt_verbs_port;
+
+/* Stores at most `room` ports and returns how many there are, or -1. */
+int rt_verbs_list(rt_verbs_port *ports, int capacity, rt_error *error);
+/* `socket` only tells when the peer has gone. Device, port and GID index must be given. */
+rt_link *rt_verbs_open(int socket, const rt_verbs_options *options, rt_verbs_address *mine,
+                       rt_error *error);
+rt_status rt_verbs_connect(rt_link *link, const rt_verbs_address *theirs, rt_error *error);
+/* Sends one full-sized packet on the first call; RT_PENDING until the peer's card has it. */
+rt_status rt_verbs_probe(rt_link *link, rt_error *error);
+
+/* For a link that was never attached. */
+void rt_link_close(rt_link *link);
+
+/* ---- Engines ---- */
+
+typedef struct rt_engine rt_engine;
+
+typedef struct rt_options {
+    int size;
+    int rank;
+    double peer_timeout;
+    uint64_t max_buffered_bytes;
+    bool cuda_ipc;
+    bool gpudirect;
+} rt_options;
+
+typedef struct rt_attachment {
+    double peer_timeout; /* the peer's own, which sets how often it must hear from us */
+    bool same_host;
+    bool restarted;        /* another process had this rank's last link */
+    bool reassigned;       /* and was another member, so what it left is dropped */
+    int lead;              /* endpoints that its process has closed at its address, less ours */
+    uint64_t headers_seen; /* by the peer, of ours */
+} rt_attachment;
+
+rt_engine *rt_engine_open(const rt_options *options, rt_error *error);
+/* Before any other use: takes over the tensors that a closed engine kept from peers with a lead. */
+rt_status rt_engine_inherit(rt_engine *engine, rt_engine *predecessor);
+/* Takes the link, also on failure. */
+rt_status rt_engine_attach(rt_engine *engine, int peer, rt_link *link, const rt_attachment *terms,
+                           rt_error *error);
+/*
+ * Fails what waits for a peer that was never linked, with RT_UNREACHABLE, RT_UNAVAILABLE or
+ * RT_PEER_LOST. The last also fails later transfers, until a link is attached.
+ */
+void rt_engine_give_up(rt_engine *engine, int peer, rt_status status, const char *reason);
+/* Cuts a live link. */
+void rt_engine_drop(rt_engine *engine, int peer, const char *reason);
+/* Refuses new transfers, declines what is unexpected, and goes on delivering what was sent. */
+void rt_engine_leave(rt_engine *engine);
+/* After rt_engine_leave: true when every peer has what it was sent. */
+bool rt_engine_drain(rt_engine *engine, double timeout);
+/* Cuts every link and ends every transfer. */
+void rt_engine_close(rt_engine *engine);
+/* After rt_engine_close, once every transfer is released and no thread is inside. */
+void rt_engine_free(rt_engine *engine);
+/* True in the child of a fork, where the engine refuses all work. */
+bool rt_engine_inert(const rt_engine *engine);
+
+typedef enum rt_notice_kind {
+    RT_NOTICE_WANTED, /* please link this peer */
+    RT_NOTICE_LOST,
+    RT_NOTICE_LEFT,
+    RT_NOTICE_REOPENING, /* its link has ended; please link its process's next endpoint */
+    RT_NOTICE_WARNING,
+} rt_notice_kind;
+
+typedef struct rt_notice {
+    rt_notice_kind kind;
+    int peer;
+    char text[512];
+} rt_notice;
+
+/* Readable while notices are queued. */
+int rt_engine_notice_descriptor(const rt_engine *engine);
+bool rt_engine_next_notice(rt_engine *engine, rt_notice *notice);
+
+/* ---- Transfers ---- */
+
+typedef struct rt_transfer rt_transfer;
+
+/*
+ * For a caller that holds a lock of its own, and would rather keep it through a short call.
+ * This thread's next call that may block or take long first runs `let_go`, once. NULL unsets it.
+ */
+void rt_before_delay(void (*let_go)(void *), void *context);
+
+typedef struct rt_key {
+    rt_bytes scope;
+    rt_bytes text;
+    bool has_step;
+    uint64_t step;
+} rt_key;
+
+/* These copy the key and the tensor's description, and borrow its memory until the end. */
+rt_transfer *rt_send(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *tensor,
+                     rt_status *status, rt_error *error);
+/* A whole send of a small array, if it can go in one message now. False if nothing was done. */
+bool rt_send_at_once(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *tensor);
+/* Without `out`, the result comes from the pool, and `dtypes` has a bit for each code allowed. */
+rt_transfer *rt_receive(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *out,
+                        uint64_t dtypes, rt_status *status, rt_error *error);
+rt_status rt_abort(rt_engine *engine, rt_bytes scope, uint64_t step, rt_bytes reason);
+
+typedef enum rt_until {
+    RT_UNTIL_ANY,
+    RT_UNTIL_ALL, /* or the first failure */
+} rt_until;
+
+/* False after `timeout` seconds. A timeout of 0 makes progress once. */
+bool rt_wait(rt_transfer *const *transfers, size_t count, rt_until until, double timeout);
+/* Waits until a send has ended or been buffered: either way its memory is free again. */
+bool rt_buffer_send(rt_transfer *send, double timeout);
+/*
+ * RT_CANCELLED: it will end so. RT_PENDING: the peer is being asked. RT_OK: too late, though the
+ * wish is remembered for rt_cancel_stalled.
+ */
+rt_status rt_cancel(rt_transfer *transfer);
+/* Ends a receive without `out` at once, even if a younger one then holds a later tensor. */
+void rt_cancel_forced(rt_transfer *receive);
+/*
+ * For a transfer that rt_cancel came too late for, to be called every 0.1 s or so until it ends.
+ * Ends it if its peer has stopped answering, by cutting the link where nothing else frees its
+ * memory.
+ */
+void rt_cancel_stalled(rt_transfer *transfer);
+
+rt_status rt_transfer_status(const rt_transfer *transfer);
+int rt_transfer_peer(const rt_transfer *transfer);
+/* The rest are for a transfer that has ended. */
+const char *rt_transfer_detail(const rt_transfer *transfer);
+/* Of the tensor that a receive got or could not take. Empty when it is that of `out`. */
+rt_bytes rt_transfer_found(const rt_transfer *transfer);
+/* Of the tensor that was sent, or of `out`. */
+rt_bytes rt_transfer_description(const rt_transfer *transfer);
+/* Hands over the payload of a receive without `out`, once. */
+rt_region *rt_transfer_take(rt_transfer *transfer);
+
+/* Where what a receive used up came among all of its engine's tensors. 0 if there is none. */
+uint64_t rt_transfer_arrival(const rt_transfer *receive);
+/* Whether a receive has used up a tensor, or the notice of a lost one, that another could take. */
+bool rt_transfer_can_restore(rt_transfer *receive);
+/* A copy of what a receive has put in `out`, which must still be there. NULL on failure. */
+rt_region *rt_transfer_copy_out(const rt_transfer *receive);
+/*
+ * Queues that tensor or notice again, for the next receive. `payload` is NULL if the receive
+ * failed, and stays the caller's too. Returns an id for rt_transfer_reclaim, or 0 if nothing was
+ * done.
+ */
+uint64_t rt_transfer_restore(rt_transfer *receive, rt_region *payload);
+/* Undoes that, unless another receive has taken it meanwhile. */
+bool rt_transfer_reclaim(rt_transfer *receive, uint64_t id);
+
+/* Has rt_engine_next_ended return `context` once it has ended. False on a closed engine. */
+bool rt_transfer_notify(rt_transfer *transfer, void *context);
+/* Blocks. NULL once the engine is closed and every context has been returned. */
+void *rt_engine_next_ended(rt_engine *engine);
+/* A transfer that has not ended goes on, and its failure becomes a warning. */
+void rt_transfer_release(rt_transfer *transfer);
+
+/* ---- Seeing inside ---- */
+
+enum {
+    RT_MESSAGE_TYPES = 15,
+    RT_MAX_WHY = 192,
+};
+
+typedef enum rt_gpu_path {
+    RT_GPU_STAGED,
+    RT_GPU_IPC,
+    RT_GPU_DIRECT,
+    RT_GPU_PATHS,
+} rt_gpu_path;
+
+const char *rt_message_name(unsigned type);
+
+typedef struct rt_peer_stats {
+    const char *transport; /* NULL if never linked */
+    bool linked;
+    double silence; /* seconds since it was heard from, if its heartbeat is overdue; else 0 */
+    uint64_t bytes_sent;
+    uint64_t bytes_received;
+    uint64_t bytes_staged;
+    uint64_t buffered_bytes;
+    uint64_t headers_seen;
+    uint64_t sent[RT_MESSAGE_TYPES];
+    uint64_t received[RT_MESSAGE_TYPES];
+    uint64_t gpu_bytes[RT_GPU_PATHS]; /* from or to this process's GPUs */
+    rt_gpu_path gpu_path;             /* of the latest such tensor */
+    char gpu_why[RT_MAX_WHY];
+} rt_peer_stats;
+
+void rt_engine_peer_stats(rt_engine *engine, int peer, rt_peer_stats *stats);
+
+typedef enum rt_item_kind {
+    RT_ITEM_SEND,
+    RT_ITEM_RECEIVE,
+    RT_ITEM_UNEXPECTED,
+} rt_item_kind;
+
+typedef struct rt_item {
+    rt_item_kind kind;
+    rt_key key;
+    int peer;
+    double age;
+} rt_item;
+
+/* A snapshot of pending transfers and unexpected tensors, in one allocation to be freed. */
+rt_item *rt_engine_list(rt_engine *engine, size_t *count);
+/* The unexpected tensor, of the oldest few, whose key is most like this one. NULL, or to be freed.
+ */
+rt_item *rt_engine_nearest(rt_engine *engine, int peer, const rt_key *key);
+/* How many sends or receives with this peer and scope are pending. */
+size_t rt_engine_count(rt_engine *engine, rt_item_kind kind, int peer, rt_bytes scope);
+
+typedef enum rt_record_kind {
+    RT_RECORD_SENT, /* messages */
+    RT_RECORD_RECEIVED,
+    RT_RECORD_SEND, /* transfers: once with RT_PENDING, and once when they end */
+    RT_RECORD_RECEIVE,
+} rt_record_kind;
+
+typedef struct rt_record {
+    struct rt_record *next;
+    rt_record_kind kind;
+    double time; /* on CLOCK_MONOTONIC */
+    int peer;
+    rt_key key;
+    uint64_t number; /* a message's own; for a transfer, unique while it is pending */
+    uint64_t size;
+    const char *message;
+    const char *path; /* of a TENSOR_WRITE */
+    rt_status status;
+} rt_record;
+
+void rt_engine_start_trace(rt_engine *engine);
+/* What was recorded since the last call, oldest first, and how many records found no room. */
+rt_record *rt_engine_take_records(rt_engine *engine, uint64_t *dropped);
+void rt_records_free(rt_record *first);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,18 +1,18 @@
-/* Lets a blocking send return before anyone has asked for its tensor, by copying it aside. */
+/* Buffered sends: a blocking send copies its tensor, and returns before anyone has asked for it. */
 #include "engine/engine.h"
 
 enum {
     COPY_SLICE = 1 << 20
 };
 
-static bool is_unclaimed(const rt_transfer *send)
+static bool is_unmatched(const rt_transfer *send)
 {
     return send->op.state == RT_OP_QUEUED || send->op.state == RT_OP_ANNOUNCED;
 }
 
-static bool is_claimed(void *send)
+static bool is_matched(void *send)
 {
-    return !is_unclaimed(send);
+    return !is_unmatched(send);
 }
 
 static rt_peer *peer_of(const rt_transfer *send)
@@ -29,8 +29,8 @@ static uint64_t cost_of(const rt_transfer *send)
 
 static bool can_copy(const rt_transfer *send)
 {
-    return is_unclaimed(send) && !send->must_borrow &&
-           (!send->flow || rt_flow_is_readable(send->flow)) &&
+    return is_unmatched(send) && !send->must_borrow &&
+           (!send->pipeline || rt_pipeline_is_readable(send->pipeline)) &&
            peer_of(send)->stats.buffered_bytes + cost_of(send) <=
                send->engine->options.max_buffered_bytes;
 }
@@ -42,20 +42,20 @@ static bool has_ended_or_can_copy(void *context)
 }
 
 /* A receiver that is about to ask is worth part of a copy's time. One that is behind is not. */
-static void linger(rt_transfer *send, double timeout)
+static void await_match(rt_transfer *send, double timeout)
 {
     rt_engine *engine = send->engine;
     rt_peer *peer = peer_of(send);
-    send->lingered = true;
+    send->awaited_match = true;
     if (send->op.state != RT_OP_ANNOUNCED || peer->stats.buffered_bytes ||
         send->op.size <= peer->link->eager_limit || peer->index == engine->options.rank)
         return;
     double patience = rt_sooner(100e-6 + (double)send->op.size / 4e9, 5e-3);
-    rt_wait_until(engine, is_claimed, send, send, rt_sooner(patience, timeout));
+    rt_wait_until(engine, is_matched, send, send, rt_sooner(patience, timeout));
 }
 
 /* Gives up as soon as the receiver asks, since the payload then goes from where it is. */
-static rt_region *copy_while_unclaimed(rt_engine *engine, rt_transfer *send)
+static rt_region *copy_while_unmatched(rt_engine *engine, rt_transfer *send)
 {
     uint64_t size = send->op.size;
     uint64_t offset = 0;
@@ -68,24 +68,24 @@ static rt_region *copy_while_unclaimed(rt_engine *engine, rt_transfer *send)
         if ((copy || (copy = rt_pool_allocate(size))) && !on_gpu)
             rt_layout_read(&send->op.layout, offset, copy->buffer.data + offset, length);
         rt_lock(engine);
-        /* A failure here withdraws the send, so that it is unclaimed no more. */
-        if (copy && on_gpu && is_unclaimed(send))
-            rt_flow_read(send, offset, copy->buffer.data + offset, length);
+        /* A failure here withdraws the send, so that it is unexpected no more. */
+        if (copy && on_gpu && is_unmatched(send))
+            rt_pipeline_read(send, offset, copy->buffer.data + offset, length);
         offset += length;
         if (offset < size)
             rt_progress(engine, rt_now());
-    } while (copy && offset < size && is_unclaimed(send));
+    } while (copy && offset < size && is_unmatched(send));
     peer_of(send)->stats.bytes_staged += copy ? offset : 0;
     return copy;
 }
 
-static bool copy_aside(rt_engine *engine, rt_transfer *send)
+static bool copy_to_buffer(rt_engine *engine, rt_transfer *send)
 {
     uint64_t cost = cost_of(send);
     peer_of(send)->stats.buffered_bytes += cost;
     send->holds++;
-    rt_region *copy = copy_while_unclaimed(engine, send);
-    bool copied = copy && is_unclaimed(send);
+    rt_region *copy = copy_while_unmatched(engine, send);
+    bool copied = copy && is_unmatched(send);
     if (copied) {
         rt_region_release(send->region);
         rt_layout_free(&send->op.layout);
@@ -103,20 +103,20 @@ static bool copy_aside(rt_engine *engine, rt_transfer *send)
     return copied;
 }
 
-bool rt_settle(rt_transfer *send, double timeout)
+bool rt_buffer_send(rt_transfer *send, double timeout)
 {
     rt_engine *engine = send->engine;
     if (rt_transfer_status(send) != RT_PENDING)
         return true;
     rt_lock(engine);
     rt_peer_wake(engine, peer_of(send));
-    if (send->flow)
-        rt_flow_settle(send->flow);
-    if (!send->lingered)
-        linger(send, timeout);
-    bool settled = send->op.promised;
-    while (!settled && rt_wait_until(engine, has_ended_or_can_copy, send, NULL, timeout))
-        settled = send->status != RT_PENDING || copy_aside(engine, send);
+    if (send->pipeline)
+        rt_pipeline_wake_when_ready(send->pipeline);
+    if (!send->awaited_match)
+        await_match(send, timeout);
+    bool over = send->op.promised;
+    while (!over && rt_wait_until(engine, has_ended_or_can_copy, send, NULL, timeout))
+        over = send->status != RT_PENDING || copy_to_buffer(engine, send);
     rt_unlock(engine);
-    return settled;
+    return over;
 }

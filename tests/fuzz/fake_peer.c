@@ -1,4 +1,4 @@
-#include "liar.h"
+#include "fake_peer.h"
 
 #include <time.h>
 #include <unistd.h>
@@ -29,20 +29,20 @@ typedef struct pending {
 
 /* conversations.py counts on this order, from which the buffers' ids and the numbers follow. */
 static const pending plan[] = {
-    {false, LIAR, {.text = {"w", 1}}, {4, LARGE}, 1},
-    {false, LIAR, {.text = {"w", 1}, .has_step = true}, {4, LARGE}, 2},
-    {false, LIAR, {.text = {"bias", 4}, .has_step = true}, {0}, 0},
+    {false, FAKE_PEER, {.text = {"w", 1}}, {4, LARGE}, 1},
+    {false, FAKE_PEER, {.text = {"w", 1}, .has_step = true}, {4, LARGE}, 2},
+    {false, FAKE_PEER, {.text = {"bias", 4}, .has_step = true}, {0}, 0},
     {false, RT_ANY_PEER, {.text = {"w", 1}, .has_step = true, .step = 1}, {0}, 0},
-    {false, LIAR, {.scope = {"job", 3}, .text = {"w", 1}, .has_step = true}, {2, 2}, 1},
-    {true, LIAR, {.text = {"w", 1}}, {4, LARGE}, 1},
-    {true, LIAR, {.text = {"w", 1}, .has_step = true}, {2, 2}, 1},
-    {true, LIAR, {.text = {"bias", 4}, .has_step = true}, {4, LARGE}, 1},
+    {false, FAKE_PEER, {.scope = {"job", 3}, .text = {"w", 1}, .has_step = true}, {2, 2}, 1},
+    {true, FAKE_PEER, {.text = {"w", 1}}, {4, LARGE}, 1},
+    {true, FAKE_PEER, {.text = {"w", 1}, .has_step = true}, {2, 2}, 1},
+    {true, FAKE_PEER, {.text = {"bias", 4}, .has_step = true}, {4, LARGE}, 1},
 };
 
 static rt_transfer *transfers[COUNT(plan)];
 static void *memory[COUNT(plan)];
-static parcel honest_send;
-static parcel honest_receive;
+static request honest_send;
+static request honest_receive;
 
 static rt_transfer *post(const pending *wanted, void **data)
 {
@@ -62,7 +62,7 @@ static rt_transfer *post(const pending *wanted, void **data)
                       RT_ALL_DTYPES, &status, &error);
 }
 
-void meet_liar(bool shm)
+void meet_fake_peer(bool shm)
 {
     rt_error error;
     rt_attachment terms = {.peer_timeout = 30 * PATIENCE, .same_host = true};
@@ -70,7 +70,8 @@ void meet_liar(bool shm)
     over_shm = true;
     open_engines(2);
     link_engines(VICTIM, BYSTANDER);
-    EXPECT(rt_engine_attach(engines[VICTIM], LIAR, mouth_open(shm), &terms, &error) == RT_OK);
+    EXPECT(rt_engine_attach(engines[VICTIM], FAKE_PEER, transport_open(shm), &terms, &error) ==
+           RT_OK);
     for (size_t index = 0; index < COUNT(plan); index++)
         EXPECT(transfers[index] = post(&plan[index], &memory[index]));
     honest_send = post_send(VICTIM, BYSTANDER, key_named("honest"), HONEST_ROWS, 1);
@@ -84,20 +85,20 @@ static bool is_awaited(const input *trick)
     if (rt_wait(&transfers[trick->tag % COUNT(plan)], 1, RT_UNTIL_ALL, 1e-9))
         return false;
     rt_peer_stats stats;
-    rt_engine_peer_stats(engines[VICTIM], LIAR, &stats);
+    rt_engine_peer_stats(engines[VICTIM], FAKE_PEER, &stats);
     return trick->kind == TRICK_AWAIT_END || stats.sent[RT_READY] == 0;
 }
 
 void lie(const uint8_t *data, size_t size)
 {
     for (input in = {.cursor = data, .end = data + size}; input_next(&in);) {
-        mouth_say(&in);
+        transport_say(&in);
         for (double began = rt_now(); is_awaited(&in) && rt_now() - began < reply_time;)
             usleep(50);
     }
     /* Lets payloads move before the link ends. Flickering needs another thread to do the reading.
      */
-    for (int turn = 0; turn < TURNS && !mouth_flickers(); turn++) {
+    for (int turn = 0; turn < TURNS && !transport_flickers(); turn++) {
         rt_wait(&honest_receive.transfer, 1, RT_UNTIL_ALL, 1e-9);
         rt_wait(transfers, 1, RT_UNTIL_ALL, 1e-9);
     }
@@ -134,28 +135,28 @@ static void end_transfers(FILE *report)
 
 static void expect_bystander_served(void)
 {
-    parcel receive = post_receive(BYSTANDER, VICTIM, key_named("honest"), HONEST_ROWS);
-    parcel send = post_send(BYSTANDER, VICTIM, key_named("honest"), HONEST_ROWS, 2);
-    parcel *all[] = {&receive, &honest_send, &honest_receive, &send};
+    request receive = post_receive(BYSTANDER, VICTIM, key_named("honest"), HONEST_ROWS);
+    request send = post_send(BYSTANDER, VICTIM, key_named("honest"), HONEST_ROWS, 2);
+    request *all[] = {&receive, &honest_send, &honest_receive, &send};
     for (size_t index = 0; index < COUNT(all); index++)
         EXPECT(finish(all[index]->transfer) == RT_OK);
-    EXPECT(read_parcel(&receive) == 1 && read_parcel(&honest_receive) == 2);
+    EXPECT(read_request(&receive) == 1 && read_request(&honest_receive) == 2);
     for (size_t index = 0; index < COUNT(all); index++)
-        free_parcel(all[index]);
+        free_request(all[index]);
     EXPECT(is_linked(VICTIM, BYSTANDER) && is_linked(BYSTANDER, VICTIM));
 }
 
-void part_from_liar(FILE *report)
+void part_from_fake_peer(FILE *report)
 {
-    for (time_t began = time(NULL); mouth_linger();)
+    for (time_t began = time(NULL); transport_pause();)
         CHECK(time(NULL) - began < PATIENCE, "the liar was never dropped");
     end_transfers(report);
     expect_bystander_served();
     for (rt_notice notice; rt_engine_next_notice(engines[VICTIM], &notice);) {
-        CHECK(notice.peer == LIAR, "of the bystander: %s", notice.text);
+        CHECK(notice.peer == FAKE_PEER, "of the bystander: %s", notice.text);
         if (report)
             fprintf(report, "notice: %s\n", notice.text);
     }
     free_engines();
-    mouth_close();
+    transport_close();
 }

@@ -1,4 +1,4 @@
-/* What a faulty peer may say. Each must be named as an offence, and harm nothing. */
+/* What a faulty peer may say. Each must be named as a protocol error, and harm nothing. */
 #include "scenario.h"
 
 enum {
@@ -26,9 +26,9 @@ static const char *feed_bytes(int rank, const char *bytes, size_t length)
 {
     char *copy = memcpy(malloc(length), bytes, length);
     world.forged = true;
-    const char *offence = message_feed(!rank, rank, (rt_bytes){copy, length});
+    const char *protocol_error = message_feed(!rank, rank, (rt_bytes){copy, length});
     free(copy);
-    return offence;
+    return protocol_error;
 }
 
 static const char *feed(int rank, rt_message message)
@@ -38,10 +38,10 @@ static const char *feed(int rank, rt_message message)
     return feed_bytes(rank, bytes, length + (rt_message_is_eager(&message) ? message.size : 0));
 }
 
-static void expect_offence(const char *offence, const char *words)
+static void expect_protocol_error(const char *protocol_error, const char *words)
 {
-    CHECK(offence && strstr(offence, words), "expected '%s', not '%s'", words,
-          offence ? offence : "no offence");
+    CHECK(protocol_error && strstr(protocol_error, words), "expected '%s', not '%s'", words,
+          protocol_error ? protocol_error : "no offence");
 }
 
 static rt_message announcement(void)
@@ -60,7 +60,7 @@ static rt_message offer(void)
     rt_message message = announcement();
     message.type = RT_TENSOR_REQUEST;
     message.number = 0;
-    message.place = (rt_place){.path = RT_PATH_STREAM, .buffer = 1};
+    message.rbuf = (rt_rbuf){.path = RT_PATH_STREAM, .buffer = 1};
     return message;
 }
 
@@ -80,53 +80,55 @@ static void message_of_the_wrong_length(void)
     rt_message message = announcement();
     size_t whole = message_pack(&message, bytes);
     for (size_t length = 0; length < whole; length++)
-        expect_offence(feed_bytes(RECEIVER, bytes, length),
-                       length < RT_HEAD_SIZE ? "shorter" : "add up");
-    expect_offence(feed_bytes(RECEIVER, bytes, whole + 1), "add up");
+        expect_protocol_error(feed_bytes(RECEIVER, bytes, length),
+                              length < RT_HEAD_SIZE ? "shorter" : "add up");
+    expect_protocol_error(feed_bytes(RECEIVER, bytes, whole + 1), "add up");
     EXPECT(!feed_bytes(RECEIVER, bytes, whole));
 }
 
 static void head_with_unknown_values(void)
 {
-    expect_offence(feed_altered(announcement(), TYPE_AT, 1, 0), "unknown type");
-    expect_offence(feed_altered(announcement(), TYPE_AT, 1, RT_MESSAGE_TYPES), "unknown type");
-    expect_offence(feed_altered(announcement(), FLAGS_AT, 1, 32), "unknown flags");
-    expect_offence(feed_altered(announcement(), PATH_AT, 1, RT_PATH_IPC + 1), "unknown path");
+    expect_protocol_error(feed_altered(announcement(), TYPE_AT, 1, 0), "unknown type");
+    expect_protocol_error(feed_altered(announcement(), TYPE_AT, 1, RT_MESSAGE_TYPES),
+                          "unknown type");
+    expect_protocol_error(feed_altered(announcement(), FLAGS_AT, 1, 32), "unknown flags");
+    expect_protocol_error(feed_altered(announcement(), PATH_AT, 1, RT_PATH_IPC + 1),
+                          "unknown path");
 }
 
 static void head_with_lengths_beyond_the_limits(void)
 {
     rt_message message = announcement();
-    expect_offence(feed_altered(message, KEY_LENGTH_AT, 4, RT_MAX_KEY + 1), "limits");
-    expect_offence(feed_altered(message, DESCRIPTION_LENGTH_AT, 4, UINT32_MAX), "limits");
+    expect_protocol_error(feed_altered(message, KEY_LENGTH_AT, 4, RT_MAX_KEY + 1), "limits");
+    expect_protocol_error(feed_altered(message, DESCRIPTION_LENGTH_AT, 4, UINT32_MAX), "limits");
     message.type = RT_TENSOR_WRITE;
-    expect_offence(feed_altered(message, SIZE_AT, 8, UINT64_MAX), "beyond the limit");
+    expect_protocol_error(feed_altered(message, SIZE_AT, 8, UINT64_MAX), "beyond the limit");
 }
 
 static void fields_that_do_not_suit_the_type(void)
 {
     rt_message message = announcement();
     message.offered = true;
-    expect_offence(feed(RECEIVER, message), "OFFERED");
+    expect_protocol_error(feed(RECEIVER, message), "OFFERED");
     message = announcement();
     message.key.text.length = 0;
-    expect_offence(feed(RECEIVER, message), "empty key");
+    expect_protocol_error(feed(RECEIVER, message), "empty key");
     message = offer();
-    message.place.path = RT_PATH_EAGER;
-    expect_offence(feed(SENDER, message), "without a path");
+    message.rbuf.path = RT_PATH_EAGER;
+    expect_protocol_error(feed(SENDER, message), "without a path");
     message = offer();
     message.lost = true;
-    expect_offence(feed(SENDER, message), "LOST");
+    expect_protocol_error(feed(SENDER, message), "LOST");
 }
 
 static void abort_without_a_step_or_with_a_long_reason(void)
 {
     static const char reason[RT_MAX_REASON + 1];
     rt_message message = {.type = RT_ABORT};
-    expect_offence(feed(RECEIVER, message), "ABORT");
+    expect_protocol_error(feed(RECEIVER, message), "ABORT");
     message.key.has_step = true;
     message.description = (rt_bytes){reason, sizeof reason};
-    expect_offence(feed(RECEIVER, message), "ABORT");
+    expect_protocol_error(feed(RECEIVER, message), "ABORT");
 }
 
 /* ---- Descriptions ---- */
@@ -143,20 +145,20 @@ static void expect_malformed(rt_message message, size_t offset, size_t width, ui
 {
     EXPECT(rt_description_check(message.description, message.size));
     offset += RT_HEAD_SIZE + rt_key_length(&message.key);
-    expect_offence(feed_altered(message, offset, width, value), "malformed");
+    expect_protocol_error(feed_altered(message, offset, width, value), "malformed");
 }
 
 static void description_that_is_cut_short(void)
 {
     rt_message message = mapping_announcement();
     while (message.description.length-- > 0)
-        expect_offence(feed(RECEIVER, message), "malformed");
+        expect_protocol_error(feed(RECEIVER, message), "malformed");
 }
 
 static void description_that_disagrees_with_the_size(void)
 {
-    expect_offence(feed_altered(announcement(), SIZE_AT, 8, LARGE_SIZE - 1), "disagrees");
-    expect_offence(feed_altered(offer(), SIZE_AT, 8, LARGE_SIZE + 1), "disagrees");
+    expect_protocol_error(feed_altered(announcement(), SIZE_AT, 8, LARGE_SIZE - 1), "disagrees");
+    expect_protocol_error(feed_altered(offer(), SIZE_AT, 8, LARGE_SIZE + 1), "disagrees");
 }
 
 static void description_of_an_impossible_array(void)
@@ -230,24 +232,24 @@ static void announcement_of_more_than_memory_holds(void)
 static void header_out_of_order(void)
 {
     EXPECT(!feed(RECEIVER, announcement()));
-    expect_offence(feed(RECEIVER, announcement()), "out of order");
+    expect_protocol_error(feed(RECEIVER, announcement()), "out of order");
 }
 
 static void header_or_offer_after_goodbye(void)
 {
     EXPECT(!feed(RECEIVER, (rt_message){.type = RT_GOODBYE}));
-    expect_offence(feed(RECEIVER, announcement()), "GOODBYE");
-    expect_offence(feed(RECEIVER, offer()), "GOODBYE");
+    expect_protocol_error(feed(RECEIVER, announcement()), "GOODBYE");
+    expect_protocol_error(feed(RECEIVER, offer()), "GOODBYE");
 }
 
-static void more_eager_tensors_than_there_is_room_for(void)
+static void more_eager_tensors_than_it_has_credits_for(void)
 {
-    protocol_of(RECEIVER)->room = 500;
+    protocol_of(RECEIVER)->credits = 500;
     rt_message message = announcement();
     message.type = RT_TENSOR_WRITE;
     EXPECT(!feed(RECEIVER, message));
     message.number++;
-    expect_offence(feed(RECEIVER, message), "room");
+    expect_protocol_error(feed(RECEIVER, message), "room");
 }
 
 static void write_into_an_offer_that_does_not_allow_it(void)
@@ -256,25 +258,25 @@ static void write_into_an_offer_that_does_not_allow_it(void)
     take(SENDER, RT_TENSOR_REQUEST);
     send_one(LARGE);
     rt_message write = upcoming(RECEIVER);
-    write.place.buffer += (uint64_t)1 << 32;
-    expect_offence(feed(RECEIVER, write), "not offered");
+    write.rbuf.buffer += (uint64_t)1 << 32;
+    expect_protocol_error(feed(RECEIVER, write), "not offered");
 
-    write.place = upcoming(RECEIVER).place;
-    write.place.path = link_is(SHM) ? RT_PATH_WRITE : RT_PATH_READ;
-    expect_offence(feed(RECEIVER, write), "by a path");
+    write.rbuf = upcoming(RECEIVER).rbuf;
+    write.rbuf.path = link_is(SHM) ? RT_PATH_WRITE : RT_PATH_READ;
+    expect_protocol_error(feed(RECEIVER, write), "by a path");
 
-    write.place = upcoming(RECEIVER).place;
+    write.rbuf = upcoming(RECEIVER).rbuf;
     write.description = kind_description(LARGE_INTEGERS);
-    expect_offence(feed(RECEIVER, write), "another dtype");
+    expect_protocol_error(feed(RECEIVER, write), "another dtype");
 
     write.description = kind_description(LARGE_MAPPING);
     write.size = LARGE_MAPPING_SIZE;
-    expect_offence(feed(RECEIVER, write), "wrong size");
+    expect_protocol_error(feed(RECEIVER, write), "wrong size");
 }
 
 static rt_message write_after_response(tensor_kind kind)
 {
-    protocol_of(SENDER)->room = 0;
+    protocol_of(SENDER)->credits = 0;
     send_one(kind);
     take(RECEIVER, RT_BUFFER_REQUEST);
     receive_one(POOL);
@@ -287,25 +289,25 @@ static void write_that_differs_from_its_announcement_or_is_repeated(void)
     rt_message honest = write_after_response(LARGE);
     rt_message write = honest;
     write.size++;
-    expect_offence(feed(RECEIVER, write), "wrong size");
+    expect_protocol_error(feed(RECEIVER, write), "wrong size");
     write = honest;
     write.number++;
-    expect_offence(feed(RECEIVER, write), "not given");
+    expect_protocol_error(feed(RECEIVER, write), "not given");
     EXPECT(!feed(RECEIVER, honest));
-    expect_offence(feed(RECEIVER, honest), "not given");
+    expect_protocol_error(feed(RECEIVER, honest), "not given");
 }
 
 static void empty_tensor_that_is_not_streamed(void)
 {
     rt_message write = write_after_response(EMPTY);
-    write.place.path = link_is(SHM) ? RT_PATH_READ : RT_PATH_WRITE;
-    expect_offence(feed(RECEIVER, write), "not streamed");
+    write.rbuf.path = link_is(SHM) ? RT_PATH_READ : RT_PATH_WRITE;
+    expect_protocol_error(feed(RECEIVER, write), "not streamed");
 }
 
 static void withdraw_of_a_tensor_that_is_being_written(void)
 {
     EXPECT(!feed(RECEIVER, write_after_response(LARGE)));
-    expect_offence(feed(RECEIVER, (rt_message){.type = RT_WITHDRAW, .number = 1}), "begun");
+    expect_protocol_error(feed(RECEIVER, (rt_message){.type = RT_WITHDRAW, .number = 1}), "begun");
 }
 
 /* ---- From a receiver ---- */
@@ -313,48 +315,50 @@ static void withdraw_of_a_tensor_that_is_being_written(void)
 static void credit_for_more_than_was_sent(void)
 {
     send_one(SMALL);
-    expect_offence(feed(SENDER, (rt_message){.type = RT_ACK, .released = 1000}), "credit");
-    expect_offence(feed(SENDER, (rt_message){.type = RT_ACK, .released = UINT32_MAX}), "credit");
+    expect_protocol_error(feed(SENDER, (rt_message){.type = RT_ACK, .released = 1000}), "credit");
+    expect_protocol_error(feed(SENDER, (rt_message){.type = RT_ACK, .released = UINT32_MAX}),
+                          "credit");
 }
 
 static void ack_that_goes_back_or_beyond_what_was_sent(void)
 {
     send_one(SMALL);
-    expect_offence(feed(SENDER, (rt_message){.type = RT_ACK, .number = 2}), "beyond");
+    expect_protocol_error(feed(SENDER, (rt_message){.type = RT_ACK, .number = 2}), "beyond");
     EXPECT(!feed(SENDER, (rt_message){.type = RT_ACK, .number = 1}));
-    expect_offence(feed(SENDER, (rt_message){.type = RT_ACK, .number = 0}), "goes back");
+    expect_protocol_error(feed(SENDER, (rt_message){.type = RT_ACK, .number = 0}), "goes back");
 }
 
 static void offer_that_has_seen_a_header_never_sent(void)
 {
     rt_message message = offer();
     message.number = 1;
-    expect_offence(feed(SENDER, message), "never sent");
+    expect_protocol_error(feed(SENDER, message), "never sent");
 }
 
 static void second_offer_on_one_channel(void)
 {
     EXPECT(!feed(SENDER, offer()));
-    expect_offence(feed(SENDER, offer()), "second offer");
+    expect_protocol_error(feed(SENDER, offer()), "second offer");
 }
 
 static void response_of_the_wrong_size_or_repeated(void)
 {
     send_one(LARGE);
-    rt_message response = {.type = RT_BUFFER_RESPONSE, .number = 1, .place.path = RT_PATH_STREAM};
-    expect_offence(feed(SENDER, response), "wrong size");
+    rt_message response = {.type = RT_BUFFER_RESPONSE, .number = 1, .rbuf.path = RT_PATH_STREAM};
+    expect_protocol_error(feed(SENDER, response), "wrong size");
     response.size = LARGE_SIZE;
     EXPECT(!feed(SENDER, response));
-    expect_offence(feed(SENDER, response), "repeated");
+    expect_protocol_error(feed(SENDER, response), "repeated");
 }
 
 static void idle_for_a_tensor_that_was_not_published(void)
 {
     send_one(LARGE);
-    expect_offence(feed(SENDER, (rt_message){.type = RT_BUFFER_IDLE, .number = 1}), "published");
+    expect_protocol_error(feed(SENDER, (rt_message){.type = RT_BUFFER_IDLE, .number = 1}),
+                          "published");
 }
 
-const scenario offences[] = {
+const scenario protocol_errors[] = {
     SCENARIO(message_of_the_wrong_length, ON_TCP),
     SCENARIO(head_with_unknown_values, ON_TCP),
     SCENARIO(head_with_lengths_beyond_the_limits, ON_TCP),
@@ -369,7 +373,7 @@ const scenario offences[] = {
     SCENARIO(announcement_of_more_than_memory_holds, ON_ALL),
     SCENARIO(header_out_of_order, ON_TCP),
     SCENARIO(header_or_offer_after_goodbye, ON_TCP),
-    SCENARIO(more_eager_tensors_than_there_is_room_for, ON_TCP),
+    SCENARIO(more_eager_tensors_than_it_has_credits_for, ON_TCP),
     SCENARIO(write_into_an_offer_that_does_not_allow_it, ON_ALL),
     SCENARIO(write_that_differs_from_its_announcement_or_is_repeated, ON_ALL),
     SCENARIO(empty_tensor_that_is_not_streamed, ON_VERBS | ON_SHM),

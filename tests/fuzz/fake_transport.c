@@ -1,4 +1,4 @@
-/* The liar's end of a tcp or shm link. On shm it can also scribble on what the two share. */
+/* The fake peer's end of a tcp or shm link. On shm it can also scribble on what the two share. */
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "liar.h"
+#include "fake_peer.h"
 
 enum {
     COOKIE_AT = 384,
@@ -26,14 +26,14 @@ enum {
 
 static const uint64_t cookie = 0x6c696172;
 
-static struct mouth {
+static struct transport {
     int socket;
     char *ours; /* NULL on tcp */
     char *theirs;
     size_t written;
     volatile char *flickering;
     char bits;
-} mouth;
+} transport;
 
 static int make_file(size_t size)
 {
@@ -55,22 +55,22 @@ static rt_link *open_shm(int socket, rt_error *error)
     rt_shm_address liar = {make_file(SEGMENT), make_file(HEAP), (uintptr_t)&cookie};
     rt_link *link = rt_shm_open(socket, &victim, error);
     CHECK(link, "%s", error->text);
-    mouth.ours = map_segment(liar.segment);
-    mouth.theirs = map_segment(victim.segment);
-    memcpy(mouth.ours + COOKIE_AT, &cookie, sizeof cookie);
+    transport.ours = map_segment(liar.segment);
+    transport.theirs = map_segment(victim.segment);
+    memcpy(transport.ours + COOKIE_AT, &cookie, sizeof cookie);
     /* Each claim is published for the header of its own number. */
     for (uint64_t number = 0; number < CLAIMS; number++)
-        memcpy(mouth.ours + CLAIMS_AT + 8 * number, &(uint64_t){4 * number + 1}, 8);
+        memcpy(transport.ours + CLAIMS_AT + 8 * number, &(uint64_t){4 * number + 1}, 8);
     CHECK(rt_shm_connect(link, &liar, error) == RT_OK, "%s", error->text);
     return link;
 }
 
-rt_link *mouth_open(bool shm)
+rt_link *transport_open(bool shm)
 {
     int ends[2];
     rt_error error;
     EXPECT(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-    mouth = (struct mouth){.socket = ends[0]};
+    transport = (struct transport){.socket = ends[0]};
     return shm ? open_shm(ends[1], &error) : rt_tcp_open(ends[1], &error);
 }
 
@@ -78,19 +78,20 @@ rt_link *mouth_open(bool shm)
 static bool discard_replies(void)
 {
     static char replies[1 << 16];
-    ssize_t count = recv(mouth.socket, replies, sizeof replies, MSG_DONTWAIT);
+    ssize_t count = recv(transport.socket, replies, sizeof replies, MSG_DONTWAIT);
     return count > 0 || (count < 0 && errno == EAGAIN);
 }
 
 static void write_socket(const char *bytes, size_t length)
 {
     while (length && discard_replies()) {
-        ssize_t count = send(mouth.socket, bytes, length, MSG_DONTWAIT | MSG_NOSIGNAL);
+        ssize_t count = send(transport.socket, bytes, length, MSG_DONTWAIT | MSG_NOSIGNAL);
         if (count > 0) {
             bytes += count;
             length -= (size_t)count;
         } else {
-            EXPECT(poll(&(struct pollfd){mouth.socket, POLLIN | POLLOUT, 0}, 1, PATIENCE * 1000));
+            EXPECT(
+                poll(&(struct pollfd){transport.socket, POLLIN | POLLOUT, 0}, 1, PATIENCE * 1000));
         }
     }
 }
@@ -98,36 +99,36 @@ static void write_socket(const char *bytes, size_t length)
 /* One lap only. Fresh pages hold the zero heads that mean "nothing yet". */
 static void write_ring(uint64_t head, rt_bytes body)
 {
-    char *frame = mouth.ours + RING_AT + mouth.written;
-    if (mouth.written + sizeof head + body.length > RING)
+    char *frame = transport.ours + RING_AT + transport.written;
+    if (transport.written + sizeof head + body.length > RING)
         return;
     memcpy(frame + sizeof head, body.data, body.length);
     atomic_store((_Atomic uint64_t *)(void *)frame, head);
-    mouth.written += (sizeof head + body.length + 63) / 64 * 64;
+    transport.written += (sizeof head + body.length + 63) / 64 * 64;
 }
 
 static void play_trick(const input *frame)
 {
     if (frame->kind == TRICK_SCRIBBLE_ON_OURS) {
-        mouth.ours[frame->tag % SEGMENT] ^= (char)frame->length;
+        transport.ours[frame->tag % SEGMENT] ^= (char)frame->length;
     } else if (frame->kind == TRICK_SCRIBBLE_ON_THEIRS) {
-        mouth.theirs[frame->tag % SEGMENT] ^= (char)frame->length;
+        transport.theirs[frame->tag % SEGMENT] ^= (char)frame->length;
     } else if (frame->kind == TRICK_FLICKER) {
-        mouth.flickering = mouth.ours + RING_AT + frame->tag % RING;
-        mouth.bits = (char)frame->length;
+        transport.flickering = transport.ours + RING_AT + frame->tag % RING;
+        transport.bits = (char)frame->length;
     }
 }
 
-void mouth_say(const input *frame)
+void transport_say(const input *frame)
 {
     static const char payload[LONGEST_CHUNK];
     rt_bytes body = {frame->body, frame->present};
     if (frame->kind == INPUT_CHUNK)
         body = (rt_bytes){payload, frame->length < sizeof payload ? frame->length : sizeof payload};
     if (frame->kind >= FIRST_TRICK) {
-        if (mouth.ours)
+        if (transport.ours)
             play_trick(frame);
-    } else if (mouth.ours) {
+    } else if (transport.ours) {
         write_ring(frame->head, body);
     } else {
         write_socket((const char *)&frame->head, sizeof frame->head);
@@ -135,32 +136,32 @@ void mouth_say(const input *frame)
     }
 }
 
-bool mouth_flickers(void)
+bool transport_flickers(void)
 {
-    return mouth.flickering;
+    return transport.flickering;
 }
 
-void mouth_hang_up(void)
+void transport_hang_up(void)
 {
-    shutdown(mouth.socket, SHUT_WR);
+    shutdown(transport.socket, SHUT_WR);
 }
 
-bool mouth_linger(void)
+bool transport_pause(void)
 {
-    if (mouth.ours)
-        send(mouth.socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-    for (int flips = 0; mouth.flickering && flips < 20000; flips++)
-        *mouth.flickering ^= mouth.bits;
-    if (!mouth.flickering)
-        poll(&(struct pollfd){mouth.socket, POLLIN, 0}, 1, 1);
+    if (transport.ours)
+        send(transport.socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    for (int flips = 0; transport.flickering && flips < 20000; flips++)
+        *transport.flickering ^= transport.bits;
+    if (!transport.flickering)
+        poll(&(struct pollfd){transport.socket, POLLIN, 0}, 1, 1);
     return discard_replies();
 }
 
-void mouth_close(void)
+void transport_close(void)
 {
-    close(mouth.socket);
-    if (mouth.ours) {
-        munmap(mouth.ours, SEGMENT);
-        munmap(mouth.theirs, SEGMENT);
+    close(transport.socket);
+    if (transport.ours) {
+        munmap(transport.ours, SEGMENT);
+        munmap(transport.theirs, SEGMENT);
     }
 }

@@ -1,4 +1,4 @@
-#include "parcel.h"
+#include "request.h"
 
 enum {
     UINT8 = 5,
@@ -31,9 +31,9 @@ int64_t any_rows(void)
     return chance(85) ? 60 + below(600) : 2000 + below(MOST_ROWS - 2000);
 }
 
-static parcel allocate(int64_t rows)
+static request allocate(int64_t rows)
 {
-    parcel made = {.rows = rows, .pitch = chance(25) ? ROW + GAP : ROW, .shared = chance(25)};
+    request made = {.rows = rows, .pitch = chance(25) ? ROW + GAP : ROW, .shared = chance(25)};
     size_t size = (size_t)rows * made.pitch;
     if (made.shared) {
         EXPECT(made.region = rt_region_share(size));
@@ -46,7 +46,7 @@ static parcel allocate(int64_t rows)
     return made;
 }
 
-static void post(parcel *made, bool sending, int rank, int peer, const rt_key *key)
+static void post(request *made, bool sending, int rank, int peer, const rt_key *key)
 {
     int64_t shape[] = {made->rows, ROW};
     int64_t strides[] = {(int64_t)made->pitch, 1};
@@ -63,9 +63,9 @@ static void post(parcel *made, bool sending, int rank, int peer, const rt_key *k
     CHECK(made->transfer, "%s", error.text);
 }
 
-parcel post_send(int rank, int peer, rt_key key, int64_t rows, uint64_t serial)
+request post_send(int rank, int peer, rt_key key, int64_t rows, uint64_t serial)
 {
-    parcel made = allocate(rows);
+    request made = allocate(rows);
     for (int64_t row = 0; row < rows; row++)
         memcpy(made.data + (size_t)row * made.pitch, row_of(serial, row), ROW);
     memcpy(made.data, &serial, sizeof serial);
@@ -84,9 +84,9 @@ bool send_at_once(int rank, int peer, rt_key key, int64_t rows, uint64_t serial)
     return sent;
 }
 
-parcel post_receive(int rank, int peer, rt_key key, int64_t rows)
+request post_receive(int rank, int peer, rt_key key, int64_t rows)
 {
-    parcel made = chance(60) ? allocate(rows) : (parcel){.rows = rows, .pitch = ROW};
+    request made = chance(60) ? allocate(rows) : (request){.rows = rows, .pitch = ROW};
     post(&made, false, rank, peer, &key);
     return made;
 }
@@ -106,7 +106,7 @@ static uint64_t check_rows(const char *data, int64_t rows, size_t pitch)
     return serial;
 }
 
-uint64_t read_parcel(parcel *received)
+uint64_t read_request(request *received)
 {
     CHECK(rt_transfer_status(received->transfer) == RT_OK, "a receive ended with status %d",
           rt_transfer_status(received->transfer));
@@ -123,7 +123,7 @@ uint64_t read_parcel(parcel *received)
     return serial;
 }
 
-void reclaim_memory(parcel *lent)
+void reclaim_memory(request *lent)
 {
     if (!lent->data)
         return;
@@ -135,7 +135,7 @@ void reclaim_memory(parcel *lent)
     lent->data = NULL;
 }
 
-void free_parcel(parcel *ended)
+void free_request(request *ended)
 {
     reclaim_memory(ended);
     rt_transfer_release(ended->transfer);

@@ -1,4 +1,4 @@
-/* The state machine's host: its pool, and the ways in which each kind of link moves a payload. */
+/* The state machine's ops: its pool, and the ways in which each kind of link moves a payload. */
 #include "paths.h"
 #include "world.h"
 
@@ -73,25 +73,25 @@ static void release(rt_protocol *protocol, rt_buffer *buffer)
     free(buffer);
 }
 
-static bool expose(rt_protocol *protocol, int peer, rt_landing *landing)
+static bool expose(rt_protocol *protocol, int peer, rt_rdesc *rdesc)
 {
     link_kind kind = end_of(protocol->rank, peer)->kind;
     rt_layout target;
-    EXPECT(rt_landing_target(landing, &target));
+    EXPECT(rt_rdesc_target(rdesc, &target));
     if (kind == VERBS && chance(world.habits.defer)) {
-        uint32_t tag = (uint32_t)landing->place.buffer;
+        uint32_t tag = (uint32_t)rdesc->rbuf.buffer;
         add_job((job){.kind = JOB_EXPOSE, .rank = protocol->rank, .peer = peer, .tag = tag});
         return false;
     }
-    landing->place.path = kind == SHM ? RT_PATH_READ : RT_PATH_STREAM;
+    rdesc->rbuf.path = kind == SHM ? RT_PATH_READ : RT_PATH_STREAM;
     if (kind == VERBS && rt_layout_is_flat(&target) && !chance(world.habits.stream)) {
-        landing->place.path = RT_PATH_WRITE;
-        landing->place.address = (uintptr_t)target.flat;
+        rdesc->rbuf.path = RT_PATH_WRITE;
+        rdesc->rbuf.address = (uintptr_t)target.flat;
     }
     return true;
 }
 
-static void pull(rt_protocol *protocol, int peer, rt_landing *landing)
+static void pull(rt_protocol *protocol, int peer, rt_rdesc *rdesc)
 {
     if (world.forged)
         return;
@@ -99,21 +99,21 @@ static void pull(rt_protocol *protocol, int peer, rt_landing *landing)
         .kind = JOB_PULL,
         .rank = protocol->rank,
         .peer = peer,
-        .tag = (uint32_t)landing->place.buffer,
-        .send = &world.transfers[landing->place.token],
+        .tag = (uint32_t)rdesc->rbuf.buffer,
+        .send = &world.transfers[rdesc->rbuf.rkey],
     });
 }
 
 static void route(rt_protocol *protocol, rt_op *send)
 {
     (void)protocol;
-    /* This host does not pace, which the protocol allows. */
-    if (send->layout.size == 0 || chance(world.habits.stream) || send->place.path >= RT_PATH_PACED)
-        send->place.path = RT_PATH_STREAM;
-    if (!rt_path_is_pulled(send->place.path))
+    /* These ops do not pace, which the protocol allows. */
+    if (send->layout.size == 0 || chance(world.habits.stream) || send->rbuf.path >= RT_PATH_PACED)
+        send->rbuf.path = RT_PATH_STREAM;
+    if (!rt_path_is_pulled(send->rbuf.path))
         return;
-    send->place.path = chance(50) ? RT_PATH_READ : RT_PATH_MAP;
-    send->place.token = (uint64_t)transfer_of(send)->id;
+    send->rbuf.path = chance(50) ? RT_PATH_READ : RT_PATH_MAP;
+    send->rbuf.rkey = (uint64_t)transfer_of(send)->id;
     transfer_of(send)->claim = CLAIM_PUBLISHED;
 }
 
@@ -123,9 +123,9 @@ static void push(rt_protocol *protocol, rt_op *send)
         .kind = JOB_PUSH,
         .rank = protocol->rank,
         .peer = send->peer,
-        .tag = (uint32_t)send->place.buffer,
+        .tag = (uint32_t)send->rbuf.buffer,
         .send = transfer_of(send),
-        .place = send->place,
+        .rbuf = send->rbuf,
     });
 }
 
@@ -143,7 +143,7 @@ static rt_status retract(rt_protocol *protocol, rt_op *send, bool force)
     return RT_CANCELLED;
 }
 
-const rt_host host = {
+const rt_protocol_ops ops = {
     .emit = emit,
     .ended = end_transfer,
     .discarded = discarded,
@@ -173,12 +173,12 @@ static const rt_layout *source_of(const job *work)
 static void advance_exposure(job *work)
 {
     rt_protocol *protocol = protocol_of(work->rank);
-    rt_landing *landing = rt_protocol_landing(protocol, work->peer, work->tag);
+    rt_rdesc *rdesc = rt_protocol_rdesc(protocol, work->peer, work->tag);
     TRACE("%d: buffer %u is exposed", work->rank, work->tag);
     remove_job(work);
-    count(landing ? EXPOSURE_DEFERRED : EXPOSURE_OUTLIVED_ITS_LANDING);
-    if (landing)
-        rt_protocol_exposed(protocol, landing);
+    count(rdesc ? EXPOSURE_DEFERRED : EXPOSURE_OUTLIVED_ITS_RDESC);
+    if (rdesc)
+        rt_protocol_exposed(protocol, rdesc);
 }
 
 static void advance_push(job *work)
@@ -194,12 +194,12 @@ static void advance_push(job *work)
     }
     TRACE("%d: push %u bytes of #%d", work->rank, (unsigned)length, send->id);
     frame *made = NULL;
-    if (work->place.path == RT_PATH_STREAM) {
+    if (work->rbuf.path == RT_PATH_STREAM) {
         made = frame_append(work->rank, work->peer, FRAME_PIECE, length);
         rt_layout_read(source, work->done, made->bytes, length);
     } else {
         /* A card asks nobody. */
-        rt_layout_read(source, work->done, (char *)work->place.address + work->done, length);
+        rt_layout_read(source, work->done, (char *)work->rbuf.address + work->done, length);
         if (work->done + length == source->size)
             made = frame_append(work->rank, work->peer, FRAME_WRITTEN, 0);
     }
@@ -210,18 +210,18 @@ static void advance_push(job *work)
     }
 }
 
-static void read_piece(job *work, rt_landing *landing)
+static void read_piece(job *work, rt_rdesc *rdesc)
 {
     char piece[LONGEST_FRAME];
-    uint64_t length = next_piece(work, landing->size);
+    uint64_t length = next_piece(work, rdesc->size);
     TRACE("%d: read %u bytes of #%d", work->rank, (unsigned)length, work->send->id);
     /* Memory that was taken back by force holds anything by now. */
     memset(piece, 0xbb, length);
     if (work->send->claim == CLAIM_READING)
         rt_layout_read(source_of(work), work->done, piece, length);
     rt_layout target;
-    if (rt_landing_target(landing, &target)) {
-        landing->started = true;
+    if (rt_rdesc_target(rdesc, &target)) {
+        rdesc->started = true;
         rt_layout_write(&target, work->done, piece, length);
     }
     work->done += length;
@@ -238,11 +238,11 @@ static void advance_pull(job *work)
         send->claim = CLAIM_READING;
     work->begun = true;
     rt_protocol *protocol = protocol_of(work->rank);
-    rt_landing *landing = rt_protocol_landing(protocol, work->peer, work->tag);
-    CHECK(landing || send->claim == CLAIM_WITHDRAWN,
+    rt_rdesc *rdesc = rt_protocol_rdesc(protocol, work->peer, work->tag);
+    CHECK(rdesc || send->claim == CLAIM_WITHDRAWN,
           "the landing of #%d vanished while it was being read", send->id);
-    if (landing && work->done < landing->size) {
-        read_piece(work, landing);
+    if (rdesc && work->done < rdesc->size) {
+        read_piece(work, rdesc);
         return;
     }
     remove_job(work);
@@ -251,14 +251,14 @@ static void advance_pull(job *work)
     TRACE("%d: #%d has been read", protocol->rank, send->id);
     send->claim = CLAIM_DELIVERED;
     send->arrived = true;
-    count_landing(landing);
-    rt_protocol_landed(protocol, landing);
+    count_rdesc(rdesc);
+    rt_protocol_landed(protocol, rdesc);
 }
 
 bool stop_stream(const transfer *send)
 {
     for (job *work = world.jobs; work < world.jobs + world.job_count; work++) {
-        if (work->kind == JOB_PUSH && work->send == send && work->place.path == RT_PATH_STREAM &&
+        if (work->kind == JOB_PUSH && work->send == send && work->rbuf.path == RT_PATH_STREAM &&
             work->done < source_of(work)->size) {
             remove_job(work);
             return true;
@@ -270,7 +270,7 @@ bool stop_stream(const transfer *send)
 bool job_ready(const job *work)
 {
     /* A fenced receiver's card refuses writes. */
-    return work->kind != JOB_PUSH || work->place.path != RT_PATH_WRITE ||
+    return work->kind != JOB_PUSH || work->rbuf.path != RT_PATH_WRITE ||
            work->done == source_of(work)->size || end_of(work->peer, work->rank)->state == END_UP;
 }
 

@@ -1,0 +1,170 @@
+/* One task at a time for the whole process. Helpers start on demand. */
+#include "memory/copy_threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+
+#include "util/bytes.h"
+#include "util/clock.h"
+
+enum {
+    SHORTEST_PIECE = 128 << 10,
+    PIECES = 16,
+};
+
+/* The next slice of a long transfer comes within this time. */
+static const double linger_time = 50e-6;
+
+static struct {
+    pthread_mutex_t lock;
+    pthread_cond_t called;
+    pthread_cond_t finished;
+    bool disbanding;
+
+    /* Whoever sets `taken` owns what follows, until `working` is 0 again. */
+    atomic_bool taken;
+    pthread_t threads[RT_MOST_HELPERS];
+    int thread_count;
+    atomic_int places; /* for helpers that have yet to join; changed under the lock */
+    atomic_int working;
+    const rt_copy_task *task;
+    size_t piece;
+    atomic_long unexpected;
+    atomic_size_t last;
+    atomic_int code;
+} threads = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER,
+             .disbanding = false};
+
+static void copy_piece(size_t index)
+{
+    size_t offset = index * threads.piece;
+    int code = threads.task->copy(threads.task, offset,
+                                  rt_min(threads.task->length - offset, threads.piece));
+    if (code)
+        threads.code = code;
+}
+
+/* ---- Helpers ---- */
+
+/* Under the lock. False when it is to leave. */
+static bool await_rbuf(void)
+{
+    while (!threads.places && !threads.disbanding)
+        pthread_cond_wait(&threads.called, &threads.lock);
+    return !threads.disbanding;
+}
+
+static void *help(void *unused)
+{
+    pthread_setname_np(pthread_self(), "rdma_copy");
+    pthread_mutex_lock(&threads.lock);
+    while (await_rbuf()) {
+        threads.places--;
+        threads.working++;
+        pthread_mutex_unlock(&threads.lock);
+        /* From the far end, so as not to contend for the owner's page tables. */
+        while (threads.unexpected-- > 0)
+            copy_piece(--threads.last);
+        pthread_mutex_lock(&threads.lock);
+        if (--threads.working == 0)
+            pthread_cond_signal(&threads.finished);
+        pthread_mutex_unlock(&threads.lock);
+        for (double until = rt_now() + linger_time; !threads.places && rt_now() < until;)
+            sched_yield();
+        pthread_mutex_lock(&threads.lock);
+    }
+    pthread_mutex_unlock(&threads.lock);
+    return unused;
+}
+
+static bool start_helper(void)
+{
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool started = pthread_create(&threads.threads[threads.thread_count], NULL, help, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
+}
+
+static void after_fork_in_child(void)
+{
+    pthread_mutex_init(&threads.lock, NULL);
+    pthread_cond_init(&threads.called, NULL);
+    pthread_cond_init(&threads.finished, NULL);
+    threads.thread_count = 0;
+    threads.disbanding = false;
+    threads.places = 0;
+    threads.working = 0;
+    threads.taken = false;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, after_fork_in_child);
+}
+
+/* ---- The owner ---- */
+
+static void call_helpers(int count)
+{
+    pthread_mutex_lock(&threads.lock);
+    threads.places = count;
+    while (threads.thread_count < count && start_helper())
+        threads.thread_count++;
+    pthread_mutex_unlock(&threads.lock);
+    pthread_cond_broadcast(&threads.called);
+}
+
+static void dismiss_helpers(void)
+{
+    for (double until = rt_now() + linger_time; threads.working && rt_now() < until;)
+        rt_relax();
+    pthread_mutex_lock(&threads.lock);
+    threads.places = 0;
+    while (threads.working)
+        pthread_cond_wait(&threads.finished, &threads.lock);
+    pthread_mutex_unlock(&threads.lock);
+}
+
+int rt_copy_threads_run(const rt_copy_task *task)
+{
+    if (!task->helpers || task->length < RT_WORTH_SHARING || atomic_exchange(&threads.taken, true))
+        return task->copy(task, 0, task->length);
+    threads.task = task;
+    threads.piece = rt_round_up(task->length / PIECES, SHORTEST_PIECE);
+    threads.last = (task->length + threads.piece - 1) / threads.piece;
+    threads.unexpected = (long)threads.last;
+    threads.code = 0;
+    bool called = false;
+    for (size_t index = 0; threads.unexpected-- > 0; index++) {
+        if (!called && threads.unexpected > 0 &&
+            (!task->core_is_free || task->core_is_free(task))) {
+            call_helpers(task->helpers);
+            called = true;
+        }
+        copy_piece(index);
+    }
+    if (called)
+        dismiss_helpers();
+    int code = threads.code;
+    threads.taken = false;
+    return code;
+}
+
+void rt_copy_threads_stop(void)
+{
+    if (atomic_exchange(&threads.taken, true))
+        return;
+    pthread_mutex_lock(&threads.lock);
+    threads.disbanding = true;
+    pthread_mutex_unlock(&threads.lock);
+    pthread_cond_broadcast(&threads.called);
+    while (threads.thread_count)
+        pthread_join(threads.threads[--threads.thread_count], NULL);
+    threads.disbanding = false;
+    threads.taken = false;
+}
