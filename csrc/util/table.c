@@ -76,10 +76,10 @@ void rt_table_insert(rt_table *table, rt_entry *entry, uint64_t key)
 
 void rt_table_remove(rt_table *table, rt_entry *entry)
 {
-    rt_entry **rbuf = bucket_of(table, entry->key);
-    while (*rbuf != entry)
-        rbuf = &(*rbuf)->next;
-    *rbuf = entry->next;
+    rt_entry **link = bucket_of(table, entry->key);
+    while (*link != entry)
+        link = &(*link)->next;
+    *link = entry->next;
     /* An empty table holds no memory, so it needs no destructor. */
     if (--table->count == 0 && table->buckets) {
         free(table->buckets);
