@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from rdma_transport import _arguments, _core, _exit
 from rdma_transport._callbacks import Callbacks
-from rdma_transport._cluster import generations, joining, line
+from rdma_transport._cluster import control, generations, joining
+from rdma_transport._cluster.address_table import Joined
 from rdma_transport._cluster.layout import ClusterSpec
 from rdma_transport._cluster.network import Network
-from rdma_transport._cluster.roster import Joined
 from rdma_transport._cluster.store import Store
 from rdma_transport._errors import ConfigError, logger
 from rdma_transport._members import list_names
@@ -251,7 +251,7 @@ def _close_all() -> None:
 
 
 def _disown_all() -> None:
-    line.close_tracked()
+    control.close_tracked()
     _inherited.extend(_open.values())
     _open.clear()
 

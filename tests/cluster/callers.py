@@ -1,4 +1,4 @@
-"""Speaks the notes of the handshake and of check-in by hand, from their documents."""
+"""Speaks the handshake and check-in by hand, from their documents."""
 
 import contextlib
 import hashlib
@@ -77,9 +77,9 @@ class Talk(contextlib.AbstractContextManager):
         self._incoming.close()
         self.socket.close()
 
-    def say(self, note):
+    def say(self, message):
         """Returns the JSON as it was sent."""
-        body = json.dumps(note).encode()
+        body = json.dumps(message).encode()
         self.socket.sendall(frame(body))
         return body
 

@@ -20,8 +20,8 @@ from callers import (
 )
 
 import rdma_transport as rt
+from rdma_transport._cluster import address_table
 from rdma_transport._cluster import root as roots
-from rdma_transport._cluster import roster
 from rdma_transport._cluster import store as stores
 from rdma_transport._members import Members
 from rdma_transport._settings import read_settings
@@ -304,15 +304,15 @@ def test_a_root_that_restarts_alone_is_told_that_it_cannot(join, start, root):
     eventually(is_told, 20)
 
 
-def test_the_roster_is_as_documented(start, root):
+def test_the_address_table_is_as_documented(start, root):
     first = start(0, 2, root=root, auth=False)
     (port,) = free_ports(1)
     with call(root) as talk:
         talk.say(check_in_hello(1, 2, port, hosts=["127.0.0.1%not an address"]))
-        *_, roster = talk.hear_the_rest()
+        *_, table = talk.hear_the_rest()
     assert first.result().size == 2
-    assert (roster["type"], len(bytes.fromhex(roster["token"]))) == ("roster", 16)
-    assert [(it["hosts"], it["port"]) for it in roster["entries"]] == [
+    assert (table["type"], len(bytes.fromhex(table["token"]))) == ("address_table", 16)
+    assert [(it["hosts"], it["port"]) for it in table["entries"]] == [
         (["127.0.0.1"], port_of(root)),
         (["127.0.0.1"], port),
     ]
@@ -468,11 +468,11 @@ def test_on_one_host_the_stores_key_admits_nobody(start, monkeypatch, known_from
         for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
             monkeypatch.setenv(name, value)
     prefix = "rdma_transport//0/"
-    stack = roster.network_stack() if known_from == "the store" else "elsewhere"
+    stack = address_table.network_stack() if known_from == "the store" else "elsewhere"
     names = digest(["worker:0", "worker:1"])
     for topic in ("here", "entry", "done"):
-        note = {**ENTRY, "port": free_ports(1)[0], "names": names, "stack": stack}
-        store.set(f"{prefix}{topic}/1", json.dumps(note).encode())
+        message = {**ENTRY, "port": free_ports(1)[0], "names": names, "stack": stack}
+        store.set(f"{prefix}{topic}/1", json.dumps(message).encode())
     monkeypatch.setattr(
         stores, "listen_on_any_port", lambda **_: socket.create_server(("127.0.0.1", 0))
     )

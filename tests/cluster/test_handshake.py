@@ -17,7 +17,7 @@ from callers import (
 )
 
 import rdma_transport as rt
-from rdma_transport._cluster.reception import MOST_COMPLAINTS, MOST_STRANGERS
+from rdma_transport._cluster.acceptor import MOST_COMPLAINTS, MOST_STRANGERS
 from support import SLOWNESS, eventually, free_ports, loopback_cluster
 
 
@@ -73,7 +73,7 @@ def test_a_call_with_the_wrong_names_is_refused(endpoint, cluster, change):
     endpoint(cluster, rank=0)
     with call(cluster["worker"][0]) as talk:
         talk.say(link_hello(cluster, 1, **change))
-        assert [note["cause"] for note in talk.hear_the_rest()] == ["stranger"]
+        assert [message["cause"] for message in talk.hear_the_rest()] == ["stranger"]
 
 
 def test_members_that_insist_on_different_transports(endpoint, cluster):
@@ -100,9 +100,9 @@ def test_callers_cannot_fill_the_log(endpoint, cluster, caplog):
     endpoint(cluster, rank=0)
     for number in range(2, 30):
         forged = {"type": "refuse", "cause": "secret", "reason": f"forged {number}"}
-        for note in (forged, {"type": "hello", "version": number}):
+        for message in (forged, {"type": "hello", "version": number}):
             with call(cluster["worker"][0]) as talk:
-                talk.say(note)
+                talk.say(message)
                 talk.finish()
     assert len(caplog.messages) == MOST_COMPLAINTS
     assert "forged" not in caplog.text
@@ -157,7 +157,7 @@ def test_by_default_a_caller_without_a_key_is_refused(endpoint, cluster):
     endpoint(cluster, rank=0)
     with call(cluster["worker"][0]) as talk:
         talk.say(link_hello(cluster, 1))
-        assert [note["cause"] for note in talk.hear_the_rest()] == ["secret"]
+        assert [message["cause"] for message in talk.hear_the_rest()] == ["secret"]
 
 
 def test_a_proof_is_as_documented_and_works_once(endpoint, cluster):
@@ -174,7 +174,7 @@ def test_a_proof_is_as_documented_and_works_once(endpoint, cluster):
     with call(cluster["worker"][0]) as talk:
         talk.say(hello)
         talk.say(recorded)
-        assert [note["type"] for note in talk.hear_the_rest()] == ["hello", "refuse"]
+        assert [message["type"] for message in talk.hear_the_rest()] == ["hello", "refuse"]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_a_caller_without_a_proof_hears_only_hello(endpoint, cluster, instead):
         talk.say(instead)
         hello, *rest = talk.hear_the_rest()
     assert set(hello) == set(member_hello(0))
-    assert {note["type"] for note in rest} <= {"refuse"}
+    assert {message["type"] for message in rest} <= {"refuse"}
     assert a.alive == []
 
 

@@ -1,7 +1,7 @@
 import contextlib
 
 import pytest
-from faraway import Member
+from remote_process import Member
 
 
 @pytest.fixture

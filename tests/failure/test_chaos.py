@@ -7,9 +7,9 @@ import random
 import time
 
 import pytest
-from faraway import PEER_TIMEOUT, SMALL, await_link, give, take
+from chaos_worker import SIZES, ChaosWorker
 from holdings import holdings, memory
-from turmoil import SIZES, Turmoil
+from remote_process import PEER_TIMEOUT, SMALL, await_link, give, take
 
 import rdma_transport as rt
 from support import SLOWNESS, eventually, loopback_cluster
@@ -21,15 +21,15 @@ SETTINGS = {"peer_timeout": PEER_TIMEOUT, "max_buffered_bytes": 4 * SIZES[-1]}
 
 
 def begin(me, life):
-    me.turmoil = Turmoil(me, SEED, life)
+    me.chaos_worker = ChaosWorker(me, SEED, life)
 
 
 def report(me):
-    return me.turmoil.report()
+    return me.chaos_worker.report()
 
 
 def stop(me):
-    return vars(me).pop("turmoil").stop()
+    return vars(me).pop("chaos_worker").stop()
 
 
 def measure(me):

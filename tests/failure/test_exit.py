@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from faraway import await_loss
+from remote_process import await_loss
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, eventually, loopback_cluster

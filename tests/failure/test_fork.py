@@ -9,7 +9,7 @@ import traceback
 
 import numpy as np
 import pytest
-from faraway import LARGE, SMALL, await_link, converse, give, take
+from remote_process import LARGE, SMALL, await_link, converse, give, take
 
 import rdma_transport as rt
 from rdma_transport import _exit

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from faraway import SMALL, await_link, converse, give, take
+from remote_process import SMALL, await_link, converse, give, take
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, eventually, loopback_cluster, pattern

@@ -10,8 +10,8 @@ import time
 
 import numpy as np
 import pytest
-from faraway import LARGE, SMALL, await_loss, give, take
 from holdings import holdings
+from remote_process import LARGE, SMALL, await_loss, give, take
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, eventually, free_ports, loopback_cluster, pattern
@@ -197,7 +197,7 @@ def suffer_check_in(parent, how):
     return rt.init().size
 
 
-@pytest.mark.parametrize("rank", [0, 1, None], ids=["root", "visitor", "store"])
+@pytest.mark.parametrize("rank", [0, 1, None], ids=["root", "client", "store"])
 def test_ctrl_c_ends_check_in_and_leaves_nothing_behind(remote, rank):
     how = None if rank is None else {"rank": rank, "root": f"127.0.0.1:{free_ports(1)[0]}"}
     other = remote(suffer_check_in, how)

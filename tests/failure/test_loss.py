@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 from cluster.callers import Talk, port_of
-from faraway import LARGE, PEER_TIMEOUT, SMALL, await_link, await_loss, converse, give, take
+from remote_process import LARGE, PEER_TIMEOUT, SMALL, await_link, await_loss, converse, give, take
 
 import rdma_transport as rt
 from support import SLOWNESS, eventually, loopback_cluster, pattern

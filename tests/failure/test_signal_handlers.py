@@ -11,8 +11,8 @@ import types
 
 import numpy as np
 import pytest
-from faraway import LARGE
 from holdings import holdings
+from remote_process import LARGE
 
 import rdma_transport as rt
 from support import SLOWNESS, eventually, free_ports, loopback_cluster

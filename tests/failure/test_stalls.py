@@ -7,7 +7,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from faraway import LARGE, PEER_TIMEOUT, SMALL, await_loss, converse, give
+from remote_process import LARGE, PEER_TIMEOUT, SMALL, await_loss, converse, give
 
 import rdma_transport as rt
 from support import eventually, free_ports, loopback_cluster, pattern

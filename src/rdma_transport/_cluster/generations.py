@@ -10,7 +10,7 @@ import collections
 import os
 
 from rdma_transport import _core, _exit
-from rdma_transport._cluster.roster import Joined
+from rdma_transport._cluster.address_table import Joined
 from rdma_transport._errors import logger
 
 _closed: collections.Counter[tuple[str, str]] = collections.Counter()

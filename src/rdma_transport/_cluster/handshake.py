@@ -6,8 +6,8 @@ import secrets
 from dataclasses import dataclass
 
 from rdma_transport import _core
+from rdma_transport._cluster.control import MAX_MESSAGE, BootstrapSocket, ControlMessage, Garbled
 from rdma_transport._cluster.keys import ADVICE, Keys
-from rdma_transport._cluster.line import MAX_NOTE, Garbled, Line, Note
 from rdma_transport._settings import TRANSPORTS, Settings
 
 _LONGEST_TIMEOUT = 1e9
@@ -26,10 +26,10 @@ class Refusal(Exception):
         self.cause = cause
 
 
-def _require(note: Note, *kinds: str) -> Note:
-    if note.get("type") not in kinds:
+def _require(message: ControlMessage, *kinds: str) -> ControlMessage:
+    if message.get("type") not in kinds:
         raise Garbled(f"it did not send {kinds[0]!r} when that was due")
-    return note
+    return message
 
 
 def _version_problem(caller: int, answerer: int) -> str:
@@ -41,16 +41,16 @@ def _version_problem(caller: int, answerer: int) -> str:
     )
 
 
-async def expect(line: Line, *kinds: str, limit: int = MAX_NOTE) -> Note:
-    note = await line.receive(limit)
-    if note.get("type") == "refuse":
-        raise Refusal(note.text("cause"), note.text("reason"))
-    return _require(note, *kinds)
+async def expect(sock: BootstrapSocket, *kinds: str, limit: int = MAX_MESSAGE) -> ControlMessage:
+    message = await sock.receive(limit)
+    if message.get("type") == "refuse":
+        raise Refusal(message.text("cause"), message.text("reason"))
+    return _require(message, *kinds)
 
 
-async def refuse(line: Line, cause: str, reason: str) -> Refusal:
+async def refuse(sock: BootstrapSocket, cause: str, reason: str) -> Refusal:
     """Tells the caller, and returns the error to raise."""
-    await line.send("refuse", cause=cause, reason=reason)
+    await sock.send("refuse", cause=cause, reason=reason)
     return Refusal(cause, reason)
 
 
@@ -60,13 +60,13 @@ def _proof(key: bytes, role: bytes, first: bytes, second: bytes) -> bytes:
 
 
 @dataclass(frozen=True)
-class Greeter:
-    """The first notes of every call, whatever it is for."""
+class Handshake:
+    """The first control messages of every call, whatever it is for."""
 
     keys: Keys
 
-    async def _say_hello(self, line: Line, fields: dict[str, object]) -> bytes:
-        return await line.send(
+    async def _say_hello(self, sock: BootstrapSocket, fields: dict[str, object]) -> bytes:
+        return await sock.send(
             "hello",
             version=_core.PROTOCOL_VERSION,
             nonce=secrets.token_hex(16),
@@ -75,10 +75,10 @@ class Greeter:
             **fields,
         )
 
-    def _is_one_sided(self, theirs: Note) -> bool:
+    def _is_one_sided(self, theirs: ControlMessage) -> bool:
         return theirs.field("secret", bool) != bool(self.keys.values)
 
-    def _mismatch(self, theirs: Note, *, calling: bool) -> str:
+    def _mismatch(self, theirs: ControlMessage, *, calling: bool) -> str:
         other = theirs.text("key_source")[:300] if "key_source" in theirs else "an unnamed source"
         caller, answerer = (self.keys.source, other) if calling else (other, self.keys.source)
         sources = f"the caller uses {caller}, and the answerer {answerer}"
@@ -92,9 +92,9 @@ class Greeter:
                 return key
         return None
 
-    async def call(self, line: Line, **fields: object) -> Note:
-        mine = await self._say_hello(line, fields)
-        theirs = await expect(line, "hello")
+    async def call(self, sock: BootstrapSocket, **fields: object) -> ControlMessage:
+        mine = await self._say_hello(sock, fields)
+        theirs = await expect(sock, "hello")
         if problem := _version_problem(_core.PROTOCOL_VERSION, theirs.count("version")):
             raise Refusal("config", problem)
         if self._is_one_sided(theirs):
@@ -104,31 +104,33 @@ class Greeter:
                 {"proof": _proof(key, b"caller", mine, theirs.raw).hex()}
                 for key in self.keys.values
             )
-            await line.send("proof", **first, others=others)
-            proof = (await expect(line, "proof")).hex("proof", 32)
+            await sock.send("proof", **first, others=others)
+            proof = (await expect(sock, "proof")).hex("proof", 32)
             if not self._proven_key([proof], b"answerer", mine, theirs.raw):
                 raise Refusal("secret", "it failed to prove the secret")
         return theirs
 
-    async def hear(self, line: Line) -> Note:
-        theirs = _require(await line.receive(), "hello")
+    async def hear(self, sock: BootstrapSocket) -> ControlMessage:
+        theirs = _require(await sock.receive(), "hello")
         if problem := _version_problem(theirs.count("version"), _core.PROTOCOL_VERSION):
-            raise await refuse(line, "config", problem)
+            raise await refuse(sock, "config", problem)
         return theirs
 
-    async def answer(self, line: Line, theirs: Note, **fields: object) -> None:
+    async def answer(self, sock: BootstrapSocket, theirs: ControlMessage, **fields: object) -> None:
         if self._is_one_sided(theirs):
-            raise await refuse(line, "secret", self._mismatch(theirs, calling=False))
-        mine = await self._say_hello(line, fields)
+            raise await refuse(sock, "secret", self._mismatch(theirs, calling=False))
+        mine = await self._say_hello(sock, fields)
         if not self.keys.values:
             return
-        note = _require(await line.receive(), "proof")
-        offered = [note, *(note.notes("others") if "others" in note else [])][:_MOST_KEYS]
+        message = _require(await sock.receive(), "proof")
+        offered = [message, *(message.messages("others") if "others" in message else [])][
+            :_MOST_KEYS
+        ]
         proofs = [it.hex("proof", 32) for it in offered]
         key = self._proven_key(proofs, b"caller", theirs.raw, mine)
         if key is None:
-            raise await refuse(line, "secret", self._mismatch(theirs, calling=False))
-        await line.send("proof", proof=_proof(key, b"answerer", theirs.raw, mine).hex())
+            raise await refuse(sock, "secret", self._mismatch(theirs, calling=False))
+        await sock.send("proof", proof=_proof(key, b"answerer", theirs.raw, mine).hex())
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,7 @@ class Introduction:
         }
 
     @classmethod
-    def read(cls, hello: Note) -> "Introduction":
+    def read(cls, hello: ControlMessage) -> "Introduction":
         peer_timeout = hello.field("peer_timeout", float)
         if not (math.isfinite(peer_timeout) and peer_timeout > 0):
             raise Garbled("its 'peer_timeout' is out of range")

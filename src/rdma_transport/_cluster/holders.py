@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from rdma_transport import _core
 from rdma_transport._addresses import Address
+from rdma_transport._cluster.control import BootstrapSocket, ControlMessage
 from rdma_transport._cluster.handshake import Refusal, expect
-from rdma_transport._cluster.line import Line, Note
 from rdma_transport._cluster.linking import LONGEST_DELAY, call_each_address
 
 # How long to wait for a holder where something else has shown, or will show, that it is gone.
@@ -22,9 +22,9 @@ def taken(name: str, where: str) -> str:
     )
 
 
-async def _ask(cluster: str, name: str, line: Line) -> Note:
-    await line.send("hello", version=_core.PROTOCOL_VERSION, probe=True, cluster=cluster, to=name)
-    return await expect(line, "holder")
+async def _ask(cluster: str, name: str, sock: BootstrapSocket) -> ControlMessage:
+    await sock.send("hello", version=_core.PROTOCOL_VERSION, probe=True, cluster=cluster, to=name)
+    return await expect(sock, "holder")
 
 
 async def find(

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from rdma_transport._addresses import Address, find_interfaces
 from rdma_transport._cluster import launchers, rdma, root, store, tf_config
 from rdma_transport._cluster import layout as layouts
+from rdma_transport._cluster.address_table import Joined
 from rdma_transport._cluster.launchers import Launch
 from rdma_transport._cluster.layout import Layout
 from rdma_transport._cluster.listening import listen_as_member
-from rdma_transport._cluster.roster import Joined
 from rdma_transport._cluster.store import Store
 from rdma_transport._errors import ConfigError, warn_once
 from rdma_transport._members import Members

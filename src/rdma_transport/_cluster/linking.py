@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 from rdma_transport import _core
 from rdma_transport._addresses import Address
 from rdma_transport._cluster import links
-from rdma_transport._cluster.handshake import Greeter, Introduction, Refusal
-from rdma_transport._cluster.keys import Keys
-from rdma_transport._cluster.line import Line, lines_to
-from rdma_transport._cluster.reception import (
+from rdma_transport._cluster.acceptor import (
     CALL_FAILURES,
-    Reception,
-    greeting_time,
+    Acceptor,
+    handshake_time,
     new_loop,
     run_and_close,
 )
+from rdma_transport._cluster.control import BootstrapSocket, connect_to_each
+from rdma_transport._cluster.handshake import Handshake, Introduction, Refusal
+from rdma_transport._cluster.keys import Keys
 from rdma_transport._errors import logger
 from rdma_transport._settings import Settings
 
@@ -34,29 +34,29 @@ _Result = TypeVar("_Result")
 
 async def call_each_address(
     addresses: Sequence[Address],
-    call: Callable[[Line], Awaitable[_Result]],
+    call: Callable[[BootstrapSocket], Awaitable[_Result]],
     failures: list[str],
     *,
     past_strangers: bool,
 ) -> _Result | None:
     """None if `failures` tells of them all. Raises a refusal, or TimeoutError on silence."""
-    async with contextlib.aclosing(lines_to(addresses, failures)) as lines:
+    async with contextlib.aclosing(connect_to_each(addresses, failures)) as socks:
         while True:
             # In Python 3.11, wait_for swallows a cancellation that comes just as its future ends.
             async with asyncio.timeout(CONNECT_TIME):
-                line = await anext(lines, None)
-            if line is None:
+                sock = await anext(socks, None)
+            if sock is None:
                 return None
             try:
-                with line:
-                    return await call(line)
+                with sock:
+                    return await call(sock)
             except CALL_FAILURES as error:
                 final = isinstance(error, Refusal) and not (
                     past_strangers and error.cause == "stranger"
                 )
                 if final:
                     raise
-                failures.append(f"{line.there}: {str(error) or 'no answer'}")
+                failures.append(f"{sock.there}: {str(error) or 'no answer'}")
 
 
 class Linker(abc.ABC):
@@ -67,10 +67,10 @@ class Linker(abc.ABC):
     ) -> None:
         self.engine = engine
         self._settings = settings
-        self._greeter = Greeter(keys)
+        self._handshake = Handshake(keys)
         self._me = Introduction.new(engine.members.name, settings)
-        self._greeting_time = greeting_time(settings)
-        self._linking_time = self._greeting_time + links.MOST_ATTEMPTS * links.probe_time(settings)
+        self._handshake_time = handshake_time(settings)
+        self._linking_time = self._handshake_time + links.MOST_ATTEMPTS * links.probe_time(settings)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._loop = new_loop()
         self._stopping = asyncio.Event()
@@ -107,7 +107,7 @@ class Linker(abc.ABC):
                 log("%s lost %s: %s", self._me.name, name, text)
 
     @abc.abstractmethod
-    async def _answer(self, line: Line) -> None: ...
+    async def _answer(self, sock: BootstrapSocket) -> None: ...
 
     @abc.abstractmethod
     def _want(self, rank: int) -> None: ...
@@ -125,7 +125,7 @@ class Linker(abc.ABC):
         async with contextlib.AsyncExitStack() as serving:
             if listener:
                 serving.enter_context(listener)
-                await serving.enter_async_context(Reception(listener, self._me.name, self._answer))
+                await serving.enter_async_context(Acceptor(listener, self._me.name, self._answer))
             await self._stopping.wait()
             for task in self._tasks:
                 task.cancel()
@@ -139,6 +139,6 @@ class Linker(abc.ABC):
             task.cancel()
 
     async def _negotiate(
-        self, line: Line, peer: Introduction, calling: bool
+        self, sock: BootstrapSocket, peer: Introduction, calling: bool
     ) -> tuple[str, _core.Link]:
-        return await links.Negotiation(line, self._settings, self._me, peer, calling).run()
+        return await links.Negotiation(sock, self._settings, self._me, peer, calling).run()

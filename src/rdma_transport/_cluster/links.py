@@ -12,8 +12,8 @@ from typing import Any
 from rdma_transport import _core
 from rdma_transport._addresses import require_same_user
 from rdma_transport._cluster import rdma
+from rdma_transport._cluster.control import BootstrapSocket, ControlMessage, Garbled, track
 from rdma_transport._cluster.handshake import Introduction, Refusal, expect
-from rdma_transport._cluster.line import Garbled, Line, Note, track
 from rdma_transport._errors import TransportError, warn_once
 from rdma_transport._settings import TRANSPORTS, Settings
 
@@ -34,9 +34,14 @@ def probe_time(settings: Settings) -> float:
 
 class Negotiation:
     def __init__(
-        self, line: Line, settings: Settings, me: Introduction, peer: Introduction, calling: bool
+        self,
+        sock: BootstrapSocket,
+        settings: Settings,
+        me: Introduction,
+        peer: Introduction,
+        calling: bool,
     ) -> None:
-        self._line = line
+        self._sock = sock
         self._settings = settings
         self._me = me
         self._peer = peer
@@ -66,7 +71,7 @@ class Negotiation:
         )
 
     def _tell_of_fallback(self, kind: str) -> None:
-        missed = "shm" if self._line.same_host else "verbs"
+        missed = "shm" if self._sock.same_host else "verbs"
         why = self._problems.get(missed)
         if kind == "tcp" and missed in self._me.transports and missed not in self._peer.transports:
             why = f"on {self._peer.name}, the transport setting insists on tcp"
@@ -79,7 +84,9 @@ class Negotiation:
                 *(self._me.name, kind, self._peer.name, missed, why),
             )
 
-    async def _agree(self, step: Callable[[], _Fields | Awaitable[_Fields]] | None) -> Note:
+    async def _agree(
+        self, step: Callable[[], _Fields | Awaitable[_Fields]] | None
+    ) -> ControlMessage:
         """Each side takes its step, if it has one, and tells the other how that went."""
         problem = ""
         fields: _Fields = None
@@ -88,14 +95,14 @@ class Negotiation:
             fields = await outcome if isinstance(outcome, Awaitable) else outcome
         except (TransportError, OSError) as error:
             problem = f"on {self._me.name}, {error}"
-        await self._line.send("step", problem=problem, **(fields or {}))
-        theirs = await expect(self._line, "step")
+        await self._sock.send("step", problem=problem, **(fields or {}))
+        theirs = await expect(self._sock, "step")
         if problem or theirs.text("problem"):
             raise _Unavailable(problem or theirs.text("problem"))
         return theirs
 
     async def _make_tcp(self) -> _core.Link:
-        return _core.open_tcp(self._line.socket.fileno())
+        return _core.open_tcp(self._sock.socket.fileno())
 
     # ---- Shared memory: only passing a memfd proves that two processes share a host ----
 
@@ -128,13 +135,13 @@ class Negotiation:
         mine: list[rdma.Port] = []
 
         def list_routes() -> _Fields:
-            ports = rdma.by_preference(rdma.usable_ports(self._settings), self._line.here.host)
+            ports = rdma.by_preference(rdma.usable_ports(self._settings), self._sock.here.host)
             mine.extend(rdma.nearest_gpu_first(ports, self._settings)[:MOST_ROUTES])
             return {"routes": [{"gid": it.gid.hex(), "roce": it.roce_version} for it in mine]}
 
         theirs = [
             rdma.Route(route.hex("gid", 16), route.count("roce", 3))
-            for route in (await self._agree(list_routes)).notes("routes")[:MOST_ROUTES]
+            for route in (await self._agree(list_routes)).messages("routes")[:MOST_ROUTES]
         ]
         pairs = rdma.pair_up(mine, theirs) if self._calling else rdma.pair_up(theirs, mine)
         problems = []
@@ -149,7 +156,7 @@ class Negotiation:
         opened: list[_core.Link] = []
 
         def open_pair() -> _Fields:
-            descriptor = self._line.socket.fileno()
+            descriptor = self._sock.socket.fileno()
             link = _core.open_verbs(
                 descriptor, port.device, port.port, port.gid_index, self._settings
             )
@@ -178,12 +185,12 @@ class Negotiation:
             await asyncio.sleep(0.001)
 
 
-def _read_verbs_address(note: Note) -> dict[str, Any]:
+def _read_verbs_address(message: ControlMessage) -> dict[str, Any]:
     numbers = ("queue_pair", "psn", "lid", "mtu", "receives")
     return {
-        **{name: note.count(name, 2**32) for name in numbers},
-        **{name: note.field(name, bool) for name in ("ethernet", "global_route")},
-        "gid": note.hex("gid", 16),
+        **{name: message.count(name, 2**32) for name in numbers},
+        **{name: message.field(name, bool) for name in ("ethernet", "global_route")},
+        "gid": message.hex("gid", 16),
     }
 
 

@@ -13,8 +13,8 @@ from rdma_transport._addresses import (
     is_loopback,
     resolve_now,
 )
+from rdma_transport._cluster.control import track
 from rdma_transport._cluster.layout import Layout
-from rdma_transport._cluster.line import track
 from rdma_transport._errors import ConfigError
 
 # Each endpoint that a process makes may need one more port for its root.

@@ -10,10 +10,10 @@ import socket
 from rdma_transport import _core
 from rdma_transport._addresses import as_ip, is_loopback
 from rdma_transport._cluster import generations, holders, keys
+from rdma_transport._cluster.address_table import AddressTable, Entry, Joined
+from rdma_transport._cluster.control import BootstrapSocket, ControlMessage
 from rdma_transport._cluster.handshake import Introduction, Refusal, expect, refuse
-from rdma_transport._cluster.line import Line, Note
 from rdma_transport._cluster.linking import FIRST_DELAY, LONGEST_DELAY, Linker, call_each_address
-from rdma_transport._cluster.roster import Entry, Joined, Register
 from rdma_transport._diagnosis import Ending
 from rdma_transport._errors import logger
 from rdma_transport._settings import Settings
@@ -36,7 +36,7 @@ class Network(Linker):
         self._obstacles = engine.diagnosis.obstacles
 
         self._linked: set[int] = set()
-        self._calling: dict[int, Line] = {}
+        self._calling: dict[int, BootstrapSocket] = {}
         self._answering: set[int] = set()
         self._checking_in: set[int] = set()
         self._incarnations: dict[int, str] = {}
@@ -155,75 +155,77 @@ class Network(Linker):
         # Whatever holds a lost member's port now may yet make way for its successor.
         return rank in self._incarnations
 
-    async def _call(self, rank: int, line: Line) -> None:
+    async def _call(self, rank: int, sock: BootstrapSocket) -> None:
         if rank in self._linked or rank in self._answering:
             return
-        self._calling[rank] = line
+        self._calling[rank] = sock
         try:
-            async with asyncio.timeout(self._greeting_time):
-                hello = await self._greeter.call(
-                    line,
+            async with asyncio.timeout(self._handshake_time):
+                hello = await self._handshake.call(
+                    sock,
                     cluster=self._layout.identity,
                     to=self._names[rank],
                     **self._me.fields(),
                     **(self._joined.entry.fields() if self._joined.entry else {}),
                 )
-                await expect(line, "accept")
-            await self._link(rank, line, Introduction.read(hello), calling=True)
+                await expect(sock, "accept")
+            await self._link(rank, sock, Introduction.read(hello), calling=True)
         finally:
             del self._calling[rank]
 
     # ---- Answering ----
 
-    async def _answer(self, line: Line) -> None:
-        async with asyncio.timeout(self._greeting_time):
-            hello = await self._greeter.hear(line)
+    async def _answer(self, sock: BootstrapSocket) -> None:
+        async with asyncio.timeout(self._handshake_time):
+            hello = await self._handshake.hear(sock)
         if "probe" in hello:
-            return await self._answer_probe(line, hello)
+            return await self._answer_probe(sock, hello)
         if "job" in hello:
-            return await self._check_in_again(line, hello)
-        async with asyncio.timeout(self._greeting_time):
-            rank = await self._identify(line, hello)
-            await self._greeter.answer(line, hello, **self._me.fields())
-        line.trusted = True
-        await self._admit(rank, line, hello)
+            return await self._check_in_again(sock, hello)
+        async with asyncio.timeout(self._handshake_time):
+            rank = await self._identify(sock, hello)
+            await self._handshake.answer(sock, hello, **self._me.fields())
+        sock.trusted = True
+        await self._admit(rank, sock, hello)
 
-    async def _answer_probe(self, line: Line, hello: Note) -> None:
+    async def _answer_probe(self, sock: BootstrapSocket, hello: ControlMessage) -> None:
         """Needs no key: a job with another key must also learn that this rank is taken."""
         if (hello.text("cluster"), hello.text("to")) != (self._layout.identity, self._me.name):
-            raise await refuse(line, "stranger", f"that address leads to {self._me.name}")
-        await line.send("holder", incarnation=self._me.incarnation, closing=self._leaving)
+            raise await refuse(sock, "stranger", f"that address leads to {self._me.name}")
+        await sock.send("holder", incarnation=self._me.incarnation, closing=self._leaving)
 
-    async def _check_in_again(self, line: Line, hello: Note) -> None:
-        register = self._joined.register
-        if register is None:
-            raise await refuse(line, "stranger", f"that address leads to {self._me.name}")
-        async with asyncio.timeout(self._greeting_time):
-            rank, entry = await register.identify(line, hello, self._greeter)
-        line.trusted = True
+    async def _check_in_again(self, sock: BootstrapSocket, hello: ControlMessage) -> None:
+        table = self._joined.table
+        if table is None:
+            raise await refuse(sock, "stranger", f"that address leads to {self._me.name}")
+        async with asyncio.timeout(self._handshake_time):
+            rank, entry = await table.identify(sock, hello, self._handshake)
+        sock.trusted = True
         if rank in self._checking_in:
-            raise await refuse(line, "busy", f"another {self._names[rank]} is checking in")
+            raise await refuse(sock, "busy", f"another {self._names[rank]} is checking in")
         self._checking_in.add(rank)
         try:
-            if await self._is_held(rank, register, entry):
-                raise await refuse(line, "config", holders.taken(self._names[rank], "this root"))
-            await self._refuse_if_linked(rank, line)
-            register.entries[rank] = entry
+            if await self._is_held(rank, table, entry):
+                raise await refuse(sock, "config", holders.taken(self._names[rank], "this root"))
+            await self._refuse_if_linked(rank, sock)
+            table.entries[rank] = entry
         finally:
             self._checking_in.discard(rank)
-        await line.send("roster", returning=True, **register.fields())
+        await sock.send("address_table", returning=True, **table.fields())
 
-    async def _is_held(self, rank: int, register: Register, newcomer: Entry) -> bool:
-        if newcomer.has_port_of(register.entries[rank]):
+    async def _is_held(self, rank: int, table: AddressTable, newcomer: Entry) -> bool:
+        if newcomer.has_port_of(table.entries[rank]):
             return False
         # Only a link shows for how long a holder has been silent already.
         patience = holders.BRIEF_TIME if rank in self._incarnations else self._settings.peer_timeout
-        addresses = register.layout().addresses[rank]
+        addresses = table.layout().addresses[rank]
         return bool(
             await holders.find(addresses, self._layout.identity, self._names[rank], patience)
         )
 
-    def _may_be_a_second(self, rank: int, line: Line, hello: Note, incarnation: str) -> bool:
+    def _may_be_a_second(
+        self, rank: int, sock: BootstrapSocket, hello: ControlMessage, incarnation: str
+    ) -> bool:
         """False if the caller is the process that we know, or is at its member's address."""
         if known := self._incarnations.get(rank):
             return incarnation != known
@@ -232,48 +234,50 @@ class Network(Linker):
             return set(addresses).isdisjoint(Entry.read(hello).addresses())
         host = addresses[0].host
         if host == "localhost" or is_loopback(host):
-            return not is_loopback(line.there.host)
-        return as_ip(host) != as_ip(line.there.host)
+            return not is_loopback(sock.there.host)
+        return as_ip(host) != as_ip(sock.there.host)
 
-    async def _refuse_a_second(self, rank: int, line: Line, hello: Note) -> None:
+    async def _refuse_a_second(
+        self, rank: int, sock: BootstrapSocket, hello: ControlMessage
+    ) -> None:
         name, caller = self._names[rank], Introduction.read(hello).incarnation
-        if self._may_be_a_second(rank, line, hello, caller):
+        if self._may_be_a_second(rank, sock, hello, caller):
             addresses = self._layout.addresses[rank]
             if await holders.find(
                 addresses, self._layout.identity, name, holders.BRIEF_TIME, caller
             ):
-                raise await refuse(line, "config", holders.taken(name, "these addresses"))
+                raise await refuse(sock, "config", holders.taken(name, "these addresses"))
 
-    async def _refuse_if_linked(self, rank: int, line: Line) -> None:
+    async def _refuse_if_linked(self, rank: int, sock: BootstrapSocket) -> None:
         self.read_notices()
         if rank in self._linked or rank == self._layout.members.rank:
-            raise await refuse(line, "busy", f"it has a link to a {self._names[rank]} already")
+            raise await refuse(sock, "busy", f"it has a link to a {self._names[rank]} already")
 
-    async def _identify(self, line: Line, hello: Note) -> int:
+    async def _identify(self, sock: BootstrapSocket, hello: ControlMessage) -> int:
         name = hello.text("name")
         if hello.text("cluster") != self._layout.identity:
             raise await refuse(
-                line,
+                sock,
                 "stranger",
                 f"the {self._me.name} at that address belongs to another cluster; give every "
                 "member the same names and addresses, in the same order",
             )
         if hello.text("to") != self._me.name or name == self._me.name or name not in self._names:
-            raise await refuse(line, "stranger", f"that address leads to {self._me.name}")
+            raise await refuse(sock, "stranger", f"that address leads to {self._me.name}")
         return self._names.index(name)
 
-    async def _admit(self, rank: int, line: Line, hello: Note) -> None:
-        await self._refuse_a_second(rank, line, hello)
-        await self._refuse_if_linked(rank, line)
+    async def _admit(self, rank: int, sock: BootstrapSocket, hello: ControlMessage) -> None:
+        await self._refuse_a_second(rank, sock, hello)
+        await self._refuse_if_linked(rank, sock)
         if self._joined.entry and "hosts" in hello:
             self._learn_address(rank, Entry.read(hello))
         # When two call at once, the lower rank's call wins.
         if rank in self._answering or (rank in self._calling and self._layout.members.rank < rank):
-            raise await refuse(line, "busy", "it is in the middle of another call")
+            raise await refuse(sock, "busy", "it is in the middle of another call")
         self._answering.add(rank)
         try:
-            await line.send("accept")
-            await self._link(rank, line, Introduction.read(hello), calling=False)
+            await sock.send("accept")
+            await self._link(rank, sock, Introduction.read(hello), calling=False)
         except Refusal as refusal:
             # The caller gives up too, and may be gone before a call of ours could learn why.
             if refusal.cause == "config":
@@ -293,21 +297,23 @@ class Network(Linker):
 
     # ---- Both ----
 
-    async def _link(self, rank: int, line: Line, peer: Introduction, *, calling: bool) -> None:
+    async def _link(
+        self, rank: int, sock: BootstrapSocket, peer: Introduction, *, calling: bool
+    ) -> None:
         restarted = self._incarnations.get(rank, "") not in ("", peer.incarnation)
         if rank in self._reopening and not restarted:
             raise Refusal("busy", "it is still closing its last endpoint")
         seen = 0 if restarted else self.engine.peer_stats(rank)["headers_seen"]
         async with asyncio.timeout(self._linking_time):
-            await line.send("resume", seen=seen)
-            seen_by_peer = (await expect(line, "resume")).count("seen")
-            kind, link = await self._negotiate(line, peer, calling)
+            await sock.send("resume", seen=seen)
+            seen_by_peer = (await expect(sock, "resume")).count("seen")
+            kind, link = await self._negotiate(sock, peer, calling)
         self._incarnations[rank] = peer.incarnation
         self.engine.attach(
             rank,
             link,
             peer_timeout=peer.peer_timeout,
-            same_host=line.same_host or kind == "shm",
+            same_host=sock.same_host or kind == "shm",
             restarted=restarted,
             lead=peer.generation - self._me.generation,
             headers_seen=seen_by_peer,

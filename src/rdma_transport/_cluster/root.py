@@ -11,13 +11,20 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from rdma_transport._addresses import Address, is_loopback, require_same_user
-from rdma_transport._cluster import holders, keys, roster
-from rdma_transport._cluster.handshake import Greeter, Refusal, expect, refuse
+from rdma_transport._cluster import address_table, holders, keys
+from rdma_transport._cluster.acceptor import Acceptor, handshake_time, run_to_end
+from rdma_transport._cluster.address_table import AddressTable, Deadline, Entry, Joined
+from rdma_transport._cluster.control import (
+    MAX_MESSAGE,
+    BootstrapSocket,
+    ControlMessage,
+    Garbled,
+    connect_to_each,
+    track,
+)
+from rdma_transport._cluster.handshake import Handshake, Refusal, expect, refuse
 from rdma_transport._cluster.layout import digest
-from rdma_transport._cluster.line import MAX_NOTE, Garbled, Line, Note, lines_to, track
 from rdma_transport._cluster.listening import listen, listen_on_any_port
-from rdma_transport._cluster.reception import Reception, greeting_time, run_to_end
-from rdma_transport._cluster.roster import Entry, Joined, Register, Vigil
 from rdma_transport._errors import ConfigError, PeerLostError
 from rdma_transport._members import Members
 from rdma_transport._settings import Settings
@@ -48,72 +55,72 @@ class _Meeting:
     def path(self) -> bytes:
         return f"\0rdma_transport.{digest([self.job, str(os.geteuid())])}".encode()
 
-    def vigil(self) -> Vigil:
-        return Vigil(self.members, self.settings, f"at {self.root or 'this host'}")
+    def deadline(self) -> Deadline:
+        return Deadline(self.members, self.settings, f"at {self.root or 'this host'}")
 
     def entry(self, listener: socket.socket) -> Entry:
         host, port = listener.getsockname()[:2]
         bound = host not in ("::", "0.0.0.0")
-        hosts = [host] if bound else roster.own_hosts(self.settings, self.root)
-        return Entry(roster.network_stack(), hosts, port)
+        hosts = [host] if bound else address_table.own_hosts(self.settings, self.root)
+        return Entry(address_table.network_stack(), hosts, port)
 
 
-class _Desk:
+class _Root:
     """Rank 0's side."""
 
     def __init__(self, meeting: _Meeting, mine: Entry) -> None:
         self._meeting = meeting
-        self._greeter = Greeter(meeting.keys)
-        self._register = Register(meeting.members, meeting.job, secrets.token_hex(16), {0: mine})
-        self._vigil = meeting.vigil()
+        self._handshake = Handshake(meeting.keys)
+        self._table = AddressTable(meeting.members, meeting.job, secrets.token_hex(16), {0: mine})
+        self._deadline = meeting.deadline()
         self._complete = asyncio.Event()
         self._hint = ""
 
-    async def run(self, listener: socket.socket) -> Register:
+    async def run(self, listener: socket.socket) -> AddressTable:
         members = self._meeting.members
-        async with Reception(listener, members.name, self._serve) as reception:
+        async with Acceptor(listener, members.name, self._serve) as acceptor:
             while not self._complete.is_set():
-                self._vigil.absent = self._register.absent()
-                self._vigil.obstacle = reception.last_refusal or self._hint
-                self._vigil.check()
+                self._deadline.absent = self._table.absent()
+                self._deadline.obstacle = acceptor.last_refusal or self._hint
+                self._deadline.check()
                 await self._pause(_SLICE)
             # Whoever calls from now on wants a link, and must wait for the endpoint.
-            await reception.finish(greeting_time(self._meeting.settings))
-        return self._register
+            await acceptor.finish(handshake_time(self._meeting.settings))
+        return self._table
 
-    async def _serve(self, line: Line) -> None:
-        if line.socket.family == socket.AF_UNIX:
-            require_same_user(line.socket)
-        async with asyncio.timeout(greeting_time(self._meeting.settings)):
-            hello = await self._greeter.hear(line)
-            # The last member to check in may call for a link before this desk has closed.
+    async def _serve(self, sock: BootstrapSocket) -> None:
+        if sock.socket.family == socket.AF_UNIX:
+            require_same_user(sock.socket)
+        async with asyncio.timeout(handshake_time(self._meeting.settings)):
+            hello = await self._handshake.hear(sock)
+            # The last member to check in may call for a link before this root has closed.
             if "job" not in hello:
                 self._hint = _NO_RESTART
-                raise await refuse(line, "busy", "members are still checking in there")
-            rank, entry = await self._register.identify(line, hello, self._greeter)
-        line.trusted = True
-        if rank in self._register.entries:
+                raise await refuse(sock, "busy", "members are still checking in there")
+            rank, entry = await self._table.identify(sock, hello, self._handshake)
+        sock.trusted = True
+        if rank in self._table.entries:
             name = self._meeting.members.names[rank]
-            raise await refuse(line, "config", holders.taken(name, "this root"))
-        self._register.entries[rank] = entry
-        if not self._register.absent():
+            raise await refuse(sock, "config", holders.taken(name, "this root"))
+        self._table.entries[rank] = entry
+        if not self._table.absent():
             self._complete.set()
         try:
-            await self._keep_informed(line)
+            await self._keep_informed(sock)
         finally:
             if not self._complete.is_set():
-                del self._register.entries[rank]
-        await line.send("roster", **self._register.fields())
+                del self._table.entries[rank]
+        await sock.send("address_table", **self._table.fields())
 
-    async def _keep_informed(self, line: Line) -> None:
+    async def _keep_informed(self, sock: BootstrapSocket) -> None:
         """Until all are here, or this member hangs up."""
         told = None
         while not self._complete.is_set():
             with contextlib.suppress(BlockingIOError):
-                line.socket.recv(1)
+                sock.socket.recv(1)
                 raise ConnectionError("it hung up")
-            if told != (absent := list(self._vigil.absent)):
-                await line.send("waiting", absent=absent)
+            if told != (absent := list(self._deadline.absent)):
+                await sock.send("waiting", absent=absent)
                 told = absent
             await self._pause(4 * _SLICE)
 
@@ -123,75 +130,79 @@ class _Desk:
                 await self._complete.wait()
 
 
-class _Visitor:
+class _Client:
     """Every other rank's side."""
 
     def __init__(self, meeting: _Meeting, mine: Entry) -> None:
         self._meeting = meeting
         self._mine = mine
-        self._vigil = meeting.vigil()
-        self._vigil.absent = [0]
+        self._deadline = meeting.deadline()
+        self._deadline.absent = [0]
 
-    async def run(self) -> Note:
+    async def run(self) -> ControlMessage:
         calling = asyncio.ensure_future(self._keep_calling())
         try:
             while not (await asyncio.wait([calling], timeout=_SLICE))[0]:
-                self._vigil.check()
+                self._deadline.check()
             return calling.result()
         finally:
             calling.cancel()
             await asyncio.wait([calling])
 
-    async def _lines(self, failures: list[str]) -> AsyncGenerator[Line, None]:
+    async def _socks(self, failures: list[str]) -> AsyncGenerator[BootstrapSocket, None]:
         if self._meeting.root:
-            async with contextlib.aclosing(lines_to([self._meeting.root], failures)) as lines:
-                async for line in lines:
-                    yield line
+            async with contextlib.aclosing(
+                connect_to_each([self._meeting.root], failures)
+            ) as socks:
+                async for sock in socks:
+                    yield sock
             return
-        with Line(socket.socket(socket.AF_UNIX)) as line:
-            if line.socket.connect_ex(self._meeting.path) == 0:
-                yield line
+        with BootstrapSocket(socket.socket(socket.AF_UNIX)) as sock:
+            if sock.socket.connect_ex(self._meeting.path) == 0:
+                yield sock
 
-    async def _keep_calling(self) -> Note:
+    async def _keep_calling(self) -> ControlMessage:
         while True:
             failures: list[str] = []
-            async with contextlib.aclosing(self._lines(failures)) as lines:
-                async for line in lines:
+            async with contextlib.aclosing(self._socks(failures)) as socks:
+                async for sock in socks:
                     try:
-                        with line:
-                            return await self._visit(line)
+                        with sock:
+                            return await self._check_in(sock)
                     except (OSError, Refusal) as error:
                         self._give_up_if_final(error)
                         failures.append(str(error) or "no answer")
-            self._vigil.obstacle = "; ".join(failures[:4])
+            self._deadline.obstacle = "; ".join(failures[:4])
             await asyncio.sleep(_SLICE)
 
     def _give_up_if_final(self, error: Exception) -> None:
         names = self._meeting.members.names
-        message = f"{self._meeting.members.name} cannot check in with {names[0]}: {error}"
+        text = f"{self._meeting.members.name} cannot check in with {names[0]}: {error}"
         if isinstance(error, Refusal) and error.cause == "secret":
-            raise PeerLostError(message, peer=names[0]) from None
+            raise PeerLostError(text, peer=names[0]) from None
         if isinstance(error, Refusal) and error.cause == "config":
-            raise ConfigError(message, peer=names[0]) from None
+            raise ConfigError(text, peer=names[0]) from None
 
-    async def _visit(self, line: Line) -> Note:
+    async def _check_in(self, sock: BootstrapSocket) -> ControlMessage:
         members = self._meeting.members
-        if line.socket.family == socket.AF_UNIX:
-            require_same_user(line.socket)
-        async with asyncio.timeout(greeting_time(self._meeting.settings)):
-            await Greeter(self._meeting.keys).call(
-                line,
+        if sock.socket.family == socket.AF_UNIX:
+            require_same_user(sock.socket)
+        async with asyncio.timeout(handshake_time(self._meeting.settings)):
+            await Handshake(self._meeting.keys).call(
+                sock,
                 job=self._meeting.job,
                 names=digest(members.names),
                 rank=members.rank,
                 **self._mine.fields(),
             )
-        self._vigil.obstacle = ""
-        limit = MAX_NOTE + _BYTES_PER_ENTRY * len(members.names)
-        while (note := await expect(line, "roster", "waiting", limit=limit))["type"] == "waiting":
-            absent = {rank for rank in note.field("absent", list) if type(rank) is int}
-            self._vigil.absent = [rank for rank in members.others() if rank in absent]
-        return note
+        self._deadline.obstacle = ""
+        limit = MAX_MESSAGE + _BYTES_PER_ENTRY * len(members.names)
+        while (message := await expect(sock, "address_table", "waiting", limit=limit))[
+            "type"
+        ] == "waiting":
+            absent = {rank for rank in message.field("absent", list) if type(rank) is int}
+            self._deadline.absent = [rank for rank in members.others() if rank in absent]
+        return message
 
 
 def _listen_as_root(meeting: _Meeting, root: Address) -> socket.socket:
@@ -209,39 +220,37 @@ def _listen_as_root(meeting: _Meeting, root: Address) -> socket.socket:
     )
 
 
-def _host(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
+def _join_as_root(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
     if meeting.root:
         listener = sockets.enter_context(_listen_as_root(meeting, meeting.root))
-        register = run_to_end(_Desk(meeting, meeting.entry(listener)).run(listener))
+        table = run_to_end(_Root(meeting, meeting.entry(listener)).run(listener))
     else:
         listener = sockets.enter_context(
             listen_on_any_port(this_host_only=True, ports=meeting.settings.ports)
         )
-        with track(socket.socket(socket.AF_UNIX)) as door:
+        with track(socket.socket(socket.AF_UNIX)) as unix_listener:
             try:
-                door.bind(meeting.path)
+                unix_listener.bind(meeting.path)
             except OSError:
                 raise ConfigError("another process is checking in as rank 0 of this job") from None
-            door.listen(socket.SOMAXCONN)
-            register = run_to_end(_Desk(meeting, meeting.entry(listener)).run(door))
-    return Joined(
-        register.layout(), listener, register.entries[0], register=register, keys=meeting.keys
-    )
+            unix_listener.listen(socket.SOMAXCONN)
+            table = run_to_end(_Root(meeting, meeting.entry(listener)).run(unix_listener))
+    return Joined(table.layout(), listener, table.entries[0], table=table, keys=meeting.keys)
 
 
-def _visit(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
+def _join_as_client(meeting: _Meeting, sockets: contextlib.ExitStack) -> Joined:
     listener = sockets.enter_context(
         listen_on_any_port(this_host_only=meeting.local, ports=meeting.settings.ports)
     )
     mine = meeting.entry(listener)
-    note = run_to_end(_Visitor(meeting, mine).run())
+    message = run_to_end(_Client(meeting, mine).run())
     try:
         fallback = None if meeting.settings.interface else meeting.root
-        layout = Register.read(meeting.members, note).layout(fallback)
+        layout = AddressTable.read(meeting.members, message).layout(fallback)
     except Garbled as error:
         raise ConfigError(f"the root's answer is malformed: {error}") from None
     return Joined(
-        layout, listener, mine, returning=note.get("returning") is True, keys=meeting.keys
+        layout, listener, mine, returning=message.get("returning") is True, keys=meeting.keys
     )
 
 
@@ -249,7 +258,7 @@ def check_in(members: Members, settings: Settings, job: str, root: Address | Non
     place = (job, root, members.rank)
     meeting = _Meeting(members, settings, f"{job}/{_rounds[place]}", root, keys.choose(settings))
     with contextlib.ExitStack() as sockets:
-        joined = (_visit if members.rank else _host)(meeting, sockets)
+        joined = (_join_as_client if members.rank else _join_as_root)(meeting, sockets)
         sockets.pop_all()
     _rounds[place] += 1
     return joined

@@ -16,13 +16,13 @@ from concurrent.futures import Future, wait
 from typing import Any, Protocol, TypeVar
 
 from rdma_transport._addresses import Address, is_loopback
-from rdma_transport._cluster import holders, keys, roster
+from rdma_transport._cluster import address_table, holders, keys
+from rdma_transport._cluster.acceptor import run_to_end
+from rdma_transport._cluster.address_table import Deadline, Entry, Joined
+from rdma_transport._cluster.control import ControlMessage, Garbled, decode
 from rdma_transport._cluster.launchers import Launch
 from rdma_transport._cluster.layout import digest
-from rdma_transport._cluster.line import Garbled, Note, decode
 from rdma_transport._cluster.listening import listen_on_any_port
-from rdma_transport._cluster.reception import run_to_end
-from rdma_transport._cluster.roster import Entry, Joined, Vigil
 from rdma_transport._errors import ConfigError
 from rdma_transport._members import Members
 from rdma_transport._settings import Settings
@@ -60,13 +60,13 @@ def _in_thread(call: Callable[[], _Result]) -> Future[_Result]:
     return future
 
 
-def _await(future: Future[_Result], vigil: Vigil) -> _Result:
+def _await(future: Future[_Result], deadline: Deadline) -> _Result:
     while not wait([future], _SLICE).done:
-        vigil.check()
+        deadline.check()
     return future.result()
 
 
-def _decode(value: object) -> Note | None:
+def _decode(value: object) -> ControlMessage | None:
     if not isinstance(value, str | bytes | bytearray | None):
         raise Garbled(f"its get returned {value!r:.40}, which is neither bytes nor text")
     if not value:
@@ -74,20 +74,20 @@ def _decode(value: object) -> Note | None:
     return decode(value.encode() if isinstance(value, str) else bytes(value))
 
 
-class _Board:
+class _PrefixStore:
     """This round's part of a store."""
 
-    def __init__(self, store: Store, prefix: str, vigil: Vigil) -> None:
+    def __init__(self, store: Store, prefix: str, deadline: Deadline) -> None:
         self._store: Any = store
         self.prefix = prefix
-        self.vigil = vigil
+        self.deadline = deadline
         self._reads: dict[str, Future[Any]] = {}
         self._delay = _SLICE / 4
         self.on_look: Callable[[], None] = lambda: None
 
     def post(self, key: str, fields: dict[str, object]) -> None:
         value = json.dumps(fields).encode()
-        _await(_in_thread(lambda: self._store.set(self.prefix + key, value)), self.vigil)
+        _await(_in_thread(lambda: self._store.set(self.prefix + key, value)), self.deadline)
 
     def _get_if_there(self, key: str) -> Any:
         return self._store.get(key) if self._store.check([key]) else None
@@ -98,12 +98,12 @@ class _Board:
         except (LookupError, TimeoutError):
             return None
 
-    def look(self, key: str) -> Note | None:
+    def look(self, key: str) -> ControlMessage | None:
         """None while it is not there, whether `get` then blocks, raises or returns None."""
         self.on_look()
         whole = self.prefix + key
         if hasattr(self._store, "check"):
-            value = _await(_in_thread(lambda: self._get_if_there(whole)), self.vigil)
+            value = _await(_in_thread(lambda: self._get_if_there(whole)), self.deadline)
         else:
             if whole not in self._reads:
                 self._reads[whole] = _in_thread(lambda: self._get_patiently(whole))
@@ -111,45 +111,45 @@ class _Board:
             value = self._reads.pop(whole).result() if self._reads[whole].done() else None
         return _decode(value)
 
-    def read(self, key: str) -> Note | None:
+    def read(self, key: str) -> ControlMessage | None:
         """The present value of a key that is known to be set."""
         return _decode(
-            _await(_in_thread(lambda: self._get_patiently(self.prefix + key)), self.vigil)
+            _await(_in_thread(lambda: self._get_patiently(self.prefix + key)), self.deadline)
         )
 
-    def recall(self, key: str) -> Note | None:
+    def recall(self, key: str) -> ControlMessage | None:
         """As `look`, where absence counts, so that a slow `get` must not pass for a blocked one."""
-        note = self.look(key)
+        message = self.look(key)
         if (read := self._reads.get(self.prefix + key)) is None:
-            return note
+            return message
         started, probe = time.monotonic(), f"probe/{key}"
         self.post(probe, {"probe": True})
-        _await(_in_thread(lambda: self._get_patiently(self.prefix + probe)), self.vigil)
+        _await(_in_thread(lambda: self._get_patiently(self.prefix + probe)), self.deadline)
         # Slices are counted, so that a pause of this whole process uses up only one.
         for _ in range(round((time.monotonic() - started + _SLOWEST_GET) / _SLICE)):
             if wait([read], _SLICE).done:
                 break
-            self.vigil.check()
+            self.deadline.check()
         return self.look(key)
 
     def await_more(self, absent: list[int]) -> None:
-        self.vigil.absent = absent
-        self.vigil.check()
+        self.deadline.absent = absent
+        self.deadline.check()
         time.sleep(self._delay)
         self._delay = min(1.5 * self._delay, 0.25)
 
-    def arrivals(self, topic: str, ranks: Iterable[int]) -> Iterator[tuple[int, Note]]:
+    def arrivals(self, topic: str, ranks: Iterable[int]) -> Iterator[tuple[int, ControlMessage]]:
         absent = list(ranks)
         self._delay = _SLICE / 4
         while True:
-            found = {rank: note for rank in absent if (note := self.look(f"{topic}/{rank}"))}
+            found = {rank: message for rank in absent if (message := self.look(f"{topic}/{rank}"))}
             yield from found.items()
             absent = [rank for rank in absent if rank not in found]
             if not absent:
                 return
             self.await_more(absent)
 
-    def gather(self, topic: str, ranks: Iterable[int]) -> dict[int, Note]:
+    def gather(self, topic: str, ranks: Iterable[int]) -> dict[int, ControlMessage]:
         return dict(self.arrivals(topic, ranks))
 
 
@@ -158,7 +158,7 @@ def rank_taken(members: Members) -> ConfigError:
     return ConfigError(f"{members.name} cannot check in: {reason}")
 
 
-async def _answers(holder: Note, vigil: Vigil, patience: float) -> bool:
+async def _answers(holder: ControlMessage, deadline: Deadline, patience: float) -> bool:
     addresses, cluster, name = (
         Entry.read(holder).addresses(),
         holder.text("cluster"),
@@ -167,34 +167,36 @@ async def _answers(holder: Note, vigil: Vigil, patience: float) -> bool:
     finding = asyncio.ensure_future(holders.find(addresses, cluster, name, patience))
     try:
         while not (await asyncio.wait([finding], timeout=_SLICE))[0]:
-            vigil.check()
+            deadline.check()
         return bool(finding.result())
     finally:
         finding.cancel()
         await asyncio.wait([finding])
 
 
-def _require_free(board: _Board, key: str, members: Members, patience: float) -> Note | None:
-    """Raises if the holder that `key` tells of is alive. Returns its last note."""
-    holder = first = board.recall(key)
-    board.vigil.obstacle = f"asking whether an earlier {members.name} is alive"
-    deadline = time.monotonic() + _HEARTBEAT_TIMEOUT
-    while first and holder and "cluster" not in holder and time.monotonic() < deadline:
+def _require_free(
+    prefixed: _PrefixStore, key: str, members: Members, patience: float
+) -> ControlMessage | None:
+    """Raises if the holder that `key` tells of is alive. Returns its last message."""
+    holder = first = prefixed.recall(key)
+    prefixed.deadline.obstacle = f"asking whether an earlier {members.name} is alive"
+    until = time.monotonic() + _HEARTBEAT_TIMEOUT
+    while first and holder and "cluster" not in holder and time.monotonic() < until:
         if holder.text("heartbeat") != first.text("heartbeat"):
             raise rank_taken(members)
         time.sleep(5 * _SLICE)
-        board.vigil.check()
-        holder = board.read(key)
-    if holder and "cluster" in holder and run_to_end(_answers(holder, board.vigil, patience)):
+        prefixed.deadline.check()
+        holder = prefixed.read(key)
+    if holder and "cluster" in holder and run_to_end(_answers(holder, prefixed.deadline, patience)):
         raise rank_taken(members)
-    board.vigil.obstacle = ""
+    prefixed.deadline.obstacle = ""
     return holder
 
 
 def require_free(store: Store, members: Members, settings: Settings) -> None:
     """Raises if a live process has this rank from its first check-in through `store`."""
-    board = _Board(store, _prefix("", 0), Vigil(members, settings, "through the store"))
-    _require_free(board, f"holder/{members.rank}", members, holders.BRIEF_TIME)
+    prefixed = _PrefixStore(store, _prefix("", 0), Deadline(members, settings, "through the store"))
+    _require_free(prefixed, f"holder/{members.rank}", members, holders.BRIEF_TIME)
 
 
 class _Claim:
@@ -203,16 +205,16 @@ class _Claim:
     A store has no atomic update, so of two that claim a rank at once, the one overwritten yields.
     """
 
-    def __init__(self, board: _Board, members: Members, here: Note) -> None:
-        self._board = board
+    def __init__(self, prefixed: _PrefixStore, members: Members, here: ControlMessage) -> None:
+        self._prefixed = prefixed
         self._members = members
         self._id = secrets.token_hex(16)
         self._beat()
-        board.post(f"here/{members.rank}", {**here, "claim": self._id})
-        board.on_look = self._renew
+        prefixed.post(f"here/{members.rank}", {**here, "claim": self._id})
+        prefixed.on_look = self._renew
 
     def _beat(self) -> None:
-        self._board.post(f"holder/{self._members.rank}", {"heartbeat": secrets.token_hex(8)})
+        self._prefixed.post(f"holder/{self._members.rank}", {"heartbeat": secrets.token_hex(8)})
         self._due = time.monotonic() + _HEARTBEAT_INTERVAL
 
     def _renew(self) -> None:
@@ -221,40 +223,40 @@ class _Claim:
             self._beat()
 
     def verify(self) -> None:
-        here = self._board.read(f"here/{self._members.rank}")
+        here = self._prefixed.read(f"here/{self._members.rank}")
         if here and here.get("claim") != self._id:
             raise rank_taken(self._members)
 
     def finish(self, entry: Entry, cluster: str) -> None:
         """From now on, the endpoint answers for itself."""
         fields = {"name": self._members.name, "cluster": cluster, **entry.fields()}
-        self._board.post(f"holder/{self._members.rank}", fields)
+        self._prefixed.post(f"holder/{self._members.rank}", fields)
 
 
-def _agree_on_attempt(board: _Board, members: Members) -> str:
+def _agree_on_attempt(prefixed: _PrefixStore, members: Members) -> str:
     """A name that no earlier run has used, for a store that outlives restarts of the whole job."""
     latest = f"attempt/{len(members.names)}"
-    if last := board.recall(latest):
+    if last := prefixed.recall(latest):
         holder = f"{last.text('token')}/holder/{members.rank}"
-        _require_free(board, holder, members, holders.BRIEF_TIME)
+        _require_free(prefixed, holder, members, holders.BRIEF_TIME)
     if members.rank == 0:
         attempt = secrets.token_hex(16)
-        board.post(latest, {"token": attempt})
-        board.gather(f"{attempt}/seen", members.others())
-        board.post(f"{attempt}/go", {"go": True})
+        prefixed.post(latest, {"token": attempt})
+        prefixed.gather(f"{attempt}/seen", members.others())
+        prefixed.post(f"{attempt}/go", {"go": True})
         return attempt
     answered = ""
     absent: list[int] = []
     while True:
-        attempt = note.text("token") if (note := board.look(latest)) else ""
+        attempt = message.text("token") if (message := prefixed.look(latest)) else ""
         # If this rank has answered it before, that was an earlier process in an earlier run.
-        if attempt not in ("", answered) and not board.look(f"{attempt}/seen/{members.rank}"):
-            board.post(f"{attempt}/seen/{members.rank}", {"seen": True})
+        if attempt not in ("", answered) and not prefixed.look(f"{attempt}/seen/{members.rank}"):
+            prefixed.post(f"{attempt}/seen/{members.rank}", {"seen": True})
             answered, absent = attempt, members.others()[1:]
-        if answered and board.look(f"{answered}/go"):
+        if answered and prefixed.look(f"{answered}/go"):
             return answered
-        absent = [rank for rank in absent if not board.look(f"{answered}/seen/{rank}")]
-        board.await_more(absent or [0])
+        absent = [rank for rank in absent if not prefixed.look(f"{answered}/seen/{rank}")]
+        prefixed.await_more(absent or [0])
 
 
 def _launched_on_one_host(members: Members) -> bool:
@@ -266,20 +268,20 @@ def _launched_on_one_host(members: Members) -> bool:
 
 
 def _exchange(
-    board: _Board, members: Members, settings: Settings, towards: Address | None
+    prefixed: _PrefixStore, members: Members, settings: Settings, towards: Address | None
 ) -> Joined:
     # Whether to listen beyond loopback is known only once everyone has said where they are.
-    stack, names = roster.network_stack(), digest(members.names)
-    before, holder = board.recall(f"here/{members.rank}"), None
+    stack, names = address_table.network_stack(), digest(members.names)
+    before, holder = prefixed.recall(f"here/{members.rank}"), None
     if before:
-        holder = _require_free(board, f"holder/{members.rank}", members, settings.peer_timeout)
+        holder = _require_free(prefixed, f"holder/{members.rank}", members, settings.peer_timeout)
     token = before.text("token") if before else secrets.token_hex(16)
-    here = Note(stack=stack, names=names, token=token)
+    here = ControlMessage(stack=stack, names=names, token=token)
     if members.rank == 0:
         here["key"] = before.text("key") if before and "key" in before else keys.new_key()
-    claim = _Claim(board, members, here)
+    claim = _Claim(prefixed, members, here)
     places = {members.rank: here}
-    for rank, place in board.arrivals("here", members.others()):
+    for rank, place in prefixed.arrivals("here", members.others()):
         places[rank] = place
         if place.text("names") != names:
             raise ConfigError(
@@ -300,18 +302,20 @@ def _exchange(
             listen_on_any_port(this_host_only=local, ports=settings.ports)
         )
         host, port = listener.getsockname()[:2]
-        mine = Entry(stack, [host] if local else roster.own_hosts(settings, towards), port)
+        mine = Entry(stack, [host] if local else address_table.own_hosts(settings, towards), port)
         claim.verify()
-        board.post(f"entry/{members.rank}", mine.fields())
-        notes = board.gather("entry", members.others())
-        entries = [Entry.read(notes[rank]) if rank in notes else mine for rank in sorted(places)]
-        layout = roster.lay_out(members, entries, places[0].text("token"))
+        prefixed.post(f"entry/{members.rank}", mine.fields())
+        messages = prefixed.gather("entry", members.others())
+        entries = [
+            Entry.read(messages[rank]) if rank in messages else mine for rank in sorted(places)
+        ]
+        layout = address_table.lay_out(members, entries, places[0].text("token"))
         # Rank 0 often serves the store, which must last until all have read it.
         if members.rank == 0:
-            board.gather("done", members.others())
+            prefixed.gather("done", members.others())
         with contextlib.suppress(Exception):
             claim.finish(mine, layout.identity)
-            board.post(f"done/{members.rank}", {"done": True})
+            prefixed.post(f"done/{members.rank}", {"done": True})
         on_failure.pop_all()
     return Joined(layout, listener, mine, returning=before is not None, keys=chosen)
 
@@ -336,11 +340,11 @@ def check_in(
     identity = identity or id(store)
     _stores[identity] = store
     prefix = _prefix(job, _rounds[identity, members.rank])
-    board = _Board(store, prefix, Vigil(members, settings, "through the store"))
+    prefixed = _PrefixStore(store, prefix, Deadline(members, settings, "through the store"))
     try:
         if all_restart:
-            board.prefix += f"{_agree_on_attempt(board, members)}/"
-        joined = _exchange(board, members, settings, towards)
+            prefixed.prefix += f"{_agree_on_attempt(prefixed, members)}/"
+        joined = _exchange(prefixed, members, settings, towards)
     except (Garbled, RuntimeError) as error:
         raise ConfigError(f"{members.name} cannot check in through the store: {error}") from error
     _rounds[identity, members.rank] += 1
@@ -350,7 +354,7 @@ def check_in(
 # ---- torch's store ----
 
 
-def _await_master(master: Address, vigil: Vigil) -> None:
+def _await_master(master: Address, deadline: Deadline) -> None:
     """torch would retry too, but with pages of C++ warnings and no word of who is missing."""
 
     def knock() -> str:
@@ -360,9 +364,9 @@ def _await_master(master: Address, vigil: Vigil) -> None:
             return str(error)
         return ""
 
-    while obstacle := _await(_in_thread(knock), vigil):
-        vigil.obstacle = obstacle
-        vigil.check()
+    while obstacle := _await(_in_thread(knock), deadline):
+        deadline.obstacle = obstacle
+        deadline.check()
         time.sleep(5 * _SLICE)
 
 
@@ -371,8 +375,8 @@ def check_in_with_torch(
 ) -> Joined:
     distributed = importlib.import_module("torch.distributed")
     serving = launch.rank == 0 and not launch.master_is_served
-    vigil = Vigil(members, settings, f"at MASTER_ADDR:MASTER_PORT, {master}")
-    vigil.absent = [0]
+    deadline = Deadline(members, settings, f"at MASTER_ADDR:MASTER_PORT, {master}")
+    deadline.absent = [0]
 
     def connect() -> Any:
         # With multi_tenant, init_process_group can share the server, before us or after.
@@ -386,9 +390,9 @@ def check_in_with_torch(
 
     if master not in _stores:
         if not serving:
-            _await_master(master, vigil)
+            _await_master(master, deadline)
         try:
-            _stores[master] = _await(_in_thread(connect), vigil)
+            _stores[master] = _await(_in_thread(connect), deadline)
         except RuntimeError as error:
             busy = "another job seems to use that address: " if "EADDRINUSE" in str(error) else ""
             raise ConfigError(

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 import rdma_transport as rt
+from rdma_transport.ps._membership import MODES
 from rdma_transport.ps._optimizers import SGD, Adam, Optimizer, check_optimizer
-from rdma_transport.ps._roster import MODES
 from rdma_transport.ps._server import Server
 
 _DESCRIPTION = """Runs a parameter server. With TF_CONFIG, the cluster is described already. Under

@@ -3,13 +3,13 @@
 import time
 
 import rdma_transport as rt
-from rdma_transport.ps import _notes
+from rdma_transport.ps import _messages
 from rdma_transport.ps._checkpoint_file import CheckpointError
 from rdma_transport.ps._checkpoints import Folder
+from rdma_transport.ps._control import ControlChannel
 from rdma_transport.ps._layout import Model, differences
-from rdma_transport.ps._notes import Ticket, logger
-from rdma_transport.ps._roster import Member, Policy, Request, Roster
-from rdma_transport.ps._switchboard import Switchboard
+from rdma_transport.ps._membership import Member, Membership, Policy, Request
+from rdma_transport.ps._messages import Ticket, logger
 
 
 def _request_of(member: Member) -> Request:
@@ -25,12 +25,12 @@ class Coordinator:
     """It runs on a thread of the first server, and never touches a tensor."""
 
     def __init__(self, endpoint: rt.Endpoint, policy: Policy, folder: Folder | None) -> None:
-        servers, workers = _notes.roles(endpoint, "ps")
+        servers, workers = _messages.roles(endpoint, "ps")
         self._name = endpoint.name
         self._policy = policy
         self._folder = folder
-        self._roster = Roster(workers, policy)
-        self._board = Switchboard(endpoint, servers, self._roster)
+        self._membership = Membership(workers, policy)
+        self._control = ControlChannel(endpoint, servers, self._membership)
         self._model: Model | None = None
         self._origin = ""
         self._step = 0
@@ -43,18 +43,18 @@ class Coordinator:
         failure = None
         try:
             self._compare_servers()
-            self._board.order("begin")
+            self._control.order("begin")
             self._resume()
             self._train()
         except Exception as error:
             if not isinstance(error, rt.TransportError):
                 logger.exception("the coordinator on %s failed", self._name)
-            failure = _notes.describe_error(error, self._name)
+            failure = _messages.describe_error(error, self._name)
         finally:
-            self._board.hang_up(failure)
+            self._control.hang_up(failure)
 
     def _compare_servers(self) -> None:
-        hellos = self._board.reports("call serve")
+        hellos = self._control.reports("call serve")
         ours = hellos[self._name]["settings"]
         for server, hello in hellos.items():
             for setting, value in hello["settings"].items():
@@ -69,51 +69,51 @@ class Coordinator:
         if not self._folder:
             return
         # Found now, and not after the first thousand steps.
-        self._board.order("probe", draft=self._folder.begin(0))
+        self._control.order("probe", draft=self._folder.begin(0))
         try:
-            self._board.reports("look at the checkpoint folder")
+            self._control.reports("look at the checkpoint folder")
         finally:
             self._folder.sweep()
         if found := self._folder.newest():
-            self._board.order("load", checkpoint=found.path.name)
-            self._board.reports(f"read {found.path}")
+            self._control.order("load", checkpoint=found.path.name)
+            self._control.reports(f"read {found.path}")
             self._model, self._origin = found.model, f"the checkpoint {found.path}"
             self._step = self._saved_step = found.step
             self._applied = found.local_steps
-            for member in self._roster.members.values():
+            for member in self._membership.members.values():
                 member.applied = self._applied.get(member.name, 0)
             logger.info("%s resumes at step %d from %s", self._name, self._step, found.path)
 
     def _train(self) -> None:
-        while not self._roster.is_over(time.monotonic()):
+        while not self._membership.is_over(time.monotonic()):
             if self._seed() if self._model is None else self._work():
                 continue
             try:
-                self._board.listen(self._describe_wait)
+                self._control.listen(self._describe_wait)
             except rt.TransferTimeoutError:
                 self._save_if_possible()
                 raise
-        if absent := self._roster.remaining():
+        if absent := self._membership.remaining():
             logger.warning("%s ends the job without %s", self._name, ", ".join(map(str, absent)))
         self._save()
 
     def _describe_wait(self) -> str:
-        return self._roster.describe_wait(self._step, self._model is not None)
+        return self._membership.describe_wait(self._step, self._model is not None)
 
     # ---- Serving the workers ----
 
     def _seed(self) -> bool:
-        seeder = self._roster.seeder(time.monotonic())
+        seeder = self._membership.seeder(time.monotonic())
         if seeder is None:
             return False
         request = _request_of(seeder)
         if request.kind == "join":
             # Its request stays, so that nobody else is asked meanwhile.
-            self._board.tell(seeder.name, request.ticket, "seed")
+            self._control.tell(seeder.name, request.ticket, "seed")
             request.kind = "asked"
         if request.kind == "asked":
             return False
-        self._board.order("seed", model=request.model, ticket=_tickets([seeder])[0])
+        self._control.order("seed", model=request.model, ticket=_tickets([seeder])[0])
         if self._all_received([seeder]):
             self._model, self._origin = request.model, seeder.name
             request.kind = "pull"
@@ -123,46 +123,48 @@ class Coordinator:
         """False if there is nothing to do."""
         self._admit()
         now = time.monotonic()
-        if pulling := [it for it in self._roster.asking("pull") if self._roster.may_pull(it, now)]:
-            self._board.order("lend", pulls=_tickets(pulling))
+        if pulling := [
+            it for it in self._membership.asking("pull") if self._membership.may_pull(it, now)
+        ]:
+            self._control.order("lend", pulls=_tickets(pulling))
             for member in pulling:
                 self._confirm(member)
-        if pushing := self._roster.next_step(now):
+        if pushing := self._membership.next_step(now):
             self._take_step(pushing)
         return bool(pushing)
 
     def _admit(self) -> None:
         assert self._model is not None
-        for member in self._roster.asking("join", "seed"):
+        for member in self._membership.asking("join", "seed"):
             request = _request_of(member)
             if found := differences(request.model, self._model, member.name, self._origin):
                 error = rt.TensorMismatchError(f"the parameters differ: {found}", peer=member.name)
-                self._board.refuse(member, error)
+                self._control.refuse(member, error)
             elif request.kind == "seed":
                 self._decline(member)
             else:
                 request.kind = "pull"
-        for member in self._roster.asking("push") if self._policy.mode == "sync" else []:
+        for member in self._membership.asking("push") if self._policy.mode == "sync" else []:
             basis = _request_of(member).basis
             if basis != self._step:
                 logger.info("step %d was taken without the gradient of %s", basis, member.name)
                 self._decline(member)
 
     def _decline(self, member: Member) -> None:
-        self._board.revoke(member, "the tensors came too late")
-        self._board.answer(member, "late")
+        self._control.revoke(member, "the tensors came too late")
+        self._control.answer(member, "late")
 
     def _take_step(self, pushing: list[Member]) -> None:
         now = time.monotonic()
-        pulling = [it for it in pushing if self._roster.may_pull(it, now, after_push=True)]
+        pulling = [it for it in pushing if self._membership.may_pull(it, now, after_push=True)]
         requests = [member.request for member in pushing]
-        self._board.order(
+        self._control.order(
             "prepare", step=self._step, pushes=_tickets(pushing), pulls=_tickets(pulling)
         )
         if not self._all_received(pushing):
-            self._board.order("undo")
+            self._control.order("undo")
             return
-        self._board.order("commit")
+        self._control.order("commit")
         self._step += 1
         for member, request in zip(pushing, requests, strict=True):
             member.applied += 1
@@ -178,18 +180,18 @@ class Coordinator:
     def _all_received(self, senders: list[Member]) -> bool:
         """If not, those who are still there are told to send again."""
         requests = [member.request for member in senders]
-        reports = self._board.reports(f"receive step {self._step}")
+        reports = self._control.reports(f"receive step {self._step}")
         trouble = next(filter(None, (report["trouble"] for report in reports.values())), None)
         if trouble:
             logger.warning("%s takes back step %d: %s", self._name, self._step, trouble)
             for member, request in zip(senders, requests, strict=True):
                 if member.request is request:
-                    self._board.revoke(member, "the step is being repeated")
-                    self._board.answer(member, "again")
+                    self._control.revoke(member, "the step is being repeated")
+                    self._control.answer(member, "again")
         return not trouble
 
     def _confirm(self, member: Member) -> None:
-        self._board.answer(member, "done", step=self._step, applied=member.applied)
+        self._control.answer(member, "done", step=self._step, applied=member.applied)
 
     # ---- Checkpoints ----
 
@@ -205,11 +207,11 @@ class Coordinator:
     def _try_to_save(self) -> rt.TransportError | None:
         if not self._folder or self._model is None or self._saved_step == self._step:
             return None
-        self._applied |= {it.name: it.applied for it in self._roster.members.values()}
+        self._applied |= {it.name: it.applied for it in self._membership.members.values()}
         try:
             draft = self._folder.begin(self._step)
-            self._board.order("save", draft=draft, step=self._step, local_steps=self._applied)
-            reports = self._board.reports(f"save step {self._step}")
+            self._control.order("save", draft=draft, step=self._step, local_steps=self._applied)
+            reports = self._control.reports(f"save step {self._step}")
             for report in reports.values():
                 if report["trouble"]:
                     raise CheckpointError(report["trouble"])

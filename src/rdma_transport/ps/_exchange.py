@@ -9,7 +9,7 @@ import numpy as np
 
 import rdma_transport as rt
 from rdma_transport.ps._layout import Array
-from rdma_transport.ps._notes import Ticket, withdraw
+from rdma_transport.ps._messages import Ticket, withdraw
 from rdma_transport.ps._share import Portion, Share, working_dtype
 
 # Receives in flight. What lies beyond them stays with the workers, however many there are.

@@ -6,16 +6,16 @@ import threading
 from typing import Any
 
 import rdma_transport as rt
-from rdma_transport.ps import _notes
+from rdma_transport.ps import _messages
 from rdma_transport.ps._checkpoint_file import CheckpointError
 from rdma_transport.ps._checkpoints import Folder
 from rdma_transport.ps._checks import real, whole
 from rdma_transport.ps._coordinator import Coordinator
 from rdma_transport.ps._exchange import Exchange
 from rdma_transport.ps._layout import Layout, Model
-from rdma_transport.ps._notes import Note, logger
+from rdma_transport.ps._membership import MODES, Policy
+from rdma_transport.ps._messages import Message, logger
 from rdma_transport.ps._optimizers import Optimizer, check_optimizer, describe_optimizer
-from rdma_transport.ps._roster import MODES, Policy
 from rdma_transport.ps._share import Share
 
 
@@ -35,7 +35,7 @@ class Server:
         checkpoint_every: int = 1000,
         checkpoint_keep: int = 2,
     ) -> None:
-        _, workers = _notes.roles(endpoint, "ps")
+        _, workers = _messages.roles(endpoint, "ps")
         check_optimizer(optimizer)
         self._endpoint = endpoint
         self._optimizer = optimizer
@@ -69,7 +69,7 @@ class _Session:
 
     _exchange: Exchange
     _model: Model
-    _prepared: Note
+    _prepared: Message
 
     def __init__(
         self, endpoint: rt.Endpoint, optimizer: Optimizer, policy: Policy, folder: Folder | None
@@ -78,10 +78,10 @@ class _Session:
         self._optimizer = optimizer
         self._policy = policy
         self._folder = folder
-        self._scope = endpoint.scope(_notes.SCOPE)
-        self._servers, _ = _notes.roles(endpoint, "ps")
+        self._scope = endpoint.scope(_messages.SCOPE)
+        self._servers, _ = _messages.roles(endpoint, "ps")
         self._index = self._servers.index(endpoint.name)
-        self._line = _notes.new_number()
+        self._order_step = _messages.new_number()
         self._cleanup = contextlib.ExitStack()
 
     def run(self) -> None:
@@ -90,7 +90,9 @@ class _Session:
             "optimizer": describe_optimizer(self._optimizer),
             "checkpoint_dir": "one" if self._folder else "none",
         }
-        hello = _notes.encode({"kind": "hello", "line": self._line, "settings": settings})
+        hello = _messages.encode(
+            {"kind": "hello", "order_step": self._order_step, "settings": settings}
+        )
         self._scope.send("hello", hello, self._servers[0])
         with self._cleanup:
             if self._index == 0:
@@ -104,34 +106,34 @@ class _Session:
                 failure = self._obey()
             except BaseException as error:
                 with contextlib.suppress(rt.TransportError):
-                    self._report("failed", **_notes.describe_error(error, self._endpoint.name))
+                    self._report("failed", **_messages.describe_error(error, self._endpoint.name))
                 raise
         if failure:
-            raise _notes.error_of(failure)
+            raise _messages.error_of(failure)
 
-    def _obey(self) -> Note | None:
+    def _obey(self) -> Message | None:
         """Returns the failure that ended the job, if any."""
         # Once it has spoken, the coordinator keeps the time, and says what everyone waits for.
         order = self._next_order(patient=self._index == 0)
         while order["kind"] != "stop":
             getattr(self, f"_on_{order['kind']}")(order)
             order = self._next_order(patient=True)
-        failure: Note | None = order["failure"]
+        failure: Message | None = order["failure"]
         return failure
 
-    def _next_order(self, patient: bool) -> Note:
-        receive = self._scope.irecv("order", self._servers[0], step=self._line)
+    def _next_order(self, patient: bool) -> Message:
+        receive = self._scope.irecv("order", self._servers[0], step=self._order_step)
         try:
             while patient and not receive.done():
-                _notes.first_ended([receive], _notes.longest_quiet_wait(self._endpoint))
-            return _notes.decode(receive)
+                _messages.first_ended([receive], _messages.longest_quiet_wait(self._endpoint))
+            return _messages.decode(receive)
         except BaseException:
-            _notes.withdraw([receive])
+            _messages.withdraw([receive])
             raise
 
     def _report(self, kind: str = "done", **fields: Any) -> None:
-        note = _notes.encode({"kind": kind, **fields})
-        self._scope.send("report", note, self._servers[0], step=self._line)
+        message = _messages.encode({"kind": kind, **fields})
+        self._scope.send("report", message, self._servers[0], step=self._order_step)
 
     def _hold(self, model: Model) -> None:
         share = Share(Layout(model, len(self._servers)), self._index, self._optimizer)
@@ -141,44 +143,44 @@ class _Session:
 
     # ---- Orders ----
 
-    def _on_begin(self, order: Note) -> None:
+    def _on_begin(self, order: Message) -> None:
         logger.info("%s is serving", self._endpoint.name)
 
-    def _on_waiting(self, order: Note) -> None:
+    def _on_waiting(self, order: Message) -> None:
         if self._index:
             name = self._endpoint.name
             logger.warning("%s has waited %.3g s: %s", name, order["seconds"], order["text"])
 
-    def _on_seed(self, order: Note) -> None:
+    def _on_seed(self, order: Message) -> None:
         self._hold(order["model"])
         self._report(trouble=self._exchange.seed(order["ticket"]))
 
-    def _on_lend(self, order: Note) -> None:
+    def _on_lend(self, order: Message) -> None:
         self._exchange.lend(order["pulls"])
 
-    def _on_prepare(self, order: Note) -> None:
+    def _on_prepare(self, order: Message) -> None:
         self._prepared = order
         self._report(trouble=self._exchange.prepare(order["pushes"], order["pulls"], order["step"]))
 
-    def _on_commit(self, order: Note) -> None:
+    def _on_commit(self, order: Message) -> None:
         self._exchange.commit(self._prepared["pulls"], self._prepared["step"])
 
-    def _on_undo(self, order: Note) -> None:
+    def _on_undo(self, order: Message) -> None:
         self._exchange.undo()
 
-    def _on_probe(self, order: Note) -> None:
+    def _on_probe(self, order: Message) -> None:
         assert self._folder
         self._folder.probe(order["draft"], self._endpoint.name)
         self._report()
 
-    def _on_load(self, order: Note) -> None:
+    def _on_load(self, order: Message) -> None:
         assert self._folder
         checkpoint = self._folder.open(order["checkpoint"])
         self._hold(checkpoint.model)
         checkpoint.restore(self._exchange.share)
         self._report()
 
-    def _on_save(self, order: Note) -> None:
+    def _on_save(self, order: Message) -> None:
         assert self._folder
         whole_job = {
             "step": order["step"],

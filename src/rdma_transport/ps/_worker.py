@@ -9,23 +9,23 @@ from typing import Any, Self
 
 import rdma_transport as rt
 from rdma_transport import _exit
-from rdma_transport.ps import _notes
+from rdma_transport.ps import _messages
 from rdma_transport.ps._layout import Array
-from rdma_transport.ps._notes import Note, logger
+from rdma_transport.ps._messages import Message, logger
 from rdma_transport.ps._replica import Replica
 
 # Between attempts, while a link to a server is being mended.
 _PAUSE = 0.1
-_GLANCE = 0.01
+_POLL_INTERVAL = 0.01
 
 
 class Worker:
     """Every member of the job "worker" makes one. It is for one thread at a time."""
 
     def __init__(self, endpoint: rt.Endpoint) -> None:
-        self._servers, _ = _notes.roles(endpoint, "worker")
+        self._servers, _ = _messages.roles(endpoint, "worker")
         self._endpoint = endpoint
-        self._scope = endpoint.scope(_notes.SCOPE)
+        self._scope = endpoint.scope(_messages.SCOPE)
         self._replica: Replica | None = None
         self._job: int | None = None
         self._global_step = self._local_step = 0
@@ -102,8 +102,8 @@ class Worker:
         with contextlib.suppress(ValueError):
             self._endpoint._close_hooks.remove(self._on_endpoint_close)
         with contextlib.suppress(rt.TransportError):
-            note = _notes.encode({"kind": kind, "job": self._job, **fields})
-            self._scope.send("request", note, self._servers[0])
+            message = _messages.encode({"kind": kind, "job": self._job, **fields})
+            self._scope.send("request", message, self._servers[0])
 
     def _check_open(self) -> None:
         if self._closed:
@@ -117,7 +117,9 @@ class Worker:
         started, warn_after = time.monotonic(), self._endpoint.stall_warning
         try:
             while absent := sorted(set(calls).difference(self._endpoint.alive)):
-                if failed := _notes.first_ended([calls[server] for server in absent], _GLANCE):
+                if failed := _messages.first_ended(
+                    [calls[server] for server in absent], _POLL_INTERVAL
+                ):
                     failed.wait()
                 status = f"waiting for a link to {', '.join(absent)}"
                 self._check_deadline(status)
@@ -125,7 +127,7 @@ class Worker:
                     warn_after = 2 * waited
                     logger.warning("%s has waited %.3g s: %s", self._endpoint.name, waited, status)
         finally:
-            _notes.withdraw(calls.values())
+            _messages.withdraw(calls.values())
 
     def _settle(self, replica: Replica, kind: str, sources: Sequence[Array]) -> None:
         """Asks until the servers have taken or declined `sources`, and all their values are in."""
@@ -145,16 +147,16 @@ class Worker:
 
     def _attempt(
         self, replica: Replica, kind: str, sources: Sequence[Array]
-    ) -> tuple[Note, Exception | None]:
+    ) -> tuple[Message, Exception | None]:
         """Returns the reply, and why the tensors did not all get through."""
-        ticket = _notes.new_number()
+        ticket = _messages.new_number()
         request = {"kind": kind, "ticket": ticket, "job": self._job, "basis": self._global_step}
         if kind in ("join", "seed"):
             request["model"] = replica.model
         transfers: list[rt.Transfer] = []
         try:
             # Sent first, so that the servers can start while the rest is being posted.
-            asking = self._scope.isend("request", _notes.encode(request), self._servers[0])
+            asking = self._scope.isend("request", _messages.encode(request), self._servers[0])
             transfers.append(asking)
             self._post(replica, ticket, sources if kind in ("push", "seed") else [], transfers)
             reply = self._await_reply(ticket, asking, transfers)
@@ -167,10 +169,10 @@ class Worker:
                     return reply, error
         except BaseException:
             self._abort(ticket)
-            _notes.withdraw(transfers)
+            _messages.withdraw(transfers)
             raise
         errors = list(filter(None, map(rt.Transfer.exception, transfers)))
-        _notes.withdraw(transfers)
+        _messages.withdraw(transfers)
         return reply, next((it for it in errors if not isinstance(it, rt.StepAbortedError)), None)
 
     def _post(
@@ -188,7 +190,9 @@ class Worker:
         with contextlib.suppress(rt.TransportError):
             self._scope.abort(ticket, f"{self._endpoint.name} gave up its request")
 
-    def _await_reply(self, ticket: int, asking: rt.Transfer, transfers: list[rt.Transfer]) -> Note:
+    def _await_reply(
+        self, ticket: int, asking: rt.Transfer, transfers: list[rt.Transfer]
+    ) -> Message:
         coordinator = self._servers[0]
         started, warn_after = time.monotonic(), self._endpoint.stall_warning
         status = f"waiting for {coordinator} to answer"
@@ -196,17 +200,17 @@ class Worker:
         receive = self._scope.irecv("reply", coordinator)
         try:
             while True:
-                if _notes.first_ended([receive], _notes.longest_quiet_wait(self._endpoint)):
-                    note = _notes.decode(receive)
-                    if note["kind"] == "ended" and note["job"] == self._job:
-                        raise _notes.error_of(note)
-                    if note["ticket"] == ticket:
-                        self._job = note["job"]
-                        if note["kind"] in ("error", "ended"):
-                            raise _notes.error_of(note)
-                        if note["kind"] != "waiting":
-                            return note
-                        status = note["text"]
+                if _messages.first_ended([receive], _messages.longest_quiet_wait(self._endpoint)):
+                    message = _messages.decode(receive)
+                    if message["kind"] == "ended" and message["job"] == self._job:
+                        raise _messages.error_of(message)
+                    if message["ticket"] == ticket:
+                        self._job = message["job"]
+                        if message["kind"] in ("error", "ended"):
+                            raise _messages.error_of(message)
+                        if message["kind"] != "waiting":
+                            return message
+                        status = message["text"]
                     receive = self._scope.irecv("reply", coordinator)
                 elif error := asking.exception():
                     raise error
@@ -219,7 +223,7 @@ class Worker:
                     warn_after = waited
                     logger.warning("%s has waited %.3g s: %s", self._endpoint.name, waited, status)
         except BaseException:
-            _notes.withdraw([receive])
+            _messages.withdraw([receive])
             raise
 
     def _check_deadline(self, status: str) -> None:

@@ -96,13 +96,13 @@ class Links:
         if os.environ.get("RDMA_TRANSPORT_CONNECT_TIMEOUT"):
             patience = {}
         # What an endpoint checks in through is kept for good, and torch's store holds a port.
-        loan = types.SimpleNamespace(set=part.set, get=part.get, check=part.check)
+        proxy = types.SimpleNamespace(set=part.set, get=part.get, check=part.check)
         try:
             self.endpoint = rt.Endpoint(
-                store=loan, rank=rank, size=size, jobs={"rank": size}, **patience
+                store=proxy, rank=rank, size=size, jobs={"rank": size}, **patience
             )
         finally:
-            vars(loan).clear()
+            vars(proxy).clear()
         self.threads = Threads()
         self._uses: collections.Counter[str] = collections.Counter()
 

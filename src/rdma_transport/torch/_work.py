@@ -120,8 +120,8 @@ class TransferWork(Work):
     source_rank = _source_rank
 
     def get_future(self) -> Any:
-        future, settle = _future_of(self.result, self._tensors)
-        self._group._links.threads.start(settle)
+        future, complete = _future_of(self.result, self._tensors)
+        self._group._links.threads.start(complete)
         return future
 
 
@@ -135,7 +135,7 @@ class CollectiveWork(Work):
         self._lock = threading.Lock()
         self._ended = threading.Event()
         self._future: Any = None
-        self._settle: Callable[[], None] | None = None
+        self._complete: Callable[[], None] | None = None
 
     def run(self) -> None:
         try:
@@ -147,11 +147,11 @@ class CollectiveWork(Work):
     def end(self) -> None:
         """Runs the future's callbacks, which may start collectives and wait for them."""
         with self._lock:
-            settle, self._settle = self._settle, None
-            if not settle:
+            complete, self._complete = self._complete, None
+            if not complete:
                 self._ended.set()
-        if settle:
-            settle()
+        if complete:
+            complete()
 
     def _outcome(self) -> list[Any]:
         if self._error:
@@ -172,12 +172,12 @@ class CollectiveWork(Work):
     def get_future(self) -> Any:
         with self._lock:
             if self._future is None:
-                self._future, settle = _future_of(self._outcome, self._tensors)
+                self._future, complete = _future_of(self._outcome, self._tensors)
                 ended = self._ended
                 if ended.is_set():
-                    settle()
+                    complete()
                 else:
                     # So that whoever has waited for the work finds its future complete.
                     self._future.add_done_callback(lambda _: ended.set())
-                    self._settle = settle
+                    self._complete = complete
             return self._future

@@ -37,8 +37,8 @@ struct Fetch {
 class Consumer
 {
   public:
-    Consumer(Pump *pump, Directory *directory, const tf::WorkerEnv *environment)
-        : pump_(pump), directory_(directory), outbox_(pump), grpc_(environment)
+    Consumer(EventLoop *loop, Directory *directory, const tf::WorkerEnv *environment)
+        : loop_(loop), directory_(directory), outbox_(loop), grpc_(environment)
     {
     }
 
@@ -46,7 +46,7 @@ class Consumer
 
     void Start(std::shared_ptr<Fetch> fetch)
     {
-        pump_->Post([this, fetch] {
+        loop_->Post([this, fetch] {
             fetch->started = true;
             if (!fetch->cancellation.ok())
                 return fetch->Finish(fetch->cancellation);
@@ -58,7 +58,7 @@ class Consumer
     // The step need not wait for the producer, whose answer is thrown away when it comes.
     void Cancel(std::shared_ptr<Fetch> fetch, const Status &cause)
     {
-        pump_->Post([this, fetch, cause] {
+        loop_->Post([this, fetch, cause] {
             if (!fetch->done)
                 return;
             fetch->cancellation.Update(cause);
@@ -98,7 +98,7 @@ class Consumer
             if (!fetch.done)
                 continue;
             // The receive goes first, so that its buffer is on offer when the request is read.
-            Status status = pump_->Receive(channel.peer, channel.key(),
+            Status status = loop_->Receive(channel.peer, channel.key(),
                                            [this, queue](auto &ended) { Answered(queue, ended); });
             if (status.ok()) {
                 fetch.asked_on = channel;
@@ -116,7 +116,7 @@ class Consumer
         Status status = StatusOf(receive);
         // Otherwise the producer would hold the tensor for ever.
         if (absl::IsResourceExhausted(status))
-            pump_->Cut(queue->first.peer, status);
+            loop_->Cut(queue->first.peer, status);
         AskForNext(queue);
         if (!status.ok())
             fetch->Finish(Explain(*fetch, status));
@@ -157,14 +157,14 @@ class Consumer
         counters.tensors_by_grpc++;
         step->RecvAsync(fetch->key, args,
                         [this, fetch](auto &status, auto &, auto &, auto &tensor, bool dead) {
-                            pump_->Post([fetch, status, tensor, dead] {
+                            loop_->Post([fetch, status, tensor, dead] {
                                 fetch->cancellation.Update(status);
                                 fetch->Finish(fetch->cancellation, tensor, dead);
                             });
                         });
     }
 
-    Pump *const pump_;
+    EventLoop *const loop_;
     Directory *const directory_;
     Outbox outbox_;
     Queues queues_;

@@ -5,7 +5,7 @@
 
 #include <set>
 
-#include "pump.h"
+#include "event_loop.h"
 
 namespace rdma_transport
 {
@@ -22,11 +22,11 @@ class Directory
   public:
     // With a peer's rank, or kByGrpc.
     using Found = std::function<void(const absl::StatusOr<int> &)>;
-    // It may block, and leads to a call of Settle.
+    // It may block, and leads to a call of Resolve.
     using Dial = std::function<void(const std::string &route, const std::string &task,
                                     const std::string &card)>;
 
-    Directory(Pump *pump, Dial dial) : pump_(pump), dial_(std::move(dial))
+    Directory(EventLoop *loop, Dial dial) : loop_(loop), dial_(std::move(dial))
     {
     }
 
@@ -47,18 +47,18 @@ class Directory
             return;
         tf::DeviceNameUtils::GetTaskName(key.src, &route.task);
         route.serial = ++serial_;
-        pump_->After(kPatience, [this, name, serial = serial_] { StopWaiting(name, serial); });
+        loop_->After(kPatience, [this, name, serial = serial_] { StopWaiting(name, serial); });
         AskForCard(name, route.task, session->GetSharedWorkerCache());
     }
 
-    void Settle(const std::string &name, absl::StatusOr<int> peer)
+    void Resolve(const std::string &name, absl::StatusOr<int> peer)
     {
         auto place = routes_.find(name);
         if (place == routes_.end())
             return;
         if (peer.ok() && *peer == kBlocked) {
             peer = kByGrpc;
-            pump_->After(kPatience, [this, name] { AllowRetry(name); });
+            loop_->After(kPatience, [this, name] { AllowRetry(name); });
         }
         if (peer.ok() && *peer != kByGrpc && !linked_.count(*peer))
             peer = absl::UnavailableError(StrCat("the new link to ", place->second.task, " broke"));
@@ -107,17 +107,17 @@ class Directory
     {
         tf::WorkerInterface *worker = workers->GetOrCreateWorker(task);
         if (!worker)
-            return Settle(name, absl::InternalError(StrCat("the cluster has no task ", task)));
+            return Resolve(name, absl::InternalError(StrCat("the cluster has no task ", task)));
         auto request = std::make_shared<tf::LoggingRequest>();
         auto response = std::make_shared<tf::LoggingResponse>();
         request->add_fetch_step_id(kCardStep);
         auto answered = [=, held = request](const Status &status) {
-            pump_->Post([=] {
+            loop_->Post([=] {
                 workers->ReleaseWorker(task, worker);
                 if (status.ok())
                     ReadCard(name, task, *response);
                 else
-                    Settle(name, status);
+                    Resolve(name, status);
             });
         };
         worker->LoggingAsync(request.get(), response.get(), answered);
@@ -129,7 +129,7 @@ class Directory
         if (response.step_size() != 1 || response.step(0).step_stats().dev_stats_size() != 1) {
             LOG(WARNING) << "rdma_transport: tensors from " << task
                          << " come by gRPC, since its protocol is not grpc+verbs";
-            return Settle(name, kByGrpc);
+            return Resolve(name, kByGrpc);
         }
         std::string card = response.step(0).step_stats().dev_stats(0).device();
         tf::Env::Default()->SchedClosure([=] { dial_(name, task, card); });
@@ -143,10 +143,10 @@ class Directory
             return;
         LOG(WARNING) << "rdma_transport: there is no link to " << place->second.task << " after "
                      << kPatience << " s; its tensors come by gRPC until there is";
-        Settle(name, kByGrpc);
+        Resolve(name, kByGrpc);
     }
 
-    Pump *const pump_;
+    EventLoop *const loop_;
     const Dial dial_;
     std::map<std::string, Route> routes_;
     std::set<int> linked_;

@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "parcel.h"
+#include "message.h"
 
 namespace rdma_transport
 {
@@ -66,7 +66,7 @@ class TransferOp : public tf::AsyncOpKernel
                     context->input(kStep).scalar<uint64_t>()()};
         if (Status status = Start(job.get()); !status.ok())
             return End(*job, status, done);
-        if (Wait(*job, kGlance))
+        if (Wait(*job, kPeek))
             return End(*job, Finish(*job), done);
         // TensorFlow has few threads, and may need them for the op that this one waits for.
         context->env()->SchedClosure([this, job, done] { End(*job, WaitLong(*job), done); });
@@ -83,7 +83,7 @@ class TransferOp : public tf::AsyncOpKernel
     struct Job {
         tf::OpKernelContext *context;
         rt_key key;
-        std::shared_ptr<Parcel> parcel;
+        std::shared_ptr<Message> message;
         Transfer transfer;
     };
 
@@ -101,7 +101,7 @@ class TransferOp : public tf::AsyncOpKernel
     int peer_;
 
   private:
-    static constexpr double kGlance = 1e-3;
+    static constexpr double kPeek = 1e-3;
     static constexpr double kSlice = 0.05;
 
     std::string Subject(const Job &job) const
@@ -150,7 +150,7 @@ class TransferOp : public tf::AsyncOpKernel
             job.context->SetStatus(
                 Reword(status, StrCat(Subject(job), " failed: ", status.message())));
         job.transfer = nullptr;
-        job.parcel = nullptr;
+        job.message = nullptr;
         done();
     }
 
@@ -168,10 +168,10 @@ class SendOp : public TransferOp
   private:
     Status Start(Job *job) override
     {
-        auto parcel = Parcel::OfTensor(job->context->input(kTensor));
-        TF_RETURN_IF_ERROR(parcel.status());
-        job->parcel = *parcel;
-        auto started = StartSend(engine_, peer_, job->key, job->parcel->tensor());
+        auto message = Message::OfTensor(job->context->input(kTensor));
+        TF_RETURN_IF_ERROR(message.status());
+        job->message = *message;
+        auto started = StartSend(engine_, peer_, job->key, job->message->tensor());
         if (started.ok())
             job->transfer = std::move(*started);
         return started.status();

@@ -10,15 +10,15 @@ namespace rdma_transport
 class Producer
 {
   public:
-    Producer(Pump *pump, Directory *directory, const tf::WorkerEnv *environment)
-        : pump_(pump), directory_(directory), environment_(environment)
+    Producer(EventLoop *loop, Directory *directory, const tf::WorkerEnv *environment)
+        : loop_(loop), directory_(directory), environment_(environment)
     {
     }
 
     // Until the link ends.
     void Serve(int peer)
     {
-        Status status = pump_->Receive(peer, RequestsKey(), [this, peer](const Transfer &receive) {
+        Status status = loop_->Receive(peer, RequestsKey(), [this, peer](const Transfer &receive) {
             Status status = StatusOf(receive);
             if (status.ok())
                 status = Read(peer, Arrival(receive));
@@ -57,7 +57,7 @@ class Producer
             else if (verb == kWant)
                 return garbled;
             else if (known != requests_.end())
-                Answer(known->second, Parcel::OfStatus(absl::CancelledError("withdrawn")));
+                Answer(known->second, Message::OfStatus(absl::CancelledError("withdrawn")));
         }
         return absl::OkStatus();
     }
@@ -66,7 +66,7 @@ class Producer
     void Forget(int peer, const Status &cause)
     {
         if (!absl::IsUnavailable(cause) && !absl::IsCancelled(cause))
-            pump_->Cut(peer, cause);
+            loop_->Cut(peer, cause);
         directory_->Remove(peer);
         auto first = requests_.lower_bound({peer, INT64_MIN});
         auto last = requests_.lower_bound({peer + 1, INT64_MIN});
@@ -92,11 +92,11 @@ class Producer
         counters.waiting_requests++;
         request->channel = channel;
         if (Status status = FindSource(request.get()); !status.ok())
-            return Answer(request, Parcel::OfStatus(status));
+            return Answer(request, Message::OfStatus(status));
         request->step = environment_->rendezvous_mgr->Find(channel.step);
         static_cast<Step &>(*request->step)
             .WhenBegun([this, ticket = Ticket(request)](auto &status) {
-                pump_->Post([this, ticket, status] { AwaitTensor(ticket, status); });
+                loop_->Post([this, ticket, status] { AwaitTensor(ticket, status); });
             });
     }
 
@@ -106,16 +106,16 @@ class Producer
         if (!request)
             return;
         if (!beginning.ok())
-            return Answer(request, Parcel::OfStatus(beginning));
+            return Answer(request, Message::OfStatus(beginning));
         auto made = [this, ticket, device = request->device](const Status &status, const Args &args,
                                                              const Args &, const tf::Tensor &tensor,
                                                              bool dead) {
             if (!status.ok() || dead)
                 return PostAnswer(ticket,
-                                  dead ? std::make_shared<Parcel>() : Parcel::OfStatus(status));
+                                  dead ? std::make_shared<Message>() : Message::OfStatus(status));
             CopyToHost(device, args, tensor, [this, ticket](auto &status, auto &copy) {
-                auto parcel = status.ok() ? Parcel::OfTensor(copy) : status;
-                PostAnswer(ticket, parcel.ok() ? *parcel : Parcel::OfStatus(parcel.status()));
+                auto message = status.ok() ? Message::OfTensor(copy) : status;
+                PostAnswer(ticket, message.ok() ? *message : Message::OfStatus(message.status()));
             });
         };
         // From here on TensorFlow holds the step, for as long as the request waits.
@@ -123,22 +123,22 @@ class Producer
         static_cast<Step &>(*step).RecvLocalAsync(request->key, made);
     }
 
-    void PostAnswer(const Ticket &ticket, std::shared_ptr<Parcel> parcel)
+    void PostAnswer(const Ticket &ticket, std::shared_ptr<Message> message)
     {
-        pump_->Post([this, ticket, parcel] {
+        loop_->Post([this, ticket, message] {
             if (std::shared_ptr<Request> request = ticket.lock())
-                Answer(request, parcel);
+                Answer(request, message);
         });
     }
 
-    void Answer(std::shared_ptr<Request> request, std::shared_ptr<Parcel> parcel)
+    void Answer(std::shared_ptr<Request> request, std::shared_ptr<Message> message)
     {
         requests_.erase(request->channel);
         counters.waiting_requests--;
-        pump_->Send(request->channel.peer, request->channel.key(), std::move(parcel));
+        loop_->Send(request->channel.peer, request->channel.key(), std::move(message));
     }
 
-    Pump *const pump_;
+    EventLoop *const loop_;
     Directory *const directory_;
     const tf::WorkerEnv *const environment_;
     std::map<Channel, std::shared_ptr<Request>> requests_;

@@ -7,7 +7,7 @@
 
 #include <tuple>
 
-#include "pump.h"
+#include "event_loop.h"
 
 namespace rdma_transport
 {
@@ -39,14 +39,14 @@ struct Channel {
 class Outbox
 {
   public:
-    explicit Outbox(Pump *pump) : pump_(pump)
+    explicit Outbox(EventLoop *loop) : loop_(loop)
     {
     }
 
     void Add(Text verb, const Channel &channel)
     {
         if (unsent_.empty())
-            pump_->After(0, [this] { Flush(); });
+            loop_->After(0, [this] { Flush(); });
         std::string &fields = unsent_[channel.peer];
         AppendField(&fields, verb);
         AppendField(&fields, StrCat(channel.step));
@@ -62,10 +62,10 @@ class Outbox
     void Flush()
     {
         for (auto &[peer, fields] : std::exchange(unsent_, {}))
-            pump_->Send(peer, RequestsKey(), Parcel::OfBytes(kRequests, std::move(fields)));
+            loop_->Send(peer, RequestsKey(), Message::OfBytes(kRequests, std::move(fields)));
     }
 
-    Pump *const pump_;
+    EventLoop *const loop_;
     std::map<int, std::string> unsent_;
 };
 

@@ -19,7 +19,7 @@ struct Opening {
 
 class Exchange;
 
-// Python's part. Each takes the GIL, so none is called from the pump or a thread of gRPC's.
+// Python's part. Each takes the GIL, so none is called from the event loop or a thread of gRPC's.
 inline struct Hooks {
     void (*open)(const char *server_def, size_t length, Opening *opening);
     void (*start)(rt_engine *engine, Exchange *exchange);
@@ -31,15 +31,16 @@ inline struct Hooks {
 // Set before Python ends, after which it must not be called.
 inline std::atomic<bool> python_is_gone;
 
-// All that a server adds to gRPC's. Python and the pump may outlive the server, so it is not freed.
+// All that a server adds to gRPC's. It is never freed, since Python and the event loop may outlive
+// the server.
 class Exchange
 {
   public:
     Exchange(const Opening &opening, const tf::WorkerEnv *environment)
-        : engine_(opening.engine), pump_(opening.engine, opening.rank),
-          directory_(&pump_,
+        : engine_(opening.engine), loop_(opening.engine, opening.rank),
+          directory_(&loop_,
                      [this](auto &route, auto &task, auto &card) { Dial(route, task, card); }),
-          consumer_(&pump_, &directory_, environment), producer_(&pump_, &directory_, environment)
+          consumer_(&loop_, &directory_, environment), producer_(&loop_, &directory_, environment)
     {
     }
 
@@ -64,7 +65,7 @@ class Exchange
 
     void Linked(int peer)
     {
-        pump_.Post([this, peer] {
+        loop_.Post([this, peer] {
             directory_.Add(peer);
             producer_.Serve(peer);
         });
@@ -72,7 +73,7 @@ class Exchange
 
     void Dialled(const std::string &route, const absl::StatusOr<int> &peer)
     {
-        pump_.Post([this, route, peer] { directory_.Settle(route, peer); });
+        loop_.Post([this, route, peer] { directory_.Resolve(route, peer); });
     }
 
   private:
@@ -92,7 +93,7 @@ class Exchange
     }
 
     rt_engine *const engine_;
-    Pump pump_;
+    EventLoop loop_;
     Directory directory_;
     Consumer consumer_;
     Producer producer_;

@@ -1,4 +1,4 @@
-"""Answers a listening socket, so that no caller can hold up or break another's call."""
+"""Accepts calls on a listening socket, and serves each apart, so that none holds up another."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, Self, TypeVar
 
+from rdma_transport._cluster.control import BootstrapSocket
 from rdma_transport._cluster.handshake import Refusal
-from rdma_transport._cluster.line import Line
 from rdma_transport._errors import TransportError, logger, warn_once
 from rdma_transport._settings import Settings
 
@@ -24,7 +24,7 @@ CALL_FAILURES = (OSError, Refusal, TransportError)
 _Result = TypeVar("_Result")
 
 
-def greeting_time(settings: Settings) -> float:
+def handshake_time(settings: Settings) -> float:
     return min(max(settings.peer_timeout, 10), 600)
 
 
@@ -77,14 +77,17 @@ def run_to_end(work: Coroutine[Any, Any, _Result]) -> _Result:
     return ended.result().result()
 
 
-class Reception:
+class Acceptor:
     def __init__(
-        self, listener: socket.socket, name: str, serve: Callable[[Line], Awaitable[None]]
+        self,
+        listener: socket.socket,
+        name: str,
+        serve: Callable[[BootstrapSocket], Awaitable[None]],
     ) -> None:
         self._listener = listener
         self._name = name
         self._serve = serve
-        self._calls: dict[Line, asyncio.Task[None]] = {}
+        self._calls: dict[BootstrapSocket, asyncio.Task[None]] = {}
         self._complaints: set[str] = set()
         self.last_refusal = ""
 
@@ -98,7 +101,7 @@ class Reception:
     async def finish(self, seconds: float) -> None:
         """Stops answering, and gives the callers that have shaken hands a while to be served."""
         self._accepting.cancel()
-        if trusted := [call for line, call in self._calls.items() if line.trusted]:
+        if trusted := [call for sock, call in self._calls.items() if sock.trusted]:
             await asyncio.wait(trusted, timeout=seconds)
         for call in self._calls.values():
             call.cancel()
@@ -113,7 +116,7 @@ class Reception:
                 await readable.wait()
                 readable.clear()
                 try:
-                    self._take(Line(self._listener.accept()[0]))
+                    self._take(BootstrapSocket(self._listener.accept()[0]))
                 except (BlockingIOError, ConnectionError):
                     pass
                 except OSError as error:
@@ -123,31 +126,31 @@ class Reception:
         finally:
             loop.remove_reader(self._listener)
 
-    def _take(self, line: Line) -> None:
+    def _take(self, sock: BootstrapSocket) -> None:
         strangers = [call for other, call in self._calls.items() if not other.trusted]
         for call in strangers[:-MOST_STRANGERS]:
             call.cancel()
 
         def hang_up(_: object) -> None:
-            del self._calls[line]
-            line.socket.close()
+            del self._calls[sock]
+            sock.socket.close()
 
-        self._calls[line] = asyncio.ensure_future(self._answer(line))
-        self._calls[line].add_done_callback(hang_up)
+        self._calls[sock] = asyncio.ensure_future(self._answer(sock))
+        self._calls[sock].add_done_callback(hang_up)
 
-    async def _answer(self, line: Line) -> None:
+    async def _answer(self, sock: BootstrapSocket) -> None:
         try:
-            if line.socket.family != socket.AF_UNIX:
-                line.introduce()
-            await self._serve(line)
+            if sock.socket.family != socket.AF_UNIX:
+                sock.introduce()
+            await self._serve(sock)
         except CALL_FAILURES as error:
             if isinstance(error, Refusal) and error.cause in ("secret", "config"):
-                self._complain(line, str(error))
+                self._complain(sock, str(error))
             else:
                 logger.debug("%s dropped a call: %r", self._name, error)
 
-    def _complain(self, line: Line, reason: str) -> None:
-        self.last_refusal = f"a call from {line.there.host} was refused: {reason}"
+    def _complain(self, sock: BootstrapSocket, reason: str) -> None:
+        self.last_refusal = f"a call from {sock.there.host} was refused: {reason}"
         if reason not in self._complaints and len(self._complaints) < MOST_COMPLAINTS:
             self._complaints.add(reason)
-            logger.warning("%s refused a call from %s: %s", self._name, line.there.host, reason)
+            logger.warning("%s refused a call from %s: %s", self._name, sock.there.host, reason)

@@ -1,7 +1,7 @@
 // The one thread that owns a server's transfers. Others hand it tasks, so its state has no locks,
 // and TensorFlow is never called back from inside one of its own calls.
-#ifndef RT_PLUGIN_PUMP_H
-#define RT_PLUGIN_PUMP_H
+#ifndef RT_PLUGIN_EVENT_LOOP_H
+#define RT_PLUGIN_EVENT_LOOP_H
 
 #include <pthread.h>
 
@@ -13,7 +13,7 @@
 #include <thread>
 #include <vector>
 
-#include "parcel.h"
+#include "message.h"
 
 namespace rdma_transport
 {
@@ -23,13 +23,13 @@ constexpr Text kTensorScope = RT_INTERNAL_SCOPE "tensorflow";
 constexpr Text kControlScope = RT_INTERNAL_SCOPE "tensorflow control";
 
 // It is never destroyed, as a server that has started never is.
-class Pump
+class EventLoop
 {
   public:
     using Task = std::function<void()>;
     using Ending = std::function<void(const Transfer &)>;
 
-    Pump(rt_engine *engine, int rank) : engine_(engine), rank_(rank)
+    EventLoop(rt_engine *engine, int rank) : engine_(engine), rank_(rank)
     {
     }
 
@@ -40,8 +40,8 @@ class Pump
         std::call_once(started_, [this] { std::thread([this] { Run(); }).detach(); });
         std::lock_guard<std::mutex> lock(mutex_);
         tasks_.push_back(std::move(task));
-        if (tasks_.size() == 1 && bell_)
-            core->cancel(bell_.get());
+        if (tasks_.size() == 1 && wakeup_)
+            core->cancel(wakeup_.get());
         posted_.notify_one();
     }
 
@@ -58,13 +58,13 @@ class Pump
     }
 
     // The peer waits for everything that is sent. If this cannot go, only a cut will tell it.
-    void Send(int peer, const rt_key &key, std::shared_ptr<Parcel> parcel)
+    void Send(int peer, const rt_key &key, std::shared_ptr<Message> message)
     {
-        auto ending = [this, peer, parcel](const Transfer &send) {
+        auto ending = [this, peer, message](const Transfer &send) {
             if (core->transfer_status(send.get()) == RT_NO_MEMORY)
                 Cut(peer, StatusOf(send));
         };
-        Status status = Watch(StartSend(engine_, peer, key, parcel->tensor()), ending);
+        Status status = Watch(StartSend(engine_, peer, key, message->tensor()), ending);
         if (!status.ok())
             Cut(peer, status);
     }
@@ -104,17 +104,18 @@ class Pump
         }
     }
 
-    // The bell is a receive that nothing matches. Cancelling it ends the core's wait.
+    // The wake-up is a receive that nothing matches. Cancelling it ends the core's wait.
     void RunTasks()
     {
         std::vector<Task> tasks;
         {
             std::lock_guard<std::mutex> lock(mutex_);
             tasks.swap(tasks_);
-            if (!bell_ || core->transfer_status(bell_.get()) != RT_PENDING) {
-                auto bell = StartReceive(engine_, rank_, {BytesOf(kControlScope), BytesOf("bell")});
-                bool usable = bell.ok() && core->transfer_status(bell->get()) == RT_PENDING;
-                bell_ = usable ? std::move(*bell) : nullptr;
+            if (!wakeup_ || core->transfer_status(wakeup_.get()) != RT_PENDING) {
+                auto wakeup =
+                    StartReceive(engine_, rank_, {BytesOf(kControlScope), BytesOf("wakeup")});
+                bool usable = wakeup.ok() && core->transfer_status(wakeup->get()) == RT_PENDING;
+                wakeup_ = usable ? std::move(*wakeup) : nullptr;
             }
         }
         for (Task &task : tasks)
@@ -145,14 +146,14 @@ class Pump
     void Wait()
     {
         double seconds = timers_.empty() ? 3600 : std::max(timers_.begin()->first - Now(), 0.0);
-        if (!bell_) {
+        if (!wakeup_) {
             // The engine is closing, and whoever closes it makes the progress.
             std::unique_lock<std::mutex> lock(mutex_);
-            std::chrono::duration<double> nap(watched_.empty() ? seconds : 0.01);
-            posted_.wait_for(lock, nap, [this] { return !tasks_.empty(); });
+            std::chrono::duration<double> sleep(watched_.empty() ? seconds : 0.01);
+            posted_.wait_for(lock, sleep, [this] { return !tasks_.empty(); });
             return;
         }
-        std::vector<rt_transfer *> transfers = {bell_.get()};
+        std::vector<rt_transfer *> transfers = {wakeup_.get()};
         for (const Watched &watched : watched_)
             transfers.push_back(watched.transfer.get());
         core->wait(transfers.data(), transfers.size(), RT_UNTIL_ANY, seconds);
@@ -164,7 +165,7 @@ class Pump
     std::mutex mutex_;
     std::condition_variable posted_;
     std::vector<Task> tasks_;
-    Transfer bell_;
+    Transfer wakeup_;
     std::vector<Watched> watched_;
     std::multimap<double, Task> timers_;
 };

@@ -1,7 +1,7 @@
 // How things travel. A tensor of numbers is the core's array, and is never copied here. Anything
 // else is a mapping with one array of bytes, whose name says what they are.
-#ifndef RT_PLUGIN_PARCEL_H
-#define RT_PLUGIN_PARCEL_H
+#ifndef RT_PLUGIN_MESSAGE_H
+#define RT_PLUGIN_MESSAGE_H
 
 #include <algorithm>
 #include <array>
@@ -95,37 +95,37 @@ inline unsigned CodeOf(tf::DataType dtype)
 // ---- Going out ----
 
 // It owns what a send borrows. An empty one is the dead tensor.
-class Parcel
+class Message
 {
   public:
-    Parcel() = default;
-    Parcel(const Parcel &) = delete;
+    Message() = default;
+    Message(const Message &) = delete;
 
-    static std::shared_ptr<Parcel> OfBytes(Text kind, std::string bytes)
+    static std::shared_ptr<Message> OfBytes(Text kind, std::string bytes)
     {
-        auto parcel = std::make_shared<Parcel>();
-        parcel->bytes_ = std::move(bytes);
-        parcel->shape_ = {int64_t(parcel->bytes_.size())};
-        parcel->Describe(RT_MAPPING, kind, parcel->bytes_.data(), tf::DT_UINT8);
-        return parcel;
+        auto message = std::make_shared<Message>();
+        message->bytes_ = std::move(bytes);
+        message->shape_ = {int64_t(message->bytes_.size())};
+        message->Describe(RT_MAPPING, kind, message->bytes_.data(), tf::DT_UINT8);
+        return message;
     }
 
-    static std::shared_ptr<Parcel> OfStatus(const Status &status)
+    static std::shared_ptr<Message> OfStatus(const Status &status)
     {
         return OfBytes(kStatus, EncodeStatus(status));
     }
 
-    static absl::StatusOr<std::shared_ptr<Parcel>> OfTensor(const tf::Tensor &tensor)
+    static absl::StatusOr<std::shared_ptr<Message>> OfTensor(const tf::Tensor &tensor)
     {
         if (CodeOf(tensor.dtype()) == RT_DTYPE_COUNT || tensor.dims() > RT_MAX_DIMENSIONS ||
             !tensor.IsInitialized())
             return OfProto(tensor);
-        auto parcel = std::make_shared<Parcel>();
-        parcel->held_ = tensor;
+        auto message = std::make_shared<Message>();
+        message->held_ = tensor;
         for (int axis = 0; axis < tensor.dims(); axis++)
-            parcel->shape_.push_back(tensor.dim_size(axis));
-        parcel->Describe(RT_ARRAY, {}, tensor.tensor_data().data(), tensor.dtype());
-        return parcel;
+            message->shape_.push_back(tensor.dim_size(axis));
+        message->Describe(RT_ARRAY, {}, tensor.tensor_data().data(), tensor.dtype());
+        return message;
     }
 
     const rt_tensor &tensor() const
@@ -134,7 +134,7 @@ class Parcel
     }
 
   private:
-    static absl::StatusOr<std::shared_ptr<Parcel>> OfProto(const tf::Tensor &tensor)
+    static absl::StatusOr<std::shared_ptr<Message>> OfProto(const tf::Tensor &tensor)
     {
         tf::TensorProto proto;
         std::string bytes;

@@ -9,7 +9,7 @@ import traceback
 from typing import NamedTuple
 
 import numpy as np
-from faraway import PEER_TIMEOUT
+from remote_process import PEER_TIMEOUT
 
 import rdma_transport as rt
 from support import SLOWNESS, pattern
@@ -59,7 +59,7 @@ class Pending(NamedTuple):
     sending: bool
 
 
-class Turmoil:
+class ChaosWorker:
     def __init__(self, me, seed, life):
         self._me = me
         self._life = life

@@ -62,7 +62,7 @@ def _listed(members: list[Member], most: int = 8) -> str:
     return ", ".join(map(str, members[:most])) + rest
 
 
-class Roster:
+class Membership:
     def __init__(self, workers: list[str], policy: Policy) -> None:
         self.members = {name: Member(name) for name in workers}
         self._policy = policy

@@ -1,4 +1,4 @@
-"""The small messages by which members agree on what to do.
+"""The control messages by which members agree on what to do.
 
 Workers make requests of the coordinator, a thread of the first server, and get replies. It gives
 the same orders to every server, and gets reports. Tensors go straight between workers and servers.
@@ -21,7 +21,7 @@ from rdma_transport.ps._checkpoint_file import CheckpointError
 SCOPE = "rdma_transport.ps"
 VERSION = 1
 
-Note = dict[str, Any]
+Message = dict[str, Any]
 # A worker's name, and the number of its request.
 Ticket = tuple[str, int]
 
@@ -61,23 +61,23 @@ def roles(endpoint: rt.Endpoint, job: str) -> tuple[list[str], list[str]]:
     return jobs["ps"], jobs["worker"]
 
 
-def encode(note: Note) -> bytes:
-    return json.dumps({**note, "version": VERSION}).encode()
+def encode(message: Message) -> bytes:
+    return json.dumps({**message, "version": VERSION}).encode()
 
 
-def decode(receive: rt.Transfer) -> Note:
+def decode(receive: rt.Transfer) -> Message:
     """Of a receive that has ended."""
-    note: Note = json.loads(receive.wait().tobytes())
-    if note["version"] != VERSION:
+    message: Message = json.loads(receive.wait().tobytes())
+    if message["version"] != VERSION:
         raise rt.ConfigError(
-            f"{receive.peer} speaks version {note['version']} of the parameter server's protocol, "
-            f"not {VERSION}; install the same release of rdma_transport everywhere",
+            f"{receive.peer} speaks version {message['version']} of the parameter server's "
+            f"protocol, not {VERSION}; install the same release of rdma_transport everywhere",
             peer=receive.peer,
         )
-    return note
+    return message
 
 
-def describe_error(error: BaseException, member: str) -> Note:
+def describe_error(error: BaseException, member: str) -> Message:
     """For others to raise. To them, any error but the library's own means that `member` is lost."""
     if isinstance(error, rt.TransportError) and type(error).__name__ in _ERRORS:
         return {"error": type(error).__name__, "text": str(error), "peer": error.peer}
@@ -85,8 +85,8 @@ def describe_error(error: BaseException, member: str) -> Note:
     return {"error": "PeerLostError", "text": text, "peer": member}
 
 
-def error_of(note: Note) -> rt.TransportError:
-    return _ERRORS[note["error"]](note["text"], peer=note["peer"])
+def error_of(message: Message) -> rt.TransportError:
+    return _ERRORS[message["error"]](message["text"], peer=message["peer"])
 
 
 def first_ended(transfers: Iterable[rt.Transfer], seconds: float) -> rt.Transfer | None:

@@ -1,4 +1,4 @@
-"""Links between processes that agree on no list of members, but can swap cards some other way.
+"""Links processes that agree on no list of members, but can swap cards some other way.
 
 A card holds a port and a random token, which a caller must quote. The token is no key, since cards
 travel in the open. Each link takes a spare rank of the engine and starts afresh, and one that is
@@ -20,8 +20,8 @@ from typing import Any
 from rdma_transport import _core
 from rdma_transport._addresses import Address
 from rdma_transport._cluster import keys
+from rdma_transport._cluster.control import BootstrapSocket
 from rdma_transport._cluster.handshake import Introduction, Refusal, expect, refuse
-from rdma_transport._cluster.line import Line
 from rdma_transport._cluster.linking import FIRST_DELAY, LONGEST_DELAY, Linker, call_each_address
 from rdma_transport._errors import logger
 from rdma_transport._members import Members
@@ -32,8 +32,8 @@ from rdma_transport._tracing import Tracer
 SPARE_RANKS = 1024
 
 
-class Switchboard(Linker):
-    """`on_link` is called with each new link's rank, on the switchboard's thread."""
+class ConnectionManager(Linker):
+    """`on_link` is called with each new link's rank, on the connection manager's thread."""
 
     def __init__(self, known: Members, listener: socket.socket, settings: Settings) -> None:
         chosen = keys.choose(settings)
@@ -133,33 +133,33 @@ class Switchboard(Linker):
             raise ConnectionError("; ".join(failures) or "its address is not known")
         return rank
 
-    async def _call(self, token: str, line: Line) -> int:
-        async with asyncio.timeout(self._greeting_time):
-            hello = await self._greeter.call(line, token=token, **self._me.fields())
-            await expect(line, "accept")
-        return await self._link(line, Introduction.read(hello), calling=True)
+    async def _call(self, token: str, sock: BootstrapSocket) -> int:
+        async with asyncio.timeout(self._handshake_time):
+            hello = await self._handshake.call(sock, token=token, **self._me.fields())
+            await expect(sock, "accept")
+        return await self._link(sock, Introduction.read(hello), calling=True)
 
-    async def _answer(self, line: Line) -> None:
-        async with asyncio.timeout(self._greeting_time):
-            hello = await self._greeter.hear(line)
+    async def _answer(self, sock: BootstrapSocket) -> None:
+        async with asyncio.timeout(self._handshake_time):
+            hello = await self._handshake.hear(sock)
             quoted = hello.text("token").encode() if "token" in hello else b""
             if not secrets.compare_digest(quoted, self._me.incarnation.encode()):
-                raise await refuse(line, "stranger", f"that address leads to {self._me.name}")
-            await self._greeter.answer(line, hello, **self._me.fields())
-        line.trusted = True
+                raise await refuse(sock, "stranger", f"that address leads to {self._me.name}")
+            await self._handshake.answer(sock, hello, **self._me.fields())
+        sock.trusted = True
         peer = Introduction.read(hello)
         token = peer.incarnation
         # When two call at once, the call of the lower token wins.
         outranked = token in self._calling and self._me.incarnation < token
         if outranked or token in self._answering or self._rank_of(token) is not None:
-            raise await refuse(line, "busy", "it has a link already, or is making one")
+            raise await refuse(sock, "busy", "it has a link already, or is making one")
         with _holding(self._answering, token):
-            await line.send("accept")
-            await self._link(line, peer, calling=False)
+            await sock.send("accept")
+            await self._link(sock, peer, calling=False)
 
-    async def _link(self, line: Line, peer: Introduction, *, calling: bool) -> int:
+    async def _link(self, sock: BootstrapSocket, peer: Introduction, *, calling: bool) -> int:
         async with asyncio.timeout(self._linking_time):
-            kind, link = await self._negotiate(line, peer, calling)
+            kind, link = await self._negotiate(sock, peer, calling)
         if not self._spare:
             link.close()
             raise Refusal("config", f"{self._me.name} has {len(self._tokens)} links, its limit")
@@ -171,7 +171,7 @@ class Switchboard(Linker):
             rank,
             link,
             peer_timeout=peer.peer_timeout,
-            same_host=line.same_host or kind == "shm",
+            same_host=sock.same_host or kind == "shm",
             restarted=True,
             reassigned=True,
             headers_seen=0,

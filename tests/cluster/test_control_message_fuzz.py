@@ -1,4 +1,4 @@
-"""Seeded fuzzing of what reads notes, against endpoints on loopback that the test makes.
+"""Seeded fuzzing of control messages, against endpoints on loopback that the test makes.
 
 FUZZ_SEED and FUZZ_ROUNDS make another or a longer run.
 """
@@ -40,7 +40,7 @@ ODD_VALUES = [
     *("hello", "refuse", "busy", "secret", "config", [], [[]], [None], ["shm"], [{}], {}),
     json.loads("[" * 500 + "]" * 500),
 ]
-LINK_NOTES = [
+LINK_MESSAGES = [
     {"type": "resume", "seen": 0},
     {"type": "step", "problem": "", "socket": "22" * 16, "token": "33" * 16},
     {"type": "step", "problem": "no"},
@@ -48,19 +48,23 @@ LINK_NOTES = [
 ]
 
 
-def damage_fields(chance, note):
-    name = chance.choice(list(note))
+def damage_fields(chance, message):
+    name = chance.choice(list(message))
     if chance.random() < 0.2:
-        return {key: value for key, value in note.items() if key != name}
-    if isinstance(note[name], list) and isinstance(note[name][0], dict) and chance.random() < 0.7:
-        return {**note, name: [damage_fields(chance, note[name][0]), *note[name][1:]]}
-    return {**note, name: chance.choice(ODD_VALUES)}
+        return {key: value for key, value in message.items() if key != name}
+    if (
+        isinstance(message[name], list)
+        and isinstance(message[name][0], dict)
+        and chance.random() < 0.7
+    ):
+        return {**message, name: [damage_fields(chance, message[name][0]), *message[name][1:]]}
+    return {**message, name: chance.choice(ODD_VALUES)}
 
 
-def damage(chance, note):
+def damage(chance, message):
     if chance.random() < 0.7:
-        return frame(json.dumps(damage_fields(chance, note)).encode())
-    body = json.dumps(note).encode()
+        return frame(json.dumps(damage_fields(chance, message)).encode())
+    body = json.dumps(message).encode()
     cut = chance.randrange(len(body))
     return chance.choice(
         [
@@ -76,11 +80,11 @@ def damage(chance, note):
     )
 
 
-def play(chance, talk, notes):
-    """Says all the notes with one of them damaged, and waits to be dropped."""
-    pieces = [frame(json.dumps(note).encode()) for note in notes]
-    place = chance.choice([0, chance.randrange(len(notes))])
-    pieces[place] = damage(chance, notes[place])
+def play(chance, talk, messages):
+    """Says all the messages with one of them damaged, and waits to be dropped."""
+    pieces = [frame(json.dumps(message).encode()) for message in messages]
+    place = chance.choice([0, chance.randrange(len(messages))])
+    pieces[place] = damage(chance, messages[place])
     with talk:
         with contextlib.suppress(ConnectionError):
             talk.socket.sendall(b"".join(pieces))
@@ -98,7 +102,7 @@ def chance():
 
 
 @pytest.mark.parametrize("length", [65_537, 2**32 - 1])
-def test_an_oversized_note_is_dropped_unread(endpoint, length):
+def test_an_oversized_message_is_dropped_unread(endpoint, length):
     cluster = loopback_cluster()
     endpoint(cluster, rank=0, peer_timeout=600)
     with call(cluster["worker"][0]) as talk:
@@ -117,7 +121,7 @@ def test_damaged_calls_for_a_link(endpoint, chance, caplog, secret):
     for _ in range(ROUNDS):
         transports = chance.choice([["shm", "verbs", "tcp"], ["verbs"], ["tcp"]])
         hello = link_hello(cluster, 2, secret=bool(secret), transports=transports)
-        play(chance, call(cluster["worker"][0]), [hello, *proofs, *LINK_NOTES])
+        play(chance, call(cluster["worker"][0]), [hello, *proofs, *LINK_MESSAGES])
         play(chance, call(cluster["worker"][0]), [{**hello, "probe": True}])
     assert "lost worker:1" not in caplog.text
     members.append(endpoint(cluster, rank=2, secret=secret, auth=bool(secret)))
@@ -134,8 +138,10 @@ def test_damaged_answers_to_a_call_for_a_link(endpoint, chance):
             with rt.Endpoint(cluster, rank=0, auth=False) as me:
                 me.irecv("x", 1)
                 refusal = {"type": "refuse", "cause": "busy", "reason": "no"}
-                notes = [member_hello(1), {"type": "accept"}, *LINK_NOTES]
-                play(chance, Talk(listener.accept()[0]), chance.choice([notes] * 5 + [[refusal]]))
+                messages = [member_hello(1), {"type": "accept"}, *LINK_MESSAGES]
+                play(
+                    chance, Talk(listener.accept()[0]), chance.choice([messages] * 5 + [[refusal]])
+                )
                 me.send("alive", 5, 0)
                 assert me.recv("alive", 0) == 5
                 me.close(0)
@@ -175,14 +181,14 @@ def test_damaged_answers_from_a_root(chance):
     (unused,) = free_ports(1)
     entries = [{**ENTRY, "port": unused}] * 2
     hello = {"type": "hello", "version": 2, "nonce": "00" * 16, "secret": False}
-    roster = {"type": "roster", "token": "44" * 16, "entries": entries}
+    table = {"type": "address_table", "token": "44" * 16, "entries": entries}
     waiting = {"type": "waiting", "absent": [0]}
     outcomes = set()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         root = f"127.0.0.1:{listener.getsockname()[1]}"
         listener.settimeout(0.005)
 
-        def visit():
+        def check_in():
             try:
                 rt.Endpoint(rank=1, size=2, root=root, connect_timeout=60, auth=False).close(0)
             except (rt.ConfigError, rt.PeerLostError):
@@ -190,13 +196,13 @@ def test_damaged_answers_from_a_root(chance):
             return "joined"
 
         for _ in range(ROUNDS // 6):
-            visiting = in_background(visit)
-            while not visiting.done():
+            checking_in = in_background(check_in)
+            while not checking_in.done():
                 with contextlib.suppress(TimeoutError):
                     talk = Talk(listener.accept()[0])
-                    notes = chance.choice([[hello, waiting, roster], [roster]])
-                    if len(notes) == 1:
+                    messages = chance.choice([[hello, waiting, table], [table]])
+                    if len(messages) == 1:
                         talk.say(hello)
-                    play(chance, talk, notes)
-            outcomes.add(visiting.result())
+                    play(chance, talk, messages)
+            outcomes.add(checking_in.result())
     assert outcomes == {"refused", "joined"}

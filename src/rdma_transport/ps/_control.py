@@ -1,4 +1,4 @@
-"""The coordinator's ears and mouth: it keeps the roster up to date, and reports stalls."""
+"""Receives the control messages for the coordinator, sends its own, and reports stalls."""
 
 import contextlib
 import time
@@ -6,44 +6,44 @@ from collections.abc import Callable
 from typing import Any
 
 import rdma_transport as rt
-from rdma_transport.ps import _notes
-from rdma_transport.ps._notes import Note, logger
-from rdma_transport.ps._roster import Member, Presence, Request, Roster
+from rdma_transport.ps import _messages
+from rdma_transport.ps._membership import Member, Membership, Presence, Request
+from rdma_transport.ps._messages import Message, logger
 
 # A receive from a lost member fails at once, so there is nothing to sleep on until it is back.
 _REDIAL = 0.05
 
 
-class Switchboard:
-    def __init__(self, endpoint: rt.Endpoint, servers: list[str], roster: Roster) -> None:
-        self.job = _notes.new_number()
+class ControlChannel:
+    def __init__(self, endpoint: rt.Endpoint, servers: list[str], membership: Membership) -> None:
+        self.job = _messages.new_number()
         self._endpoint = endpoint
-        self._scope = endpoint.scope(_notes.SCOPE)
+        self._scope = endpoint.scope(_messages.SCOPE)
         self._servers = servers
-        self._roster = roster
-        self._quiet_wait = _notes.longest_quiet_wait(endpoint)
+        self._membership = membership
+        self._quiet_wait = _messages.longest_quiet_wait(endpoint)
         # Each server names the step of its orders, so that none is left over from an earlier job.
-        self._lines: dict[str, int] = {}
-        self._reports: dict[str, Note] = {}
+        self._order_steps: dict[str, int] = {}
+        self._reports: dict[str, Message] = {}
         self._listening: dict[rt.Transfer, str] = {}
-        self._unheard = [*servers[1:], *roster.members]
+        self._unheard = [*servers[1:], *membership.members]
         self._redial_at = 0.0
         # Whatever goes wrong from here on, this server's own thread can be told.
         self._hear(self._listen_to(servers[0]))
 
-    # ---- Speaking ----
+    # ---- Sending ----
 
     def order(self, kind: str, **fields: Any) -> None:
-        note = _notes.encode({"kind": kind, **fields})
-        for server, line in self._lines.items():
+        message = _messages.encode({"kind": kind, **fields})
+        for server, order_step in self._order_steps.items():
             # A loss shows in the receive from that server.
             with contextlib.suppress(rt.TransportError):
-                self._scope.send("order", note, server, step=line)
+                self._scope.send("order", message, server, step=order_step)
 
     def tell(self, worker: str, ticket: int | None, kind: str, **fields: Any) -> None:
-        note = _notes.encode({"kind": kind, "ticket": ticket, "job": self.job, **fields})
+        message = _messages.encode({"kind": kind, "ticket": ticket, "job": self.job, **fields})
         with contextlib.suppress(rt.TransportError):
-            self._scope.send("reply", note, worker)
+            self._scope.send("reply", message, worker)
 
     def answer(self, member: Member, kind: str, **fields: Any) -> None:
         assert member.request
@@ -59,19 +59,19 @@ class Switchboard:
 
     def refuse(self, member: Member, error: rt.TransportError) -> None:
         logger.warning("%s refuses %s: %s", self._endpoint.name, member.name, error)
-        self.answer(member, "error", **_notes.describe_error(error, member.name))
+        self.answer(member, "error", **_messages.describe_error(error, member.name))
         self._lose(member, f"refused: {error}")
 
-    def hang_up(self, failure: Note | None) -> None:
+    def hang_up(self, failure: Message | None) -> None:
         if failure:
             self._hear_those_waiting()
-            for member in self._roster.members.values():
+            for member in self._membership.members.values():
                 if member.presence == Presence.HERE:
                     ticket = member.request.ticket if member.request else None
                     self.tell(member.name, ticket, "ended", **failure)
                     self.revoke(member, failure["text"])
         self.order("stop", failure=failure)
-        _notes.withdraw(self._listening)
+        _messages.withdraw(self._listening)
 
     def _hear_those_waiting(self) -> None:
         """So that they too learn why the job ends."""
@@ -79,16 +79,16 @@ class Switchboard:
             with contextlib.suppress(rt.TransportError):
                 self._hear(receive)
 
-    # ---- Listening ----
+    # ---- Receiving ----
 
-    def reports(self, doing: str) -> dict[str, Note]:
+    def reports(self, doing: str) -> dict[str, Message]:
         """Waits for one from each server."""
 
         def describe() -> str:
             awaited = ", ".join(it for it in self._servers if it not in self._reports)
             return f"waiting for {awaited} to {doing}"
 
-        self._note_progress()
+        self._record_progress()
         while len(self._reports) < len(self._servers):
             self.listen(describe)
         return {server: self._reports.pop(server) for server in self._servers}
@@ -100,18 +100,18 @@ class Switchboard:
             self._redial_at = now + _REDIAL
             while self._unheard:
                 self._listen_to(self._unheard.pop())
-        patience = min(self._quiet_wait, self._roster.next_deadline(now))
+        patience = min(self._quiet_wait, self._membership.next_deadline(now))
         seconds = min(patience, _REDIAL) if self._unheard else patience
-        if _notes.first_ended(self._listening, seconds):
+        if _messages.first_ended(self._listening, seconds):
             for receive in [it for it in self._listening if it.done()]:
                 self._hear(receive)
         self._mind_the_time(describe_wait)
 
     def _listen_to(self, name: str) -> rt.Transfer:
-        if name in self._roster.members:
+        if name in self._membership.members:
             receive = self._scope.irecv("request", name)
-        elif name in self._lines:
-            receive = self._scope.irecv("report", name, step=self._lines[name])
+        elif name in self._order_steps:
+            receive = self._scope.irecv("report", name, step=self._order_steps[name])
         else:
             receive = self._scope.irecv("hello", name)
         self._listening[receive] = name
@@ -119,9 +119,9 @@ class Switchboard:
 
     def _hear(self, receive: rt.Transfer) -> None:
         name = self._listening.pop(receive)
-        member = self._roster.members.get(name)
+        member = self._membership.members.get(name)
         try:
-            note = _notes.decode(receive)
+            message = _messages.decode(receive)
         except rt.TransportError as error:
             if member is None:
                 raise _server_error(name, error) from None
@@ -131,40 +131,44 @@ class Switchboard:
                 member.trouble = str(error)
             self._unheard.append(name)
             return
-        self._note_progress()
+        self._record_progress()
         if member:
-            self._hear_worker(member, note)
+            self._hear_worker(member, message)
         else:
-            self._hear_server(name, note)
+            self._hear_server(name, message)
         self._listen_to(name)
 
-    def _hear_server(self, name: str, note: Note) -> None:
-        if note["kind"] == "failed":
-            raise _notes.error_of(note)
-        if note["kind"] == "hello":
-            self._lines[name] = note["line"]
-        self._reports[name] = note
+    def _hear_server(self, name: str, message: Message) -> None:
+        if message["kind"] == "failed":
+            raise _messages.error_of(message)
+        if message["kind"] == "hello":
+            self._order_steps[name] = message["order_step"]
+        self._reports[name] = message
 
-    def _hear_worker(self, member: Member, note: Note) -> None:
-        kind = note["kind"]
-        if kind != "join" and note["job"] not in (None, self.job):
-            if "ticket" in note:
+    def _hear_worker(self, member: Member, message: Message) -> None:
+        kind = message["kind"]
+        if kind != "join" and message["job"] not in (None, self.job):
+            if "ticket" in message:
                 error = rt.PeerLostError("the servers have restarted", peer=self._endpoint.name)
-                failure = _notes.describe_error(error, member.name)
-                self.tell(member.name, note["ticket"], "error", **failure)
+                failure = _messages.describe_error(error, member.name)
+                self.tell(member.name, message["ticket"], "error", **failure)
         elif kind == "leave":
             member.presence, member.trouble, member.request = Presence.LEFT, "", None
         elif kind == "fail":
             if member.presence in (Presence.HERE, Presence.UNSEEN):
-                self._lose(member, f"failed: {note['text']}")
+                self._lose(member, f"failed: {message['text']}")
         else:
             if kind == "join" and member.presence == Presence.HERE:
                 # Its predecessor may have gone unnoticed.
                 self.revoke(member, f"{member.name} has joined again")
             member.presence, member.trouble, member.awaited_since = Presence.HERE, "", None
-            member.ticket = note["ticket"]
+            member.ticket = message["ticket"]
             member.request = Request(
-                kind, note["ticket"], time.monotonic(), note.get("model", {}), note["basis"]
+                kind,
+                message["ticket"],
+                time.monotonic(),
+                message.get("model", {}),
+                message["basis"],
             )
 
     def _lose(self, member: Member, trouble: str) -> None:
@@ -173,7 +177,7 @@ class Switchboard:
 
     # ---- Stalls ----
 
-    def _note_progress(self) -> None:
+    def _record_progress(self) -> None:
         self._progress_at = time.monotonic()
         self._warn_after = self._endpoint.stall_warning
 
@@ -188,7 +192,7 @@ class Switchboard:
             text = describe_wait()
             logger.warning("%s has waited %.3g s: %s", self._endpoint.name, waited, text)
             self.order("waiting", text=text, seconds=waited)
-            for member in self._roster.members.values():
+            for member in self._membership.members.values():
                 if member.request:
                     self.tell(member.name, member.request.ticket, "waiting", text=text)
 

@@ -1,4 +1,4 @@
-"""The connection over which two processes talk before they have a link."""
+"""Control messages, and the bootstrap socket that carries them until there is a link."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from rdma_transport._addresses import Address, Target, as_ip, resolve
 
 MAGIC = b"RDMT"
-MAX_NOTE = 64 << 10
+MAX_MESSAGE = 64 << 10
 
 _HEAD = struct.Struct("<4sI")
 _Kind = TypeVar("_Kind")
@@ -34,7 +34,7 @@ class Garbled(ConnectionError):
     """What came is not this protocol."""
 
 
-class Note(dict[str, Any]):
+class ControlMessage(dict[str, Any]):
     """One JSON object from the other side. Nothing in it is trusted."""
 
     raw = b""
@@ -67,26 +67,28 @@ class Note(dict[str, Any]):
             raise Garbled(f"its {name!r} is not {length} bytes in hexadecimal")
         return value
 
-    def notes(self, name: str) -> list["Note"]:
+    def messages(self, name: str) -> list["ControlMessage"]:
         items = self.field(name, list)
         if not all(type(item) is dict for item in items):
             raise Garbled(f"its {name!r} is malformed")
-        return [Note(item) for item in items]
+        return [ControlMessage(item) for item in items]
 
 
-def decode(raw: bytes) -> Note:
+def decode(raw: bytes) -> ControlMessage:
     try:
         fields = json.loads(raw)
     except (ValueError, RecursionError):
         fields = None
     if type(fields) is not dict:
         raise Garbled("it sent something other than a JSON object")
-    note = Note(fields)
-    note.raw = raw
-    return note
+    message = ControlMessage(fields)
+    message.raw = raw
+    return message
 
 
-class Line:
+class BootstrapSocket:
+    """A connection that sends and receives control messages."""
+
     here = there = Address("this host", 0)
     same_host = True
     # Whether the other side has shaken hands.
@@ -103,7 +105,7 @@ class Line:
         self.socket.close()
 
     def introduce(self) -> None:
-        """Notes who is at each end, while the connection is sure to be up."""
+        """Records who is at each end, while the connection is sure to be up."""
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.here = Address(*self.socket.getsockname()[:2])
         self.there = Address(*self.socket.getpeername()[:2])
@@ -115,7 +117,7 @@ class Line:
         await self._loop.sock_sendall(self.socket, _HEAD.pack(MAGIC, len(raw)) + raw)
         return raw
 
-    async def receive(self, limit: int = MAX_NOTE) -> Note:
+    async def receive(self, limit: int = MAX_MESSAGE) -> ControlMessage:
         magic, length = _HEAD.unpack(await self._read(_HEAD.size))
         if magic != MAGIC or length > limit:
             raise Garbled("it does not speak this protocol")
@@ -125,40 +127,42 @@ class Line:
     async def _read(self, length: int) -> bytes:
         received = bytearray()
         while len(received) < length:
-            more = await self._loop.sock_recv(self.socket, min(length - len(received), MAX_NOTE))
+            more = await self._loop.sock_recv(self.socket, min(length - len(received), MAX_MESSAGE))
             if not more:
                 raise ConnectionError("it hung up during the handshake")
             received += more
         return bytes(received)
 
 
-async def _connect(target: Target) -> Line:
+async def _connect(target: Target) -> BootstrapSocket:
     family, address = target
-    line = Line(socket.socket(family, socket.SOCK_STREAM))
+    sock = BootstrapSocket(socket.socket(family, socket.SOCK_STREAM))
     try:
         # Otherwise the port that this call happens to come from is closed to a listener.
-        line.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        await asyncio.get_running_loop().sock_connect(line.socket, address)
-        line.introduce()
+        sock.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        await asyncio.get_running_loop().sock_connect(sock.socket, address)
+        sock.introduce()
         # Calling a local port on which nobody listens yet can reach the caller itself.
-        if line.here == line.there:
+        if sock.here == sock.there:
             raise ConnectionRefusedError
     except BaseException as error:
-        line.socket.close()
+        sock.socket.close()
         if isinstance(error, OSError):
             refused = isinstance(error, ConnectionRefusedError)
             cause = "nothing listens there" if refused else error.strerror
             raise OSError(f"{Address(*address[:2])}: {cause}") from None
         raise
-    return line
+    return sock
 
 
-async def _connect_after(delay: float, target: Target) -> Line:
+async def _connect_after(delay: float, target: Target) -> BootstrapSocket:
     await asyncio.sleep(delay)
     return await _connect(target)
 
 
-async def lines_to(addresses: Sequence[Address], failures: list[str]) -> AsyncGenerator[Line, None]:
+async def connect_to_each(
+    addresses: Sequence[Address], failures: list[str]
+) -> AsyncGenerator[BootstrapSocket, None]:
     """Calls them all, the earlier ones with a head start, and yields each that answers."""
     targets: list[Target] = []
     for address in addresses:
@@ -173,11 +177,11 @@ async def lines_to(addresses: Sequence[Address], failures: list[str]) -> AsyncGe
     try:
         for call in asyncio.as_completed(calls):
             try:
-                line = await call
+                sock = await call
             except OSError as error:
                 failures.append(str(error))
             else:
-                yield line
+                yield sock
     finally:
         for unused in calls:
             if not unused.cancel() and not unused.cancelled() and not unused.exception():

@@ -1,4 +1,4 @@
-"""What members tell one another when they check in, and the layout that comes of it."""
+"""The address table: where each member listens, and the layout that comes of it."""
 
 import collections
 import contextlib
@@ -18,10 +18,10 @@ from rdma_transport._addresses import (
     is_loopback,
     resolve_now,
 )
-from rdma_transport._cluster.handshake import Greeter, refuse
+from rdma_transport._cluster.control import BootstrapSocket, ControlMessage, Garbled
+from rdma_transport._cluster.handshake import Handshake, refuse
 from rdma_transport._cluster.keys import Keys
 from rdma_transport._cluster.layout import Layout, digest
-from rdma_transport._cluster.line import Garbled, Line, Note
 from rdma_transport._errors import ConfigError, TransferTimeoutError, logger
 from rdma_transport._members import Members, list_names
 from rdma_transport._settings import Settings
@@ -82,15 +82,15 @@ class Entry:
         return self.port == other.port and (self.stack == other.stack or self.hosts == other.hosts)
 
     @classmethod
-    def read(cls, note: Note) -> "Entry":
-        hosts = note.field("hosts", list)
+    def read(cls, message: ControlMessage) -> "Entry":
+        hosts = message.field("hosts", list)
         if not 0 < len(hosts) <= MOST_HOSTS or not all(
             type(it) is str and as_ip(it) for it in hosts
         ):
             raise Garbled("its 'hosts' are malformed")
         # Written anew, since whatever follows a % would be passed on to the resolver.
         hosts = [str(as_ip(it)) for it in hosts]
-        return cls(note.text("stack")[:64], hosts, note.count("port", 65536))
+        return cls(message.text("stack")[:64], hosts, message.count("port", 65536))
 
 
 def lay_out(members: Members, entries: Sequence[Entry], job: str) -> Layout:
@@ -110,8 +110,8 @@ def lay_out(members: Members, entries: Sequence[Entry], job: str) -> Layout:
     return Layout(members, list(map(reachable, entries)), digest([job, *members.names]))
 
 
-class Vigil:
-    """Keeps a check-in from being silent or endless."""
+class Deadline:
+    """A check-in's time limit. Its warnings and its error say who is absent."""
 
     def __init__(self, members: Members, settings: Settings, where: str) -> None:
         self._members = members
@@ -144,8 +144,8 @@ class Vigil:
 
 
 @dataclass
-class Register:
-    """Rank 0's list of entries. It keeps it, for members that restart."""
+class AddressTable:
+    """Every member's entry. The root keeps it, for members that restart."""
 
     members: Members
     job: str
@@ -160,11 +160,11 @@ class Register:
         return {"token": self.token, "entries": entries}
 
     @classmethod
-    def read(cls, members: Members, note: Note) -> "Register":
-        entries = dict(enumerate(map(Entry.read, note.notes("entries"))))
+    def read(cls, members: Members, message: ControlMessage) -> "AddressTable":
+        entries = dict(enumerate(map(Entry.read, message.messages("entries"))))
         if len(entries) != len(members.names):
             raise Garbled("it has too few or too many entries")
-        return cls(members, "", note.text("token"), entries)
+        return cls(members, "", message.text("token"), entries)
 
     def layout(self, root: Address | None = None) -> Layout:
         entries = [self.entries[rank] for rank in sorted(self.entries)]
@@ -173,17 +173,19 @@ class Register:
             layout.addresses[0].append(root)
         return layout
 
-    async def identify(self, line: Line, hello: Note, greeter: Greeter) -> tuple[int, Entry]:
+    async def identify(
+        self, sock: BootstrapSocket, hello: ControlMessage, handshake: Handshake
+    ) -> tuple[int, Entry]:
         """Answers the hello of a member that is checking in."""
         if hello.get("job") != self.job:
-            raise await refuse(line, "stranger", "the root at that address is of another job")
-        await greeter.answer(line, hello)
+            raise await refuse(sock, "stranger", "the root at that address is of another job")
+        await handshake.answer(sock, hello)
         size = len(self.members.names)
         if hello.text("names") != digest(self.members.names):
             reason = (
                 f"rank 0 was given other jobs or another size: {list_names(self.members.names)}"
             )
-            raise await refuse(line, "config", reason)
+            raise await refuse(sock, "config", reason)
         return hello.count("rank", size), Entry.read(hello)
 
 
@@ -195,6 +197,6 @@ class Joined:
     entry: Entry | None = None
     # An earlier process had this name, at an address that the others still call.
     returning: bool = False
-    register: Register | None = None
+    table: AddressTable | None = None
     # None if no check-in has chosen them.
     keys: Keys | None = None
