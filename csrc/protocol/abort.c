@@ -1,25 +1,14 @@
 /* Aborted steps (rule 11). */
 #include "protocol/internal.h"
 
-static uint64_t step_hash(const rt_key *key)
-{
-    return rt_hash_bytes(key->step, key->scope.data, key->scope.length);
-}
-
-static bool same_step(const rt_key *left, const rt_key *right)
-{
-    return left->has_step && right->has_step && left->step == right->step &&
-           rt_bytes_equal(left->scope, right->scope);
-}
-
 const rt_aborted *rt_aborted_find(rt_protocol *protocol, const rt_key *key)
 {
     if (!key->has_step || protocol->aborts.count == 0)
         return NULL;
-    rt_entry *entry = rt_table_find(&protocol->aborts, step_hash(key));
+    rt_entry *entry = rt_table_find(&protocol->aborts, rt_step_hash(key));
     for (; entry; entry = rt_table_next(entry)) {
         rt_aborted *aborted = RT_OWNER(entry, rt_aborted, by_step);
-        if (same_step(&aborted->key, key))
+        if (rt_same_step(&aborted->key, key))
             return aborted;
     }
     return NULL;
@@ -39,8 +28,11 @@ void rt_aborts_free(rt_protocol *protocol)
         forget_oldest(protocol);
 }
 
+/* Also readies the indexes for `apply`. NULL without memory. */
 static const rt_aborted *remember(rt_protocol *protocol, const rt_key *step, rt_bytes reason)
 {
+    if (!rt_steps_update(&protocol->topics_by_step) || !rt_steps_update(&protocol->sends_by_step))
+        return NULL;
     rt_aborted *aborted = malloc(sizeof *aborted + step->scope.length + reason.length + 1);
     if (!aborted)
         return NULL;
@@ -51,7 +43,7 @@ static const rt_aborted *remember(rt_protocol *protocol, const rt_key *step, rt_
         (rt_key){.scope = rt_bytes_put(&cursor, step->scope), .has_step = true, .step = step->step};
     aborted->reason = rt_bytes_put(&cursor, reason).data;
     *cursor = '\0';
-    rt_table_insert(&protocol->aborts, &aborted->by_step, step_hash(step));
+    rt_table_insert(&protocol->aborts, &aborted->by_step, rt_step_hash(step));
     rt_list_append(&protocol->aborts_by_age, &aborted->by_age);
     protocol->last_abort++;
     return aborted;
@@ -78,20 +70,15 @@ static void tell_once(rt_protocol *protocol, int peer, const rt_aborted *aborted
 /* Peers involved hear it from us too, before any WITHDRAW: the origin's word may be slower. */
 static void apply(rt_protocol *protocol, const rt_aborted *aborted)
 {
-    for (int peer = 0; peer < protocol->size; peer++) {
-        RT_EACH (node, &protocol->members[peer].sends) {
-            rt_op *send = RT_OWNER(node, rt_op, queue);
-            if (!same_step(&send->key, &aborted->key))
-                continue;
-            tell_once(protocol, peer, aborted);
-            rt_op_set_cancel_reason(send, RT_ABORTED, aborted->reason);
-            rt_send_cancel(protocol, send);
-        }
+    rt_step_entry *entry;
+    while ((entry = rt_steps_take(&protocol->sends_by_step, &aborted->key))) {
+        rt_op *send = RT_OWNER(entry, rt_op, by_step);
+        tell_once(protocol, send->peer, aborted);
+        rt_op_set_cancel_reason(send, RT_ABORTED, aborted->reason);
+        rt_send_cancel(protocol, send);
     }
-    RT_EACH (node, &protocol->all_topics) {
-        rt_topic *topic = RT_OWNER(node, rt_topic, of_protocol);
-        if (!same_step(&topic->key, &aborted->key))
-            continue;
+    while ((entry = rt_steps_take(&protocol->topics_by_step, &aborted->key))) {
+        rt_topic *topic = RT_OWNER(entry, rt_topic, by_step);
         RT_EACH (of_topic, &topic->channels)
             tell_once(protocol, RT_OWNER(of_topic, rt_channel, of_topic)->peer, aborted);
         rt_topic_clear(protocol, topic, RT_ABORTED, aborted->reason);

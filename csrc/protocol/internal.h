@@ -12,6 +12,7 @@
 struct rt_topic {
     rt_entry by_key;
     rt_list of_protocol;
+    rt_step_entry by_step;
     rt_key key;
     uint64_t text_hash;
     uint64_t last_ticket; /* of the youngest receive (rule 8) */

@@ -8,6 +8,8 @@ bool rt_protocol_init(rt_protocol *protocol, const rt_protocol_ops *ops, int siz
     *protocol = (rt_protocol){.ops = ops, .size = size, .rank = rank, .credits = RT_EAGER_CREDITS};
     rt_list_init(&protocol->all_topics);
     rt_list_init(&protocol->unexpected);
+    rt_list_init(&protocol->topics_by_step.unhashed);
+    rt_list_init(&protocol->sends_by_step.unhashed);
     rt_list_init(&protocol->aborts_by_age);
     protocol->members = calloc((size_t)size, sizeof *protocol->members);
     protocol->hints = calloc(RT_SIZE_HINTS, sizeof *protocol->hints);

@@ -6,6 +6,7 @@
 #define RT_PROTOCOL_PROTOCOL_H
 
 #include "memory/layout.h"
+#include "protocol/steps.h"
 #include "protocol/wire.h"
 #include "util/list.h"
 #include "util/table.h"
@@ -63,6 +64,7 @@ typedef struct rt_op {
     rt_rbuf rbuf;
     rt_list queue;
     rt_entry by_number;
+    rt_step_entry by_step; /* of a send */
     rt_topic *topic;
     rt_channel *channel;
     rt_rdesc *rdesc;
@@ -212,6 +214,8 @@ struct rt_protocol {
     rt_table topics;
     rt_list all_topics;
     rt_list unexpected; /* every queued receive descriptor */
+    rt_step_index topics_by_step;
+    rt_step_index sends_by_step;
     rt_table aborts;
     rt_list aborts_by_age;
     rt_size_hint *hints;

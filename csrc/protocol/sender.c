@@ -9,6 +9,7 @@ static void end_send(rt_protocol *protocol, rt_op *send, rt_status status, const
     else if (!send->number)
         rt_journal_give_up(member, &send->key);
     rt_list_remove(&send->queue);
+    rt_steps_remove(&protocol->sends_by_step, &send->by_step);
     rt_op_end(protocol, send, status, detail);
 }
 
@@ -210,6 +211,7 @@ void rt_protocol_send(rt_protocol *protocol, rt_op *send)
         return;
     }
     rt_list_append(&member->sends, &send->queue);
+    rt_steps_add(&protocol->sends_by_step, &send->by_step, &send->key);
     if (member->state == RT_MEMBER_LINKED)
         rt_send_start(protocol, send);
 }

@@ -48,6 +48,7 @@ rt_topic *rt_topic_open(rt_protocol *protocol, const rt_key *key)
     rt_list_init(&topic->any_source);
     rt_list_init(&topic->unexpected);
     rt_list_append(&protocol->all_topics, &topic->of_protocol);
+    rt_steps_add(&protocol->topics_by_step, &topic->by_step, &topic->key);
     rt_table_insert(&protocol->topics, &topic->by_key, with_step(hash, key));
     return topic;
 }
@@ -58,6 +59,7 @@ void rt_topic_prune(rt_protocol *protocol, rt_topic *topic)
         return;
     rt_table_remove(&protocol->topics, &topic->by_key);
     rt_list_remove(&topic->of_protocol);
+    rt_steps_remove(&protocol->topics_by_step, &topic->by_step);
     free(topic);
 }
 

@@ -127,3 +127,18 @@ def test_the_last_65536_aborts_are_remembered(pair):
         assert_aborted(member.irecv("w", step=65536), 65536, "")
     pair.a.send("w", 1, step=0)
     assert pair.b.recv("w", step=0) == 1
+
+
+def test_aborts_among_many_pending_steps_end_only_their_own(members):
+    me, _ = members()
+    steps = range(20_000 // SLOWNESS)
+    pending = [[me.irecv(key, me.rank, step=step) for key in "ab"] for step in steps]
+    for step in steps[::2]:
+        me.abort(step, f"step {step}")
+    for step in steps:
+        for key, transfer in zip("ab", pending[step], strict=True):
+            if step % 2:
+                me.send(key, step, me.rank, step=step)
+                assert transfer.wait() == step
+            else:
+                assert_aborted(transfer, step, f"step {step}")
