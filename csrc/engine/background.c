@@ -1,4 +1,5 @@
 /* The thread that makes progress while no caller does. */
+#include <math.h>
 #include <poll.h>
 #include <signal.h>
 
@@ -45,6 +46,7 @@ static void park(rt_engine *engine, rt_background_state state, double seconds)
 /* A caller that is in a long job makes no progress, so heartbeats still go out from here. */
 static void work_while_alone(rt_engine *engine, unsigned progress_count)
 {
+    double last_park = rt_now();
     rt_lock(engine);
     while (engine->progress_count == progress_count && !engine->stopping) {
         double now = rt_now();
@@ -54,10 +56,14 @@ static void work_while_alone(rt_engine *engine, unsigned progress_count)
         }
         bool active = rt_progress(engine, now);
         active |= rt_job_run(engine);
-        if (!active && rt_arm(engine))
-            park(engine, RT_BACKGROUND_WATCHING, engine->next_tick - now);
-        else
+        /* With spin=inf it parks only now and then, to trim the pool. */
+        bool polls = isinf(engine->options.spin) && engine->link_count;
+        if (!active && (!polls || now - last_park > 1) && rt_arm(engine)) {
+            park(engine, RT_BACKGROUND_WATCHING, polls ? 0 : engine->next_tick - now);
+            last_park = now;
+        } else {
             rt_yield_lock(engine);
+        }
     }
     rt_unlock(engine);
 }

@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <math.h>
-#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
@@ -39,14 +38,6 @@ static const rt_protocol_ops ops = {
 
 /* ---- Opening ---- */
 
-static int count_processors(void)
-{
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-        return CPU_COUNT(&allowed);
-    return (int)sysconf(_SC_NPROCESSORS_ONLN);
-}
-
 static void init_fields(rt_engine *engine)
 {
     pthread_mutex_init(&engine->lock, NULL);
@@ -63,7 +54,7 @@ static void init_fields(rt_engine *engine)
         rt_list_init(&peer->outbox);
         rt_list_init(&peer->moves);
     }
-    engine->processors = count_processors();
+    rt_cores_init(&engine->cores);
     engine->next_tick = engine->next_beat = INFINITY;
 }
 
@@ -93,8 +84,9 @@ void rt_close_descriptors(rt_engine *engine)
 
 rt_engine *rt_engine_open(const rt_options *options, rt_error *error)
 {
-    if (options->rank < 0 || options->rank >= options->size || !(options->peer_timeout > 0)) {
-        rt_fail(error, RT_INVALID, "the rank, size or peer_timeout is out of range");
+    if (options->rank < 0 || options->rank >= options->size || !(options->peer_timeout > 0) ||
+        !(options->spin >= 0)) {
+        rt_fail(error, RT_INVALID, "the rank, size, peer_timeout or spin is out of range");
         return NULL;
     }
     rt_engine *engine = calloc(1, sizeof *engine);

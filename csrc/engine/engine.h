@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "engine/cores.h"
 #include "link/link.h"
 #include "protocol/protocol.h"
 #include "util/clock.h"
@@ -102,6 +103,7 @@ typedef struct rt_peer {
     int chunks_taken[2]; /* by receives, and by sends */
     rt_losses undelivered;
     rt_losses discarded;
+    cpu_set_t cpus; /* on which it may run, if it is on this host */
 } rt_peer;
 
 typedef enum rt_background_state {
@@ -142,8 +144,6 @@ struct rt_engine {
     rt_list awake;
     int awake_count;
     int link_count;
-    int local_links;
-    int processors;
     size_t large_published; /* published tensors that their receiver would read on several cores */
     rt_list dirty;
     rt_cork cork;
@@ -163,6 +163,7 @@ struct rt_engine {
     bool polling;
     const rt_transfer *awaited; /* by the one that polls, if it wants nothing else */
     unsigned vain_spins;        /* in a row, which ended in sleep */
+    double idle_time;           /* at the end of the last wait, if that timed out */
     bool poller_asleep;
     bool poller_woken;
     int poller_eventfd;
@@ -182,6 +183,7 @@ struct rt_engine {
 
     rt_stager *stager;
     rt_trace trace;
+    rt_cores cores;
     char scratch[RT_MAX_EAGER];
     char incoming[96 << 10]; /* as long as any link's longest frame */
 };
@@ -199,19 +201,6 @@ static inline rt_transfer *rt_transfer_of(rt_op *op)
 static inline rt_member *rt_member_of(rt_engine *engine, const rt_peer *peer)
 {
     return &engine->protocol.members[peer->index];
-}
-
-/* Whether each member that it knows of on this host can run at the same time. */
-static inline bool rt_cores_suffice(const rt_engine *engine)
-{
-    return engine->local_links < engine->processors && engine->processors > 1;
-}
-
-/* Beyond its own, in this process's share of the host. */
-static inline int rt_spare_cores(const rt_engine *engine)
-{
-    int share = engine->processors / (engine->local_links + 1);
-    return share > 1 ? share - 1 : 0;
 }
 
 /* lock.c */

@@ -24,7 +24,7 @@ static void count_link(rt_engine *engine, const rt_peer *peer, int change)
 {
     engine->link_count += change;
     if (peer->same_host && peer->index != engine->options.rank)
-        engine->local_links += change;
+        rt_cores_count_peer(&engine->cores, &peer->cpus, change);
 }
 
 rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_link *link,
@@ -45,6 +45,7 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_link *link,
     peer->attachments++;
     peer->stats.transport = link->table->name;
     peer->same_host = terms->same_host;
+    peer->cpus = rt_cores_read_mask(&engine->cores, terms->cpus);
     peer->beat_interval = fmax(terms->peer_timeout / BEATS_PER_TIMEOUT, shortest_beat);
     peer->last_heard = rt_now();
     peer->wanted = peer->failing = peer->said_last = peer->polled_for_room = false;

@@ -17,8 +17,8 @@ enum {
  */
 rt_path rt_path_to_offer(const rt_engine *engine, const rt_link *link, uint64_t size)
 {
-    uint64_t worth_reading = rt_spare_cores(engine) ? RT_WORTH_SHARING : ON_HUGE_PAGES;
-    bool stream = size < worth_reading && rt_cores_suffice(engine) && !link->same_process;
+    uint64_t worth_reading = engine->cores.spare ? RT_WORTH_SHARING : ON_HUGE_PAGES;
+    bool stream = size < worth_reading && engine->cores.suffice && !link->same_process;
     return link->best_path == RT_PATH_READ && stream ? RT_PATH_MAP : link->best_path;
 }
 
@@ -75,8 +75,8 @@ static int read_slice(rt_engine *engine, rt_job *job, rt_rdesc *rdesc)
         .offset = job->offset,
         .length = rt_min(rdesc->size - job->offset, READ_SLICE),
         .burst = engine->protocol.members[job->peer].arriving,
-        .spare_cores = rt_spare_cores(engine),
-        .may_take_senders_core = rt_cores_suffice(engine),
+        .spare_cores = engine->cores.spare,
+        .may_take_senders_core = engine->cores.suffice && engine->cores.rivals,
     };
     rdesc->started = true;
     rt_job_hold(job, rdesc);

@@ -11,7 +11,7 @@ enum {
     BRIEF_SPINS = 24,
 };
 
-static const double spin_time = 100e-6;
+static const double yield_interval = 100e-6;
 static const double brief_spin_time = 3e-6;
 static const double longest_waking = 3e-3;
 static const double short_call = 10e-6;
@@ -104,16 +104,18 @@ static bool progress_as_caller(rt_engine *engine, double now)
     return rt_progress(engine, now);
 }
 
-/* Spinning on a core that the peer needs only delays its answer. */
-static bool may_spin(const rt_engine *engine)
-{
-    return rt_cores_suffice(engine) && (!engine->large_published || rt_spare_cores(engine));
-}
-
-/* Other programs can leave two members on one core, where no spin ever succeeds. */
+/* How long to poll with nothing to do, before sleeping. */
 static double time_to_spin(const rt_engine *engine)
 {
-    return engine->vain_spins < VAIN_SPINS ? spin_time : brief_spin_time;
+    const rt_cores *cores = &engine->cores;
+    double spin = engine->options.spin;
+    if (isinf(spin))
+        return spin;
+    /* Spinning on a core that a peer needs, as to read a large tensor, only delays its answer. */
+    if (!cores->suffice || (engine->large_published && cores->rivals && !cores->spare))
+        return 0;
+    /* Other programs can leave two members on one core, where no spin ever succeeds. */
+    return engine->vain_spins < VAIN_SPINS ? spin : rt_sooner(spin, brief_spin_time);
 }
 
 static void note_vain_spin(rt_engine *engine)
@@ -167,7 +169,8 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
 {
     engine->cork.burst = 0;
     double began = now;
-    double last_active = now;
+    double last_active = now - engine->idle_time;
+    engine->idle_time = 0;
     double last_yield = now;
     bool spun = false;
     for (;;) {
@@ -179,14 +182,18 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
         active |= rt_job_run(engine);
         if (done(context))
             return true;
-        if ((now = rt_now()) >= deadline)
+        if ((now = rt_now()) >= deadline) {
+            /* A long wait comes in slices, for the sake of signals, and spins only once. */
+            engine->idle_time = active ? 0 : now - last_active;
             return false;
+        }
         if (now - began > short_call)
             rt_expect_delay();
-        bool waking = spun && !active && awaits_waking(engine, now, deadline);
+        bool waking =
+            spun && !active && !isinf(engine->options.spin) && awaits_waking(engine, now, deadline);
         last_active = active || waking ? now : last_active;
         last_yield = waking ? last_yield : now;
-        if (now - last_yield > spin_time) {
+        if (now - last_yield > yield_interval) {
             if (core_is_wanted(engine)) {
                 note_vain_spin(engine);
                 spun = false;
@@ -195,7 +202,7 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
             last_active = spun ? now : -INFINITY;
             continue;
         }
-        bool spinning = !active && now - last_active < time_to_spin(engine) && may_spin(engine);
+        bool spinning = !active && now - last_active < time_to_spin(engine);
         if (spun && !active && !spinning)
             note_vain_spin(engine);
         spun = spinning;

@@ -194,6 +194,7 @@ typedef struct rt_options {
     int size;
     int rank;
     double peer_timeout;
+    double spin; /* seconds for which a wait polls before it sleeps; INFINITY never sleeps */
     uint64_t max_buffered_bytes;
     bool cuda_ipc;
     bool gpudirect;
@@ -206,6 +207,7 @@ typedef struct rt_attachment {
     bool reassigned;       /* and was another member, so what it left is dropped */
     int lead;              /* endpoints that its process has closed at its address, less ours */
     uint64_t headers_seen; /* by the peer, of ours */
+    rt_bytes cpus;         /* a bit for each CPU on which it may run; empty if not known */
 } rt_attachment;
 
 rt_engine *rt_engine_open(const rt_options *options, rt_error *error);

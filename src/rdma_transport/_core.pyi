@@ -103,6 +103,7 @@ class Engine:
         *,
         peer_timeout: float,
         same_host: bool,
+        cpus: bytes,
         restarted: bool,
         headers_seen: int,
         reassigned: bool = False,

@@ -43,6 +43,16 @@ def _seconds(value: object) -> float:
     return seconds
 
 
+def _spin(value: object) -> float:
+    text = value.strip().lower() if isinstance(value, str) else ""
+    parts = re.fullmatch(r"(.*?)\s*([mu\u00b5\u03bc]?)s", text)
+    seconds = _number(parts[1]) / {"": 1, "m": 1e3}.get(parts[2], 1e6) if parts else _number(value)
+    # A bare 100 may mean seconds, as in the other settings, or microseconds, as in the default.
+    if not seconds >= 0 or (not parts and 1 <= seconds < math.inf):
+        raise ValueError("a time such as 200us, 5ms or 2s, a fraction of a second, 0, or inf")
+    return seconds
+
+
 def _size(value: object) -> int:
     unit = 1
     text = value.strip().lower() if isinstance(value, str) else ""
@@ -150,6 +160,9 @@ class Settings:
     peer_timeout: float = _setting(30.0, _seconds, "seconds of silence after which a peer is lost")
     stall_warning: float = _setting(
         10.0, _seconds, "a wait of this many seconds logs what it waits for, and at each doubling"
+    )
+    spin: float = _setting(
+        100e-6, _spin, "how long a wait polls before it sleeps; inf makes all threads poll"
     )
     max_buffered_bytes: int = _setting(
         1 << 30, _size, "buffered sends held for one peer, bookkeeping included"

@@ -75,6 +75,7 @@ void open_engines(int count)
             .size = MEMBERS,
             .rank = rank,
             .peer_timeout = 30 * PATIENCE,
+            .spin = 100e-6,
             .max_buffered_bytes = 12 << 20,
         };
         CHECK(engines[rank] = rt_engine_open(&options, &error), "%s", error.text);

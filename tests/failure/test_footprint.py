@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from faraway import LARGE, SMALL, converse, give, take
+from remote_process import LARGE, SMALL, converse, give, take
 from holdings import descriptors, holdings, lockable_bytes, memory
 
 import rdma_transport as rt

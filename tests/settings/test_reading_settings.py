@@ -18,6 +18,7 @@ GOOD = {
     "connect_timeout": (math.inf, math.inf, "2.5", 2.5),
     "peer_timeout": (0.5, 0.5, "90", 90.0),
     "stall_warning": (3, 3.0, "1e3", 1000.0),
+    "spin": (0, 0.0, " 250 µs", 250e-6),
     "max_buffered_bytes": (0, 0, "4096", 4096),
     "auth": (True, True, "off", False),
     "secret": (b"\xff one", b"\xff one", "two", b"two"),
@@ -65,6 +66,7 @@ BAD = {
     "connect_timeout": BAD_SECONDS,
     "peer_timeout": BAD_SECONDS,
     "stall_warning": BAD_SECONDS,
+    "spin": [-1, math.nan, True, 100, "100", "5m", "5ns", "s", "1,5ms"],
     "max_buffered_bytes": [-1, math.nan, True, "lots", "-1GiB", "1,024", "1.2.3M", "1PiB"],
     "auth": ["maybe", 2],
     "secret": [b"", 5, ["one"]],
@@ -90,6 +92,13 @@ BAD = {
 
 def variable_of(name):
     return f"RDMA_TRANSPORT_{name.upper()}"
+
+
+@pytest.mark.parametrize(
+    "text", ["0.002", "2e-3", "2ms", "2 MS", "2000us", "2000\u03bcs", "0.002 s"]
+)
+def test_spin_may_be_written_with_a_unit(text):
+    assert read_settings({"spin": text}, {}).spin == 0.002
 
 
 def test_nothing_given_means_the_defaults():

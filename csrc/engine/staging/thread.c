@@ -83,7 +83,7 @@ static void rest(rt_stager *stager, double idle)
     bool polling = !rt_list_empty(&stager->polled);
     if (!rt_list_empty(&stager->due) || stager->stopping) {
         rt_yield_lock(engine);
-    } else if (idle < spin_time && rt_spare_cores(engine)) {
+    } else if (idle < spin_time && engine->cores.spare) {
         rt_unlock(engine);
         sched_yield();
         rt_lock(engine);

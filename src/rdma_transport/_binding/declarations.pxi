@@ -128,6 +128,7 @@ cdef extern from "rdma_transport.h" nogil:
         int size
         int rank
         double peer_timeout
+        double spin
         uint64_t max_buffered_bytes
         bint cuda_ipc
         bint gpudirect
@@ -139,6 +140,7 @@ cdef extern from "rdma_transport.h" nogil:
         bint reassigned
         int lead
         uint64_t headers_seen
+        rt_bytes cpus
 
     rt_engine *rt_engine_open(const rt_options *, rt_error *)
     rt_status rt_engine_inherit(rt_engine *, rt_engine *predecessor)

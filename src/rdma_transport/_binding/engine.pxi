@@ -97,8 +97,8 @@ cdef class Engine:
         self.ranks = {name: rank for rank, name in enumerate(members.names)}
         self.diagnosis = Diagnosis(self)
         cdef rt_options options = rt_options(
-            self.size, self.rank, settings.peer_timeout, settings.max_buffered_bytes,
-            settings.cuda_ipc, settings.gpudirect)
+            self.size, self.rank, settings.peer_timeout, settings.spin,
+            settings.max_buffered_bytes, settings.cuda_ipc, settings.gpudirect)
         self.handle = rt_engine_open(&options, &error)
         if not self.handle:
             raise refusal(RT_UNAVAILABLE, &error)
@@ -133,10 +133,12 @@ cdef class Engine:
             raise OutOfMemoryError("no memory for the tensors that the last endpoint kept")
 
     def attach(self, int peer, Link link not None, *, double peer_timeout, bint same_host,
-               bint restarted, uint64_t headers_seen, bint reassigned=False, int lead=0):
+               bytes cpus not None, bint restarted, uint64_t headers_seen,
+               bint reassigned=False, int lead=0):
         cdef rt_link *handle = link.opened()
         cdef rt_attachment terms = rt_attachment(
-            peer_timeout, same_host, restarted, reassigned, lead, headers_seen)
+            peer_timeout, same_host, restarted, reassigned, lead, headers_seen,
+            rt_bytes(cpus, len(cpus)))
         cdef rt_error error
         cdef rt_status status
         link.handle = NULL

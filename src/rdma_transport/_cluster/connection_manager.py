@@ -172,6 +172,7 @@ class ConnectionManager(Linker):
             link,
             peer_timeout=peer.peer_timeout,
             same_host=sock.same_host or kind == "shm",
+            cpus=peer.cpus,
             restarted=True,
             reassigned=True,
             headers_seen=0,

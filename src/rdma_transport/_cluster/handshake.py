@@ -2,6 +2,7 @@
 
 import hmac
 import math
+import os
 import secrets
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from rdma_transport._settings import TRANSPORTS, Settings
 
 _LONGEST_TIMEOUT = 1e9
 _MOST_KEYS = 4
+_CPU_MASK_BYTES = 128
 
 
 class Refusal(Exception):
@@ -143,12 +145,16 @@ class Introduction:
     peer_timeout: float
     # How many endpoints its process has closed at this address.
     generation: int = 0
+    # A bit for each CPU on which it may run. All are clear if it has not said.
+    cpus: bytes = bytes(_CPU_MASK_BYTES)
 
     @classmethod
     def new(cls, name: str, settings: Settings) -> "Introduction":
         """This process's own, with a fresh incarnation."""
         transports = TRANSPORTS if settings.transport == "auto" else (settings.transport,)
-        return cls(name, secrets.token_hex(16), transports, settings.peer_timeout)
+        mask = sum(1 << cpu for cpu in os.sched_getaffinity(0) if cpu < 8 * _CPU_MASK_BYTES)
+        cpus = mask.to_bytes(_CPU_MASK_BYTES, "little")
+        return cls(name, secrets.token_hex(16), transports, settings.peer_timeout, cpus=cpus)
 
     def fields(self) -> dict[str, object]:
         return {
@@ -157,6 +163,7 @@ class Introduction:
             "transports": self.transports,
             "peer_timeout": min(self.peer_timeout, _LONGEST_TIMEOUT),
             "generation": self.generation,
+            "cpus": self.cpus.hex(),
         }
 
     @classmethod
@@ -171,4 +178,5 @@ class Introduction:
             # A peer must not be able to make us spin on heartbeats.
             min(max(peer_timeout, 0.01), _LONGEST_TIMEOUT),
             hello.count("generation", 2**31) if "generation" in hello else 0,
+            hello.hex("cpus", _CPU_MASK_BYTES) if "cpus" in hello else cls.cpus,
         )

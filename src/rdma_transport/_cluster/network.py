@@ -314,6 +314,7 @@ class Network(Linker):
             link,
             peer_timeout=peer.peer_timeout,
             same_host=sock.same_host or kind == "shm",
+            cpus=peer.cpus,
             restarted=restarted,
             lead=peer.generation - self._me.generation,
             headers_seen=seen_by_peer,
