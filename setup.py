@@ -11,7 +11,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-VERBS = Path("csrc/link/verbs")
+VERBS = Path("csrc/transport/verbs")
 WITHOUT_VERBS = VERBS / "absent.c"
 CFLAGS = os.environ.get("CFLAGS", "")
 OPTIMIZATION = [] if any(flag.startswith("-O") for flag in CFLAGS.split()) else ["-O3"]

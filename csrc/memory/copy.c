@@ -1,8 +1,8 @@
 /* The C library sees only one slice of a long copy, so it never takes it for a long one. */
 #include <unistd.h>
 
+#include "base/bytes.h"
 #include "memory/copy_threads.h"
-#include "util/bytes.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

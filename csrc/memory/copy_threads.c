@@ -6,8 +6,8 @@
 #include <signal.h>
 #include <stdatomic.h>
 
-#include "util/bytes.h"
-#include "util/clock.h"
+#include "base/bytes.h"
+#include "base/clock.h"
 
 enum {
     SHORTEST_PIECE = 128 << 10,

@@ -12,8 +12,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/bytes.h"
 #include "memory/region.h"
-#include "util/bytes.h"
 
 enum {
     RECLAIMED_PER_ALLOCATION = 4,

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/bytes.h"
 #include "memory/copy_threads.h"
-#include "util/bytes.h"
 
 /* Merges the axes that are adjacent in memory, so that copies are as long as can be. */
 static void fold_axes(rt_piece *piece, const rt_part *part)

@@ -4,9 +4,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/bytes.h"
+#include "base/clock.h"
 #include "memory/region.h"
-#include "util/bytes.h"
-#include "util/clock.h"
 
 enum {
     ALIGNMENT = 64,

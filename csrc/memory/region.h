@@ -4,8 +4,8 @@
 
 #include <stdatomic.h>
 
+#include "base/list.h"
 #include "memory/layout.h"
-#include "util/list.h"
 
 /* At or below this size, memory is copied and never worth registering. */
 enum {

@@ -4,9 +4,9 @@
 
 #include <stdlib.h>
 
-#include "protocol/description.h"
+#include "base/bytes.h"
+#include "memory/description.h"
 #include "protocol/protocol.h"
-#include "util/bytes.h"
 
 /* Everything under one scope, key and step. */
 struct rt_topic {

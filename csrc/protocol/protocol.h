@@ -5,11 +5,11 @@
 #ifndef RT_PROTOCOL_PROTOCOL_H
 #define RT_PROTOCOL_PROTOCOL_H
 
+#include "base/list.h"
+#include "base/table.h"
 #include "memory/layout.h"
 #include "protocol/steps.h"
 #include "protocol/wire.h"
-#include "util/list.h"
-#include "util/table.h"
 
 enum {
     RT_EAGER_CREDITS = 16 << 20, /* for one peer's unexpected eager tensors */

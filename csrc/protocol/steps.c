@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "util/bytes.h"
+#include "base/bytes.h"
 
 /* The entries of one step. It is freed with the last of them. */
 typedef struct group {

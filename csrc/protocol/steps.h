@@ -5,9 +5,9 @@
 #ifndef RT_PROTOCOL_STEPS_H
 #define RT_PROTOCOL_STEPS_H
 
+#include "base/list.h"
+#include "base/table.h"
 #include "rdma_transport.h"
-#include "util/list.h"
-#include "util/table.h"
 
 typedef struct rt_step_entry {
     rt_list list;

@@ -1,7 +1,7 @@
 #include "protocol/wire.h"
 
-#include "protocol/description.h"
-#include "util/bytes.h"
+#include "base/bytes.h"
+#include "memory/description.h"
 
 enum {
     FLAG_STEP = 1,

@@ -2,11 +2,10 @@
 #ifndef RT_PROTOCOL_WIRE_H
 #define RT_PROTOCOL_WIRE_H
 
-#include "rdma_transport.h"
+#include "transport/rbuf.h"
 
 enum {
     RT_HEAD_SIZE = 64,
-    RT_MAX_EAGER = 64 << 10,
     RT_MAX_MESSAGE = RT_HEAD_SIZE + RT_MAX_SCOPE + RT_MAX_KEY + RT_MAX_DESCRIPTION + RT_MAX_EAGER,
 };
 
@@ -27,25 +26,6 @@ typedef enum rt_message_type {
     RT_FILLED,
 } rt_message_type;
 
-/* How a payload travels. A receiver names the best it can do; the sender picks. */
-typedef enum rt_path {
-    RT_PATH_EAGER,  /* inside the message */
-    RT_PATH_STREAM, /* in frames of its own, which the receiver copies */
-    RT_PATH_WRITE,  /* by RDMA write */
-    RT_PATH_READ,   /* the receiver reads the sender's memory */
-    RT_PATH_MAP,    /* the receiver maps the sender's shared heap */
-    RT_PATH_PACED,  /* a fragment at a time, each by the path that its GRANT names */
-    RT_PATH_IPC,    /* in a GRANT: the receiver has copied it from the sender's GPU */
-} rt_path;
-
-/* A remote buffer: where a payload goes or lies, and by which path. */
-typedef struct rt_rbuf {
-    rt_path path;
-    uint64_t buffer; /* the receiver's id for it */
-    uint64_t address;
-    uint64_t rkey; /* a memory key, or the slot of a claim */
-} rt_rbuf;
-
 typedef struct rt_message {
     rt_message_type type;
     bool offered;   /* a TENSOR_WRITE that goes into an offer */
@@ -60,11 +40,6 @@ typedef struct rt_message {
     rt_bytes description; /* in an ABORT, the reason */
     const char *payload;
 } rt_message;
-
-static inline bool rt_path_is_pulled(rt_path path)
-{
-    return path == RT_PATH_READ || path == RT_PATH_MAP;
-}
 
 static inline bool rt_message_is_eager(const rt_message *message)
 {

@@ -3,12 +3,12 @@
  *
  *     cores ROOT OWN PEER...     masks in hexadecimal; ROOT stands for / in the paths that are read
  */
-#include "engine/cores.h"
+#include "worker/cores.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "util/cgroup.h"
+#include "base/cgroup.h"
 
 static const char *root;
 static uint64_t own;

@@ -3,8 +3,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "protocol/wire.h"
-#include "util/clock.h"
 
 enum {
     FLOAT32 = 10,

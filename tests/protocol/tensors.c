@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "heap.h"
-#include "protocol/description.h"
+#include "memory/description.h"
 
 enum {
     INT32 = 3,

@@ -33,7 +33,7 @@ OPTIONS = {
 
 def core_sources():
     """All of the core but the verbs link."""
-    verbs = CORE / "link" / "verbs"
+    verbs = CORE / "transport" / "verbs"
     return [path for path in sorted(CORE.rglob("*.c")) if verbs not in path.parents]
 
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "link/verbs/library.h"
+#include "transport/verbs/library.h"
 
 #define REQUIRE(condition) ((condition) ? (void)0 : (perror(#condition), exit(2)))
 

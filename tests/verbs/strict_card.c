@@ -18,7 +18,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "link/verbs/library.h"
+#include "transport/verbs/library.h"
 
 enum {
     MAX_INLINE = 48,

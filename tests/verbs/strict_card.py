@@ -26,7 +26,7 @@ def build_wrapper(folder):
 
 def build_offender(folder):
     """With the core's own loader, so that it meets the wrapper as the core does."""
-    loader = [CORE / "link/verbs/library.c", CORE / "util/error.c"]
+    loader = [CORE / "transport/verbs/library.c", CORE / "base/error.c"]
     return _compile(folder / "offender", HERE / "offender.c", *loader)
 
 

@@ -1,8 +1,8 @@
 /* Devices, addresses and events. */
 #include <pthread.h>
 
+#include "base/error.h"
 #include "memory/cuda/gpu.h"
-#include "util/error.h"
 
 enum {
     MOST_GPUS = 256

@@ -3,8 +3,8 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include "base/error.h"
 #include "memory/region.h"
-#include "util/error.h"
 
 rt_cuda_driver rt_cuda;
 

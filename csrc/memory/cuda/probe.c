@@ -1,9 +1,9 @@
 /* What the doctor and the benchmark ask of a GPU. */
 #include <math.h>
 
+#include "base/clock.h"
+#include "base/error.h"
 #include "memory/cuda/gpu.h"
-#include "util/clock.h"
-#include "util/error.h"
 
 enum {
     TIMINGS = 6

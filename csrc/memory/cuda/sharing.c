@@ -1,10 +1,10 @@
 /* Lets another process, or an RDMA card, reach a GPU's memory. */
 #include <unistd.h>
 
+#include "base/bytes.h"
+#include "base/clock.h"
+#include "base/error.h"
 #include "memory/cuda/gpu.h"
-#include "util/bytes.h"
-#include "util/clock.h"
-#include "util/error.h"
 
 /* The owner waits well beyond the lease, since the peer's thread may be late. */
 static const double export_time = 4 * RT_GPU_LEASE;

@@ -1,8 +1,8 @@
 /* Where a tensor lies, and what its streams must finish before it is ours. */
 #include <stdlib.h>
 
+#include "base/error.h"
 #include "memory/cuda/gpu.h"
-#include "util/error.h"
 
 /* False if it is empty. */
 static bool find_ends(const rt_part *part, const char **first, const char **last)

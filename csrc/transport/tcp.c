@@ -1,0 +1,404 @@
+/* Frames over a stream socket. Large chunks go from and to the tensor's own memory. */
+#include <errno.h>
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "transport/link.h"
+
+enum {
+    MAX_FRAME = 96 << 10,
+    MAX_CHUNK = 1 << 20,
+    BUFFER = 256 << 10,
+    /* From here on a system call of its own is cheaper than a copy. */
+    DIRECT = 16 << 10,
+    /* Read this far past a chunk, so that little of the next one needs copying. */
+    PEEK = 512,
+    /* Otherwise, enough for any eager tensor or a batch of them. */
+    READ_AHEAD = 68 << 10,
+    SHORT_BACKLOG = 128 << 10,
+};
+
+typedef struct queue {
+    size_t start;
+    size_t end;
+    char bytes[BUFFER];
+} queue;
+
+typedef struct tcp_link {
+    rt_link link;
+    bool deaf;      /* a write failed; reading will tell why once all that came is in */
+    bool streaming; /* the last frame in was a chunk */
+    bool drained;   /* the last read was short, so the next would find nothing */
+    bool backlog_is_short;
+    uint32_t owed_out; /* bytes of the chunk being written */
+    char *copy;        /* of the end of that chunk, if its source has been given up */
+    uint32_t copy_length;
+    uint32_t owed_in;
+    uint32_t tag_in;
+    char *sink;
+    queue in;
+    queue out;
+} tcp_link;
+
+static tcp_link *tcp_of(rt_link *link)
+{
+    return RT_OWNER(link, tcp_link, link);
+}
+
+static size_t queued(const queue *queue)
+{
+    return queue->end - queue->start;
+}
+
+static void consume(queue *queue, size_t count)
+{
+    queue->start += count;
+    if (queue->start == queue->end)
+        queue->start = queue->end = 0;
+}
+
+static bool make_room(queue *queue, size_t length)
+{
+    if (BUFFER - queued(queue) < length)
+        return false;
+    if (BUFFER - queue->end < length) {
+        memmove(queue->bytes, queue->bytes + queue->start, queued(queue));
+        queue->end -= queue->start;
+        queue->start = 0;
+    }
+    return true;
+}
+
+/* ---- The kernel's backlog of unsent bytes ---- */
+
+/*
+ * A long backlog is sent from timers and acknowledgements, which costs far more than sending from
+ * the call, and holds up the messages behind it. What is in flight is not limited by this.
+ */
+static void limit_backlog(tcp_link *tcp, bool limited)
+{
+    int most = limited ? SHORT_BACKLOG : 0;
+    setsockopt(tcp->link.descriptors[0], IPPROTO_TCP, TCP_NOTSENT_LOWAT, &most, sizeof most);
+    tcp->backlog_is_short = limited;
+}
+
+static void limit_backlog_if_drained(tcp_link *tcp)
+{
+    int unsent;
+    if (!tcp->backlog_is_short && ioctl(tcp->link.descriptors[0], SIOCOUTQNSD, &unsent) == 0 &&
+        unsent < SHORT_BACKLOG)
+        limit_backlog(tcp, true);
+}
+
+/* A thread can take milliseconds to wake, so it leaves the kernel enough to send meanwhile. */
+static bool tcp_arm(rt_link *link, bool wants_room)
+{
+    tcp_link *tcp = tcp_of(link);
+    if (!wants_room || !tcp->backlog_is_short)
+        return true;
+    limit_backlog(tcp, false);
+    return false;
+}
+
+/* ---- Writing ---- */
+
+/* Writes what is queued and then `extra`. Returns how much of `extra` went. */
+static size_t write_out(tcp_link *tcp, rt_bytes extra)
+{
+    size_t waiting = queued(&tcp->out);
+    struct iovec pieces[] = {{tcp->out.bytes + tcp->out.start, waiting},
+                             {(char *)extra.data, extra.length}};
+    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = extra.length ? 2 : 1};
+    if (tcp->deaf)
+        return 0;
+    ssize_t count = sendmsg(tcp->link.descriptors[0], &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (count < 0 && errno != EAGAIN && errno != EINTR) {
+        tcp->deaf = true;
+        if (errno != EPIPE && errno != ECONNRESET)
+            rt_fail_errno(&tcp->link.failure, RT_PEER_LOST, errno, "writing to it failed");
+        shutdown(tcp->link.descriptors[0], SHUT_RDWR);
+    }
+    if (count <= 0)
+        return 0;
+    consume(&tcp->out, rt_min((size_t)count, waiting));
+    return (size_t)count > waiting ? (size_t)count - waiting : 0;
+}
+
+static void write_copy(tcp_link *tcp)
+{
+    rt_bytes rest = {tcp->copy + tcp->copy_length - tcp->owed_out, tcp->owed_out};
+    tcp->owed_out -= (uint32_t)write_out(tcp, rest);
+    if (tcp->owed_out)
+        return;
+    free(tcp->copy);
+    tcp->copy = NULL;
+}
+
+static bool tcp_flush(rt_link *link)
+{
+    tcp_link *tcp = tcp_of(link);
+    if (tcp->copy)
+        write_copy(tcp);
+    else if (queued(&tcp->out))
+        write_out(tcp, (rt_bytes){0});
+    return queued(&tcp->out) == 0 && !tcp->copy;
+}
+
+/* Queues a frame's head, with room for `room` bytes behind it. */
+static bool begin_frame(tcp_link *tcp, uint64_t head, size_t room)
+{
+    if (tcp->copy && !tcp_flush(&tcp->link))
+        return false;
+    if (!make_room(&tcp->out, RT_FRAME_HEAD + room)) {
+        tcp_flush(&tcp->link);
+        if (!make_room(&tcp->out, RT_FRAME_HEAD + room))
+            return false;
+    }
+    rt_store(tcp->out.bytes + tcp->out.end, RT_FRAME_HEAD, head);
+    tcp->out.end += RT_FRAME_HEAD;
+    return true;
+}
+
+static void enqueue(queue *queue, rt_bytes bytes)
+{
+    rt_gather(queue->bytes + queue->end, &bytes, 1);
+    queue->end += bytes.length;
+}
+
+static bool tcp_send(rt_link *link, rt_frame_kind kind, const rt_bytes *pieces, int count,
+                     size_t length)
+{
+    tcp_link *tcp = tcp_of(link);
+    if (link->inside_chunk || !begin_frame(tcp, rt_frame_pack(kind, length, 0), length))
+        return false;
+    for (int index = 0; index < count - 1; index++)
+        enqueue(&tcp->out, pieces[index]);
+    rt_bytes last = pieces[count - 1];
+    size_t written = last.length >= DIRECT ? write_out(tcp, last) : 0;
+    if (written < last.length)
+        enqueue(&tcp->out, (rt_bytes){last.data + written, last.length - written});
+    return true;
+}
+
+static bool push_gathered(tcp_link *tcp, rt_move *move)
+{
+    size_t length = rt_min(move->source->size - move->offset, MAX_FRAME);
+    if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, (uint32_t)move->rbuf.buffer),
+                     length))
+        return false;
+    rt_layout_read(move->source, move->offset, tcp->out.bytes + tcp->out.end, length);
+    tcp->out.end += length;
+    tcp->link.staged += length;
+    move->offset += length;
+    return true;
+}
+
+static bool tcp_push(rt_link *link, rt_move *move)
+{
+    tcp_link *tcp = tcp_of(link);
+    char *data = NULL;
+    uint64_t left = move->source->size - move->offset;
+    uint64_t run = rt_layout_run(move->source, move->offset, &data);
+    if (!link->inside_chunk) {
+        if (run < DIRECT && run < left)
+            return push_gathered(tcp, move);
+        uint32_t length = (uint32_t)rt_min(rt_min(run, left), MAX_CHUNK);
+        if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, (uint32_t)move->rbuf.buffer),
+                         0))
+            return false;
+        tcp->owed_out = length;
+        /* Once for each chunk. On every try, it would undo tcp_arm and keep the thread awake. */
+        limit_backlog_if_drained(tcp);
+    }
+    size_t written = write_out(tcp, (rt_bytes){data, tcp->owed_out});
+    move->offset += written;
+    tcp->owed_out -= (uint32_t)written;
+    link->inside_chunk = tcp->owed_out != 0;
+    return !link->inside_chunk;
+}
+
+static bool tcp_copy_chunk(rt_link *link, rt_move *move)
+{
+    tcp_link *tcp = tcp_of(link);
+    if (!(tcp->copy = malloc(tcp->owed_out)))
+        return false;
+    tcp->copy_length = tcp->owed_out;
+    rt_layout_read(move->source, move->offset, tcp->copy, tcp->copy_length);
+    move->offset += tcp->copy_length;
+    link->staged += tcp->copy_length;
+    link->inside_chunk = false;
+    return true;
+}
+
+/* ---- Reading ---- */
+
+static rt_event_kind read_failed(tcp_link *tcp, ssize_t count)
+{
+    if (count < 0 && (errno == EAGAIN || errno == EINTR))
+        return RT_EVENT_NONE;
+    if (tcp->link.failure.text[0])
+        return RT_EVENT_FAILED;
+    if (count == 0 || errno == ECONNRESET)
+        rt_fail(&tcp->link.failure, RT_PEER_LOST, "%s", RT_HUNG_UP);
+    else
+        rt_fail_errno(&tcp->link.failure, RT_PEER_LOST, errno, "reading from it failed");
+    return RT_EVENT_FAILED;
+}
+
+static rt_event_kind chunk_event(tcp_link *tcp, rt_event *event, const char *data, size_t length)
+{
+    tcp->owed_in -= (uint32_t)length;
+    event->frame = (rt_frame){RT_FRAME_CHUNK, (uint32_t)length, tcp->tag_in};
+    event->data = data;
+    event->following = tcp->owed_in;
+    return RT_EVENT_FRAME;
+}
+
+static rt_event_kind read_to_sink(tcp_link *tcp, rt_event *event)
+{
+    struct iovec pieces[] = {{tcp->sink, tcp->owed_in}, {tcp->in.bytes, PEEK}};
+    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = 2};
+    ssize_t count = recvmsg(tcp->link.descriptors[0], &message, MSG_DONTWAIT);
+    if (count <= 0)
+        return read_failed(tcp, count);
+    size_t placed = rt_min((size_t)count, tcp->owed_in);
+    tcp->in.end = (size_t)count - placed;
+    tcp->sink = NULL;
+    return chunk_event(tcp, event, NULL, placed);
+}
+
+static rt_event_kind take_chunk(tcp_link *tcp, rt_event *event)
+{
+    const char *data = tcp->in.bytes + tcp->in.start;
+    size_t length = rt_min(queued(&tcp->in), tcp->owed_in);
+    consume(&tcp->in, length);
+    return chunk_event(tcp, event, data, length);
+}
+
+/* Sets `missing` when the buffer does not hold the next event yet. */
+static rt_event_kind parse(tcp_link *tcp, rt_event *event, size_t *missing)
+{
+    queue *in = &tcp->in;
+    *missing = tcp->owed_in;
+    if (tcp->owed_in)
+        return queued(in) ? take_chunk(tcp, event) : RT_EVENT_NONE;
+    if (queued(in) < RT_FRAME_HEAD)
+        return RT_EVENT_NONE;
+    rt_frame frame = rt_frame_unpack(rt_load(in->bytes + in->start, RT_FRAME_HEAD));
+    if (frame.kind == RT_FRAME_CHUNK) {
+        consume(in, RT_FRAME_HEAD);
+        tcp->streaming = true;
+        tcp->owed_in = frame.length;
+        tcp->tag_in = frame.tag;
+        return take_chunk(tcp, event);
+    }
+    if (frame.length > MAX_FRAME) {
+        rt_fail(&tcp->link.failure, RT_PEER_LOST, "it sent a frame of %u bytes", frame.length);
+        return RT_EVENT_FAILED;
+    }
+    if (queued(in) < RT_FRAME_HEAD + frame.length) {
+        *missing = RT_FRAME_HEAD + frame.length - queued(in);
+        return RT_EVENT_NONE;
+    }
+    *event = (rt_event){.frame = frame, .data = in->bytes + in->start + RT_FRAME_HEAD};
+    consume(in, RT_FRAME_HEAD + frame.length);
+    tcp->streaming = false;
+    return RT_EVENT_FRAME;
+}
+
+static rt_event_kind tcp_poll(rt_link *link, rt_event *event)
+{
+    tcp_link *tcp = tcp_of(link);
+    if (tcp->sink)
+        return read_to_sink(tcp, event);
+    for (;;) {
+        size_t missing;
+        rt_event_kind kind = parse(tcp, event, &missing);
+        if (kind != RT_EVENT_NONE)
+            return kind;
+        if (tcp->drained) {
+            tcp->drained = false;
+            return RT_EVENT_NONE;
+        }
+        size_t wanted = rt_min(missing + (tcp->streaming ? PEEK : READ_AHEAD), BUFFER / 2);
+        make_room(&tcp->in, wanted);
+        ssize_t count =
+            recv(link->descriptors[0], tcp->in.bytes + tcp->in.end, wanted, MSG_DONTWAIT);
+        if (count <= 0)
+            return read_failed(tcp, count);
+        tcp->in.end += (size_t)count;
+        tcp->drained = (size_t)count < wanted;
+    }
+}
+
+static void tcp_sink(rt_link *link, char *to)
+{
+    tcp_of(link)->sink = to;
+}
+
+/* ---- Life ---- */
+
+static void tcp_free(rt_link *link)
+{
+    close(link->descriptors[0]);
+    free(tcp_of(link)->copy);
+    free(tcp_of(link));
+}
+
+static const rt_link_table tcp_table = {
+    .name = "tcp",
+    .send = tcp_send,
+    .push = tcp_push,
+    .flush = tcp_flush,
+    .poll = tcp_poll,
+    .sink = tcp_sink,
+    .copy_chunk = tcp_copy_chunk,
+    .arm = tcp_arm,
+    .free = tcp_free,
+};
+
+static bool is_loopback(int socket)
+{
+    union {
+        struct sockaddr any;
+        struct sockaddr_in v4;
+        struct sockaddr_in6 v6;
+    } peer = {.v6 = {0}};
+    socklen_t length = sizeof peer;
+    if (getpeername(socket, &peer.any, &length) != 0)
+        return false;
+    if (peer.any.sa_family == AF_INET)
+        return ntohl(peer.v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    return peer.any.sa_family == AF_INET6 && IN6_IS_ADDR_LOOPBACK(&peer.v6.sin6_addr);
+}
+
+rt_link *rt_tcp_open(int socket, rt_error *error)
+{
+    tcp_link *tcp = calloc(1, sizeof *tcp);
+    if (!tcp) {
+        close(socket);
+        rt_fail(error, RT_NO_MEMORY, "no memory for a link");
+        return NULL;
+    }
+    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    /* Loopback has no congestion, and pacing only slows it. A network keeps the host's choice. */
+    if (is_loopback(socket))
+        setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof "reno");
+    tcp->link = (rt_link){
+        .table = &tcp_table,
+        .descriptors = {socket, -1},
+        .generation = rt_generation(),
+        .max_frame = MAX_FRAME,
+        .eager_limit = RT_MAX_EAGER,
+        .best_path = RT_PATH_STREAM,
+        .batches = true,
+        .room_by_poll = true,
+    };
+    return &tcp->link;
+}

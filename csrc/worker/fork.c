@@ -1,0 +1,67 @@
+/* A forked child must neither use its parent's links nor keep them open. */
+#include <unistd.h>
+
+#include "worker/engine.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static rt_list engines = {&engines, &engines};
+
+static void before_fork(void)
+{
+    pthread_mutex_lock(&lock);
+    RT_EACH (node, &engines)
+        rt_lock(RT_OWNER(node, rt_engine, of_process));
+}
+
+static void after_fork_in_parent(void)
+{
+    RT_EACH (node, &engines)
+        pthread_mutex_unlock(&RT_OWNER(node, rt_engine, of_process)->lock);
+    pthread_mutex_unlock(&lock);
+}
+
+static void make_inert(rt_engine *engine)
+{
+    engine->inert = true;
+    for (int index = 0; index < engine->options.size; index++) {
+        const rt_link *link = engine->peers[index].link;
+        for (int which = 0; link && which < 2; which++)
+            close(link->descriptors[which]);
+    }
+    rt_close_descriptors(engine);
+    rt_list_remove(&engine->of_process);
+}
+
+static void after_fork_in_child(void)
+{
+    RT_EACH (node, &engines)
+        make_inert(RT_OWNER(node, rt_engine, of_process));
+    rt_forget_foreign_waiters();
+    pthread_mutex_unlock(&lock);
+}
+
+static void register_handlers(void)
+{
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+void rt_fork_watch(rt_engine *engine)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, register_handlers);
+    pthread_mutex_lock(&lock);
+    rt_list_append(&engines, &engine->of_process);
+    pthread_mutex_unlock(&lock);
+}
+
+void rt_fork_unwatch(rt_engine *engine)
+{
+    pthread_mutex_lock(&lock);
+    rt_list_remove(&engine->of_process);
+    pthread_mutex_unlock(&lock);
+}
+
+bool rt_engine_inert(const rt_engine *engine)
+{
+    return engine->inert;
+}

@@ -1,0 +1,89 @@
+/* Snapshots, for stats() and for messages that say what is awaited. */
+#include "worker/engine.h"
+
+void rt_engine_peer_stats(rt_engine *engine, int index, rt_peer_stats *stats)
+{
+    *stats = (rt_peer_stats){0};
+    if (engine->inert || index < 0 || index >= engine->options.size)
+        return;
+    rt_peer *peer = &engine->peers[index];
+    rt_lock(engine);
+    *stats = peer->stats;
+    stats->linked = rt_member_of(engine, peer)->state == RT_MEMBER_LINKED;
+    stats->headers_seen = rt_member_of(engine, peer)->headers_seen;
+    /* A live peer speaks at least four times in each time-out. */
+    double silence = rt_now() - peer->last_heard;
+    if (peer->link && silence > 0.3 * engine->options.peer_timeout)
+        stats->silence = silence;
+    stats->bytes_staged += peer->link ? peer->link->staged : 0;
+    rt_unlock(engine);
+}
+
+/* Without `items` it only measures. */
+typedef struct listing {
+    rt_item *items;
+    char *text;
+    size_t count;
+    size_t text_length;
+} listing;
+
+static void add(listing *listing, rt_item item)
+{
+    if (listing->items) {
+        item.key = rt_key_put(&listing->text, &item.key);
+        listing->items[listing->count] = item;
+    }
+    listing->count++;
+    listing->text_length += rt_key_length(&item.key);
+}
+
+static void add_unexpected(void *listing, int peer, const rt_key *key)
+{
+    add(listing, (rt_item){RT_ITEM_UNEXPECTED, *key, peer, 0});
+}
+
+static void add_all(rt_engine *engine, listing *listing)
+{
+    double now = rt_now();
+    RT_EACH (node, &engine->pending) {
+        const rt_transfer *transfer = RT_OWNER(node, rt_transfer, pending);
+        const rt_op *op = &transfer->op;
+        rt_item_kind kind = op->sending ? RT_ITEM_SEND : RT_ITEM_RECEIVE;
+        add(listing, (rt_item){kind, op->key, op->peer, now - transfer->started});
+    }
+    rt_protocol_unexpected(&engine->protocol, SIZE_MAX, add_unexpected, listing);
+}
+
+rt_item *rt_engine_list(rt_engine *engine, size_t *count)
+{
+    listing measured = {0};
+    listing filled = {0};
+    *count = 0;
+    if (engine->inert)
+        return NULL;
+    rt_lock(engine);
+    add_all(engine, &measured);
+    filled.items = malloc(measured.count * sizeof(rt_item) + measured.text_length + 1);
+    if (filled.items) {
+        filled.text = (char *)(filled.items + measured.count);
+        add_all(engine, &filled);
+    }
+    rt_unlock(engine);
+    *count = filled.count;
+    return filled.items;
+}
+
+size_t rt_engine_count(rt_engine *engine, rt_item_kind kind, int peer, rt_bytes scope)
+{
+    size_t count = 0;
+    if (engine->inert)
+        return 0;
+    rt_lock(engine);
+    RT_EACH (node, &engine->pending) {
+        const rt_op *op = &RT_OWNER(node, rt_transfer, pending)->op;
+        count += op->sending == (kind == RT_ITEM_SEND) && op->peer == peer &&
+                 rt_bytes_equal(op->key.scope, scope);
+    }
+    rt_unlock(engine);
+    return count;
+}
