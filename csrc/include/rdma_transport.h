@@ -118,77 +118,10 @@ void *rt_region_data(const rt_region *region);
 /* How many registrations this process holds with RDMA devices, for leak checks. */
 size_t rt_mr_count(void);
 
-/* ---- Links ---- */
-
-/* A link owns the descriptors it is opened with, also when opening fails. */
-typedef struct rt_link rt_link;
-
-rt_link *rt_tcp_open(int socket, rt_error *error);
-
-typedef struct rt_shm_address {
-    int segment; /* descriptors, to be passed over the socket */
-    int heap;
-    uint64_t cookie_address;
-} rt_shm_address;
-
-/* The descriptors in `mine` stay the link's; those in `theirs` become the link's. */
-rt_link *rt_shm_open(int socket, rt_shm_address *mine, rt_error *error);
-rt_status rt_shm_connect(rt_link *link, const rt_shm_address *theirs, rt_error *error);
-/* 0 when this side can read the peer's memory, and otherwise the kernel's errno. */
-int rt_shm_read_refusal(const rt_link *link);
-
-/* Negative numbers and a NULL device mean "choose". */
-typedef struct rt_verbs_options {
-    const char *device;
-    int port;
-    int gid_index;
-    int pkey_index;
-    int queue_depth;
-    int timeout;
-    int retry_count;
-    int service_level;
-    int mtu;
-    int traffic_class;
-} rt_verbs_options;
-
-typedef struct rt_verbs_address {
-    uint32_t queue_pair;
-    uint32_t psn;
-    uint32_t lid;
-    uint32_t mtu;
-    uint32_t receives;
-    bool ethernet;
-    bool global; /* the port demands a global route header */
-    uint8_t gid[16];
-} rt_verbs_address;
-
-/* One usable or unusable address of one port. */
-typedef struct rt_verbs_port {
-    char device[64];
-    int port;
-    int gid_index;
-    int roce_version; /* 0 on InfiniBand */
-    uint32_t mtu;
-    uint32_t interface; /* index of the network interface, or 0 */
-    uint8_t gid[16];
-    const char *problem; /* NULL when it can be used */
-} rt_verbs_port;
-
-/* Stores at most `capacity` ports and returns how many there are, or -1. */
-int rt_verbs_list(rt_verbs_port *ports, int capacity, rt_error *error);
-/* `socket` only tells when the peer has gone. Device, port and GID index must be given. */
-rt_link *rt_verbs_open(int socket, const rt_verbs_options *options, rt_verbs_address *mine,
-                       rt_error *error);
-rt_status rt_verbs_connect(rt_link *link, const rt_verbs_address *theirs, rt_error *error);
-/* Sends one full-sized packet on the first call; RT_PENDING until the peer's card has it. */
-rt_status rt_verbs_probe(rt_link *link, rt_error *error);
-
-/* For a link that was never attached. */
-void rt_link_close(rt_link *link);
-
 /* ---- Engines ---- */
 
 typedef struct rt_engine rt_engine;
+typedef struct rt_lane rt_lane;
 
 typedef struct rt_options {
     int size;
@@ -211,10 +144,12 @@ typedef struct rt_attachment {
 } rt_attachment;
 
 rt_engine *rt_engine_open(const rt_options *options, rt_error *error);
+/* Adds a peer that is no member of the cluster. Returns its index, or -1 without memory. */
+int rt_engine_add_peer(rt_engine *engine);
 /* Before any other use: takes over the tensors that a closed engine kept from peers with a lead. */
 rt_status rt_engine_inherit(rt_engine *engine, rt_engine *predecessor);
-/* Takes the link, also on failure. */
-rt_status rt_engine_attach(rt_engine *engine, int peer, rt_link *link, const rt_attachment *terms,
+/* Takes a connected lane, also on failure. */
+rt_status rt_engine_attach(rt_engine *engine, int peer, rt_lane *lane, const rt_attachment *terms,
                            rt_error *error);
 /*
  * Fails what waits for a peer that was never linked, with RT_UNREACHABLE, RT_UNAVAILABLE or
@@ -251,6 +186,33 @@ typedef struct rt_notice {
 /* Readable while notices are queued. */
 int rt_engine_notice_descriptor(const rt_engine *engine);
 bool rt_engine_next_notice(rt_engine *engine, rt_notice *notice);
+
+/* ---- Lanes: connections to a peer, until they are attached ---- */
+
+typedef struct rt_lane_options {
+    int socket;        /* connected to the peer; the lane takes it, also when opening fails */
+    bool calling;      /* at exactly one end */
+    const void *route; /* in the transport's own terms; NULL where it has no choice */
+} rt_lane_options;
+
+/* What one end tells the other in a step of connecting. Only its transport reads it. */
+typedef struct rt_address {
+    bool last; /* once the two have swapped these, the lane is connected */
+    size_t length;
+    char bytes[128];
+} rt_address;
+
+rt_lane *rt_lane_open(rt_engine *engine, const char *transport, const rt_lane_options *options,
+                      rt_error *error);
+/*
+ * Takes the next step, and never waits. `theirs` is from the other end's last step, and empty at
+ * first. After RT_PENDING it is to be called again with the same.
+ */
+rt_status rt_lane_connect(rt_engine *engine, rt_lane *lane, rt_bytes theirs, rt_address *mine,
+                          rt_error *error);
+/* 0, or the errno with which the kernel keeps a lane from reading a peer on this host. */
+int rt_lane_get_refusal(const rt_lane *lane);
+void rt_lane_close(rt_engine *engine, rt_lane *lane);
 
 /* ---- Transfers ---- */
 
@@ -329,12 +291,32 @@ uint64_t rt_transfer_restore(rt_transfer *receive, rt_region *payload);
 /* Undoes that, unless another receive has taken it meanwhile. */
 bool rt_transfer_reclaim(rt_transfer *receive, uint64_t id);
 
-/* Has rt_engine_next_ended return `context` once it has ended. False on a closed engine. */
-bool rt_transfer_notify(rt_transfer *transfer, void *context);
-/* Blocks. NULL once the engine is closed and every context has been returned. */
-void *rt_engine_next_ended(rt_engine *engine);
 /* A transfer that has not ended goes on, and its failure becomes a warning. */
 void rt_transfer_release(rt_transfer *transfer);
+
+/* ---- Completion queues ---- */
+
+/* Gives the contexts of one engine's transfers, in the order in which they end. */
+typedef struct rt_cq rt_cq;
+
+/*
+ * NULL without memory. A wait on a `passive` one only sleeps, and leaves progress to other threads.
+ * It is to be closed before its engine is freed, when no thread is waiting on it.
+ */
+rt_cq *rt_cq_open(rt_engine *engine, bool passive);
+void rt_cq_close(rt_cq *cq);
+/*
+ * Queues `context` once the transfer has ended, be it released or not. A transfer is in one queue
+ * at a time. False if the engine is closed and all its transfers have ended.
+ */
+bool rt_cq_add(rt_cq *cq, rt_transfer *transfer, void *context);
+/*
+ * Stores at most `capacity` contexts, and returns how many. 0 after `timeout` or rt_cq_wake, and -1
+ * once the engine is closed and every context has been returned.
+ */
+int rt_cq_wait(rt_cq *cq, void **contexts, int capacity, double timeout);
+/* Ends the wait that is under way, or else the next. */
+void rt_cq_wake(rt_cq *cq);
 
 /* ---- Seeing inside ---- */
 
