@@ -30,6 +30,7 @@ struct rt_source {
     rt_poller *poller;
     rt_list active;
     unsigned idle_polls; /* in a row that gave nothing but RT_EVENT_ROOM */
+    bool added;          /* and not removed; otherwise activating or removing it does nothing */
 };
 
 /* What the lanes of one transport on one device share. It lasts as long as it has a lane. */
@@ -75,7 +76,7 @@ void rt_poller_dispatch(rt_poller *poller, const struct epoll_event *ready, int 
 
 static inline void rt_source_activate(rt_source *source)
 {
-    if (!rt_list_empty(&source->active))
+    if (!rt_list_empty(&source->active) || !source->added)
         return;
     rt_list_append(&source->poller->active, &source->active);
     source->poller->active_count++;

@@ -6,13 +6,10 @@
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
-#include "base/error.h"
-#include "transport/link.h"
+#include "transport/lane.h"
 
 enum {
-    MAX_FRAME = 96 << 10,
     MAX_CHUNK = 1 << 20,
     BUFFER = 256 << 10,
     /* From here on a system call of its own is cheaper than a copy. */
@@ -30,25 +27,28 @@ typedef struct queue {
     char bytes[BUFFER];
 } queue;
 
-typedef struct tcp_link {
-    rt_link link;
+typedef struct tcp_lane {
+    rt_lane lane;
+    rt_source source;
     bool deaf;      /* a write failed; reading will tell why once all that came is in */
     bool streaming; /* the last frame in was a chunk */
     bool drained;   /* the last read was short, so the next would find nothing */
     bool backlog_is_short;
+    bool wants_room;
+    bool gave_room; /* since the last read: a blocked writer must not keep the reader out */
+    bool watches_room;
     uint32_t owed_out; /* bytes of the chunk being written */
     char *copy;        /* of the end of that chunk, if its source has been given up */
     uint32_t copy_length;
     uint32_t owed_in;
     uint32_t tag_in;
-    char *sink;
     queue in;
     queue out;
-} tcp_link;
+} tcp_lane;
 
-static tcp_link *tcp_of(rt_link *link)
+static tcp_lane *tcp_of(rt_lane *lane)
 {
-    return RT_OWNER(link, tcp_link, link);
+    return RT_OWNER(lane, tcp_lane, lane);
 }
 
 static size_t queued(const queue *queue)
@@ -81,35 +81,46 @@ static bool make_room(queue *queue, size_t length)
  * A long backlog is sent from timers and acknowledgements, which costs far more than sending from
  * the call, and holds up the messages behind it. What is in flight is not limited by this.
  */
-static void limit_backlog(tcp_link *tcp, bool limited)
+static void limit_backlog(tcp_lane *tcp, bool limited)
 {
     int most = limited ? SHORT_BACKLOG : 0;
-    setsockopt(tcp->link.descriptors[0], IPPROTO_TCP, TCP_NOTSENT_LOWAT, &most, sizeof most);
+    setsockopt(tcp->lane.socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &most, sizeof most);
     tcp->backlog_is_short = limited;
 }
 
-static void limit_backlog_if_drained(tcp_link *tcp)
+static void limit_backlog_if_drained(tcp_lane *tcp)
 {
     int unsent;
-    if (!tcp->backlog_is_short && ioctl(tcp->link.descriptors[0], SIOCOUTQNSD, &unsent) == 0 &&
+    if (!tcp->backlog_is_short && ioctl(tcp->lane.socket, SIOCOUTQNSD, &unsent) == 0 &&
         unsent < SHORT_BACKLOG)
         limit_backlog(tcp, true);
 }
 
-/* A thread can take milliseconds to wake, so it leaves the kernel enough to send meanwhile. */
-static bool tcp_arm(rt_link *link, bool wants_room)
+static bool tcp_arm(rt_source *source)
 {
-    tcp_link *tcp = tcp_of(link);
-    if (!wants_room || !tcp->backlog_is_short)
-        return true;
-    limit_backlog(tcp, false);
-    return false;
+    tcp_lane *tcp = RT_OWNER(source, tcp_lane, source);
+    /* A thread can take milliseconds to wake, so it leaves the kernel enough to send meanwhile. */
+    if (tcp->wants_room && tcp->backlog_is_short) {
+        limit_backlog(tcp, false);
+        return false;
+    }
+    if (tcp->watches_room != tcp->wants_room &&
+        rt_source_watch(source, tcp->lane.socket, EPOLLIN | (tcp->wants_room ? EPOLLOUT : 0)))
+        tcp->watches_room = tcp->wants_room;
+    return tcp->watches_room == tcp->wants_room;
 }
 
 /* ---- Writing ---- */
 
+static bool refuse(tcp_lane *tcp)
+{
+    tcp->wants_room = true;
+    rt_source_activate(&tcp->source);
+    return false;
+}
+
 /* Writes what is queued and then `extra`. Returns how much of `extra` went. */
-static size_t write_out(tcp_link *tcp, rt_bytes extra)
+static size_t write_out(tcp_lane *tcp, rt_bytes extra)
 {
     size_t waiting = queued(&tcp->out);
     struct iovec pieces[] = {{tcp->out.bytes + tcp->out.start, waiting},
@@ -117,12 +128,12 @@ static size_t write_out(tcp_link *tcp, rt_bytes extra)
     struct msghdr message = {.msg_iov = pieces, .msg_iovlen = extra.length ? 2 : 1};
     if (tcp->deaf)
         return 0;
-    ssize_t count = sendmsg(tcp->link.descriptors[0], &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    ssize_t count = sendmsg(tcp->lane.socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (count < 0 && errno != EAGAIN && errno != EINTR) {
         tcp->deaf = true;
         if (errno != EPIPE && errno != ECONNRESET)
-            rt_fail_errno(&tcp->link.failure, RT_PEER_LOST, errno, "writing to it failed");
-        shutdown(tcp->link.descriptors[0], SHUT_RDWR);
+            rt_fail_errno(&tcp->lane.failure, RT_PEER_LOST, errno, "writing to it failed");
+        shutdown(tcp->lane.socket, SHUT_RDWR);
     }
     if (count <= 0)
         return 0;
@@ -130,7 +141,7 @@ static size_t write_out(tcp_link *tcp, rt_bytes extra)
     return (size_t)count > waiting ? (size_t)count - waiting : 0;
 }
 
-static void write_copy(tcp_link *tcp)
+static void write_copy(tcp_lane *tcp)
 {
     rt_bytes rest = {tcp->copy + tcp->copy_length - tcp->owed_out, tcp->owed_out};
     tcp->owed_out -= (uint32_t)write_out(tcp, rest);
@@ -140,25 +151,25 @@ static void write_copy(tcp_link *tcp)
     tcp->copy = NULL;
 }
 
-static bool tcp_flush(rt_link *link)
+static bool tcp_flush(rt_lane *lane)
 {
-    tcp_link *tcp = tcp_of(link);
+    tcp_lane *tcp = tcp_of(lane);
     if (tcp->copy)
         write_copy(tcp);
     else if (queued(&tcp->out))
         write_out(tcp, (rt_bytes){0});
-    return queued(&tcp->out) == 0 && !tcp->copy;
+    return (queued(&tcp->out) == 0 && !tcp->copy) || refuse(tcp);
 }
 
 /* Queues a frame's head, with room for `room` bytes behind it. */
-static bool begin_frame(tcp_link *tcp, uint64_t head, size_t room)
+static bool begin_frame(tcp_lane *tcp, uint64_t head, size_t room)
 {
-    if (tcp->copy && !tcp_flush(&tcp->link))
+    if (tcp->copy && !tcp_flush(&tcp->lane))
         return false;
     if (!make_room(&tcp->out, RT_FRAME_HEAD + room)) {
-        tcp_flush(&tcp->link);
+        tcp_flush(&tcp->lane);
         if (!make_room(&tcp->out, RT_FRAME_HEAD + room))
-            return false;
+            return refuse(tcp);
     }
     rt_store(tcp->out.bytes + tcp->out.end, RT_FRAME_HEAD, head);
     tcp->out.end += RT_FRAME_HEAD;
@@ -171,12 +182,12 @@ static void enqueue(queue *queue, rt_bytes bytes)
     queue->end += bytes.length;
 }
 
-static bool tcp_send(rt_link *link, rt_frame_kind kind, const rt_bytes *pieces, int count,
+static bool tcp_send(rt_lane *lane, rt_frame_kind kind, const rt_bytes *pieces, int count,
                      size_t length)
 {
-    tcp_link *tcp = tcp_of(link);
-    if (link->inside_chunk || !begin_frame(tcp, rt_frame_pack(kind, length, 0), length))
-        return false;
+    tcp_lane *tcp = tcp_of(lane);
+    if (lane->inside_chunk || !begin_frame(tcp, rt_frame_pack(kind, length, 0), length))
+        return refuse(tcp);
     for (int index = 0; index < count - 1; index++)
         enqueue(&tcp->out, pieces[index]);
     rt_bytes last = pieces[count - 1];
@@ -186,72 +197,70 @@ static bool tcp_send(rt_link *link, rt_frame_kind kind, const rt_bytes *pieces, 
     return true;
 }
 
-static bool push_gathered(tcp_link *tcp, rt_move *move)
+static bool stream_gathered(tcp_lane *tcp, rt_stream *stream)
 {
-    size_t length = rt_min(move->source->size - move->offset, MAX_FRAME);
-    if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, (uint32_t)move->rbuf.buffer),
-                     length))
+    size_t length = rt_min(stream->end - stream->offset, RT_MAX_FRAME);
+    if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, stream->tag), length))
         return false;
-    rt_layout_read(move->source, move->offset, tcp->out.bytes + tcp->out.end, length);
+    rt_layout_read(stream->source, stream->offset, tcp->out.bytes + tcp->out.end, length);
     tcp->out.end += length;
-    tcp->link.staged += length;
-    move->offset += length;
+    tcp->lane.staged += length;
+    stream->offset += length;
     return true;
 }
 
-static bool tcp_push(rt_link *link, rt_move *move)
+static bool tcp_stream(rt_lane *lane, rt_stream *stream)
 {
-    tcp_link *tcp = tcp_of(link);
+    tcp_lane *tcp = tcp_of(lane);
     char *data = NULL;
-    uint64_t left = move->source->size - move->offset;
-    uint64_t run = rt_layout_run(move->source, move->offset, &data);
-    if (!link->inside_chunk) {
+    uint64_t left = stream->end - stream->offset;
+    uint64_t run = rt_layout_run(stream->source, stream->offset, &data);
+    if (!lane->inside_chunk) {
         if (run < DIRECT && run < left)
-            return push_gathered(tcp, move);
+            return stream_gathered(tcp, stream);
         uint32_t length = (uint32_t)rt_min(rt_min(run, left), MAX_CHUNK);
-        if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, (uint32_t)move->rbuf.buffer),
-                         0))
+        if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, stream->tag), 0))
             return false;
         tcp->owed_out = length;
         /* Once for each chunk. On every try, it would undo tcp_arm and keep the thread awake. */
         limit_backlog_if_drained(tcp);
     }
     size_t written = write_out(tcp, (rt_bytes){data, tcp->owed_out});
-    move->offset += written;
+    stream->offset += written;
     tcp->owed_out -= (uint32_t)written;
-    link->inside_chunk = tcp->owed_out != 0;
-    return !link->inside_chunk;
+    lane->inside_chunk = tcp->owed_out != 0;
+    return !lane->inside_chunk || refuse(tcp);
 }
 
-static bool tcp_copy_chunk(rt_link *link, rt_move *move)
+static bool tcp_copy_chunk(rt_lane *lane, rt_stream *stream)
 {
-    tcp_link *tcp = tcp_of(link);
+    tcp_lane *tcp = tcp_of(lane);
     if (!(tcp->copy = malloc(tcp->owed_out)))
         return false;
     tcp->copy_length = tcp->owed_out;
-    rt_layout_read(move->source, move->offset, tcp->copy, tcp->copy_length);
-    move->offset += tcp->copy_length;
-    link->staged += tcp->copy_length;
-    link->inside_chunk = false;
+    rt_layout_read(stream->source, stream->offset, tcp->copy, tcp->copy_length);
+    stream->offset += tcp->copy_length;
+    lane->staged += tcp->copy_length;
+    lane->inside_chunk = false;
     return true;
 }
 
 /* ---- Reading ---- */
 
-static rt_event_kind read_failed(tcp_link *tcp, ssize_t count)
+static rt_event_kind read_failed(tcp_lane *tcp, ssize_t count)
 {
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return RT_EVENT_NONE;
-    if (tcp->link.failure.text[0])
+    if (tcp->lane.failure.text[0])
         return RT_EVENT_FAILED;
     if (count == 0 || errno == ECONNRESET)
-        rt_fail(&tcp->link.failure, RT_PEER_LOST, "%s", RT_HUNG_UP);
+        rt_fail(&tcp->lane.failure, RT_PEER_LOST, "%s", RT_HUNG_UP);
     else
-        rt_fail_errno(&tcp->link.failure, RT_PEER_LOST, errno, "reading from it failed");
+        rt_fail_errno(&tcp->lane.failure, RT_PEER_LOST, errno, "reading from it failed");
     return RT_EVENT_FAILED;
 }
 
-static rt_event_kind chunk_event(tcp_link *tcp, rt_event *event, const char *data, size_t length)
+static rt_event_kind chunk_event(tcp_lane *tcp, rt_event *event, const char *data, size_t length)
 {
     tcp->owed_in -= (uint32_t)length;
     event->frame = (rt_frame){RT_FRAME_CHUNK, (uint32_t)length, tcp->tag_in};
@@ -260,20 +269,21 @@ static rt_event_kind chunk_event(tcp_link *tcp, rt_event *event, const char *dat
     return RT_EVENT_FRAME;
 }
 
-static rt_event_kind read_to_sink(tcp_link *tcp, rt_event *event)
+static rt_event_kind read_to_sink(tcp_lane *tcp, rt_event *event)
 {
-    struct iovec pieces[] = {{tcp->sink, tcp->owed_in}, {tcp->in.bytes, PEEK}};
+    struct iovec pieces[] = {{tcp->lane.sink, tcp->owed_in}, {tcp->in.bytes, PEEK}};
     struct msghdr message = {.msg_iov = pieces, .msg_iovlen = 2};
-    ssize_t count = recvmsg(tcp->link.descriptors[0], &message, MSG_DONTWAIT);
+    tcp->gave_room = false;
+    ssize_t count = recvmsg(tcp->lane.socket, &message, MSG_DONTWAIT);
     if (count <= 0)
         return read_failed(tcp, count);
     size_t placed = rt_min((size_t)count, tcp->owed_in);
     tcp->in.end = (size_t)count - placed;
-    tcp->sink = NULL;
+    tcp->lane.sink = NULL;
     return chunk_event(tcp, event, NULL, placed);
 }
 
-static rt_event_kind take_chunk(tcp_link *tcp, rt_event *event)
+static rt_event_kind take_chunk(tcp_lane *tcp, rt_event *event)
 {
     const char *data = tcp->in.bytes + tcp->in.start;
     size_t length = rt_min(queued(&tcp->in), tcp->owed_in);
@@ -282,7 +292,7 @@ static rt_event_kind take_chunk(tcp_link *tcp, rt_event *event)
 }
 
 /* Sets `missing` when the buffer does not hold the next event yet. */
-static rt_event_kind parse(tcp_link *tcp, rt_event *event, size_t *missing)
+static rt_event_kind parse(tcp_lane *tcp, rt_event *event, size_t *missing)
 {
     queue *in = &tcp->in;
     *missing = tcp->owed_in;
@@ -298,38 +308,47 @@ static rt_event_kind parse(tcp_link *tcp, rt_event *event, size_t *missing)
         tcp->tag_in = frame.tag;
         return take_chunk(tcp, event);
     }
-    if (frame.length > MAX_FRAME) {
-        rt_fail(&tcp->link.failure, RT_PEER_LOST, "it sent a frame of %u bytes", frame.length);
+    if (frame.length > RT_MAX_FRAME) {
+        rt_fail(&tcp->lane.failure, RT_PEER_LOST, "it sent a frame of %u bytes", frame.length);
         return RT_EVENT_FAILED;
     }
     if (queued(in) < RT_FRAME_HEAD + frame.length) {
         *missing = RT_FRAME_HEAD + frame.length - queued(in);
         return RT_EVENT_NONE;
     }
-    *event = (rt_event){.frame = frame, .data = in->bytes + in->start + RT_FRAME_HEAD};
+    event->frame = frame;
+    event->data = in->bytes + in->start + RT_FRAME_HEAD;
     consume(in, RT_FRAME_HEAD + frame.length);
     tcp->streaming = false;
     return RT_EVENT_FRAME;
 }
 
-static rt_event_kind tcp_poll(rt_link *link, rt_event *event)
+static rt_event_kind tcp_poll(rt_source *source, rt_event *event)
 {
-    tcp_link *tcp = tcp_of(link);
-    if (tcp->sink)
+    tcp_lane *tcp = RT_OWNER(source, tcp_lane, source);
+    rt_lane *lane = &tcp->lane;
+    *event = (rt_event){.lane = lane};
+    /* Only a write can tell whether there is room. */
+    if (tcp->wants_room && !tcp->gave_room) {
+        tcp->wants_room = false;
+        tcp->gave_room = true;
+        return RT_EVENT_ROOM;
+    }
+    if (lane->sink)
         return read_to_sink(tcp, event);
     for (;;) {
         size_t missing;
         rt_event_kind kind = parse(tcp, event, &missing);
         if (kind != RT_EVENT_NONE)
             return kind;
+        tcp->gave_room = false;
         if (tcp->drained) {
             tcp->drained = false;
             return RT_EVENT_NONE;
         }
         size_t wanted = rt_min(missing + (tcp->streaming ? PEEK : READ_AHEAD), BUFFER / 2);
         make_room(&tcp->in, wanted);
-        ssize_t count =
-            recv(link->descriptors[0], tcp->in.bytes + tcp->in.end, wanted, MSG_DONTWAIT);
+        ssize_t count = recv(lane->socket, tcp->in.bytes + tcp->in.end, wanted, MSG_DONTWAIT);
         if (count <= 0)
             return read_failed(tcp, count);
         tcp->in.end += (size_t)count;
@@ -337,31 +356,32 @@ static rt_event_kind tcp_poll(rt_link *link, rt_event *event)
     }
 }
 
-static void tcp_sink(rt_link *link, char *to)
+static bool tcp_may_have_event(rt_source *source)
 {
-    tcp_of(link)->sink = to;
+    (void)source;
+    return true;
 }
+
+static void tcp_ready(rt_source *source, int descriptor)
+{
+    (void)source, (void)descriptor;
+}
+
+static bool tcp_peer_is_waking(rt_source *source, double since)
+{
+    (void)source, (void)since;
+    return false;
+}
+
+static const rt_source_ops source_ops = {
+    .poll = tcp_poll,
+    .arm = tcp_arm,
+    .ready = tcp_ready,
+    .may_have_event = tcp_may_have_event,
+    .peer_is_waking = tcp_peer_is_waking,
+};
 
 /* ---- Life ---- */
-
-static void tcp_free(rt_link *link)
-{
-    close(link->descriptors[0]);
-    free(tcp_of(link)->copy);
-    free(tcp_of(link));
-}
-
-static const rt_link_table tcp_table = {
-    .name = "tcp",
-    .send = tcp_send,
-    .push = tcp_push,
-    .flush = tcp_flush,
-    .poll = tcp_poll,
-    .sink = tcp_sink,
-    .copy_chunk = tcp_copy_chunk,
-    .arm = tcp_arm,
-    .free = tcp_free,
-};
 
 static bool is_loopback(int socket)
 {
@@ -378,27 +398,51 @@ static bool is_loopback(int socket)
     return peer.any.sa_family == AF_INET6 && IN6_IS_ADDR_LOOPBACK(&peer.v6.sin6_addr);
 }
 
-rt_link *rt_tcp_open(int socket, rt_error *error)
+static rt_lane *tcp_open(rt_poller *poller, const rt_lane_options *options, rt_error *error)
 {
-    tcp_link *tcp = calloc(1, sizeof *tcp);
-    if (!tcp) {
-        close(socket);
-        rt_fail(error, RT_NO_MEMORY, "no memory for a link");
+    int socket = options->socket;
+    tcp_lane *tcp = rt_lane_new(sizeof *tcp, &rt_tcp_transport, poller, socket, error);
+    if (!tcp)
         return NULL;
-    }
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     /* Loopback has no congestion, and pacing only slows it. A network keeps the host's choice. */
     if (is_loopback(socket))
         setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof "reno");
-    tcp->link = (rt_link){
-        .table = &tcp_table,
-        .descriptors = {socket, -1},
-        .generation = rt_generation(),
-        .max_frame = MAX_FRAME,
-        .eager_limit = RT_MAX_EAGER,
-        .best_path = RT_PATH_STREAM,
-        .batches = true,
-        .room_by_poll = true,
-    };
-    return &tcp->link;
+    tcp->lane.can =
+        (rt_capabilities){.max_frame = RT_MAX_FRAME, .eager_limit = RT_MAX_EAGER, .batches = true};
+    tcp->lane.source = &tcp->source;
+    tcp->source.poller = poller;
+    return &tcp->lane;
 }
+
+/* The socket is connected already, so there is one step, with no address. */
+static rt_status tcp_connect(rt_lane *lane, rt_bytes theirs, rt_address *mine, rt_error *error)
+{
+    (void)lane;
+    *mine = (rt_address){.last = true};
+    return theirs.length ? rt_malformed_address(error) : RT_OK;
+}
+
+static bool tcp_start(rt_lane *lane)
+{
+    return rt_lane_start_source(lane, &source_ops);
+}
+
+static void tcp_free(rt_lane *lane)
+{
+    free(tcp_of(lane)->copy);
+    rt_lane_delete(lane);
+}
+
+const rt_transport rt_tcp_transport = {
+    .name = "tcp",
+    .open = tcp_open,
+    .connect = tcp_connect,
+    .start = tcp_start,
+    .send = tcp_send,
+    .stream = tcp_stream,
+    .flush = tcp_flush,
+    .fence = rt_lane_fence_source,
+    .free = tcp_free,
+    .copy_chunk = tcp_copy_chunk,
+};

@@ -32,9 +32,10 @@ OPTIONS = {
 
 
 def core_sources():
-    """All of the core but the verbs link."""
+    """All of the core, as it is built without verbs."""
     verbs = CORE / "transport" / "verbs"
-    return [path for path in sorted(CORE.rglob("*.c")) if verbs not in path.parents]
+    others = [path for path in sorted(CORE.rglob("*.c")) if verbs not in path.parents]
+    return [*others, verbs / "absent.c"]
 
 
 def cases_in(source, macro):

@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 
 #include "base/clock.h"
-#include "base/error.h"
 #include "transport/shm/shm.h"
 
 enum {
@@ -22,7 +21,7 @@ static uint64_t span_of(uint64_t length)
     return rt_round_up(RT_FRAME_HEAD + length, RT_SHM_LINE);
 }
 
-/* The fence pairs with the one in rt_shm_arm: either we see the flag, or it sees our work. */
+/* The fence pairs with the one in shm_arm: either we see the flag, or it sees our work. */
 static void wake_if_asleep(rt_shm *shm, _Atomic uint32_t *asleep)
 {
     atomic_thread_fence(memory_order_seq_cst);
@@ -30,13 +29,13 @@ static void wake_if_asleep(rt_shm *shm, _Atomic uint32_t *asleep)
     if (state != RT_SHM_ASLEEP || !atomic_compare_exchange_strong(asleep, &state, RT_SHM_CALLED))
         return;
     shm->called_at = rt_now();
-    send(shm->bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    send(shm->doorbell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-bool rt_shm_peer_is_waking(rt_link *link, double since)
+static bool shm_peer_is_waking(rt_source *source, double since)
 {
-    rt_shm *shm = rt_shm_of(link);
-    return !link->same_process && shm->called_at > since &&
+    rt_shm *shm = RT_OWNER(source, rt_shm, source);
+    return !shm->lane.can.same_process && shm->called_at > since &&
            (shm->out->reader_asleep == RT_SHM_CALLED || shm->in->writer_asleep == RT_SHM_CALLED);
 }
 
@@ -65,17 +64,21 @@ static char *reserve(rt_shm *shm, uint64_t length)
 {
     uint64_t to_end = RT_SHM_RING - shm->written % RT_SHM_RING;
     uint64_t padding = span_of(length) > to_end ? to_end : 0;
-    if (!has_room(shm, padding + span_of(length)))
+    if (!has_room(shm, padding + span_of(length))) {
+        if (!shm->refused_at)
+            shm->refused_at = shm->writable_until;
+        rt_source_activate(&shm->source);
         return NULL;
+    }
     if (padding)
         commit(shm, RT_FRAME_PADDING, padding - RT_FRAME_HEAD, 0);
     return shm->out->ring + shm->written % RT_SHM_RING + RT_FRAME_HEAD;
 }
 
-bool rt_shm_send(rt_link *link, rt_frame_kind kind, const rt_bytes *pieces, int count,
+bool rt_shm_send(rt_lane *lane, rt_frame_kind kind, const rt_bytes *pieces, int count,
                  size_t length)
 {
-    rt_shm *shm = rt_shm_of(link);
+    rt_shm *shm = rt_shm_of(lane);
     char *body = reserve(shm, length);
     if (!body)
         return false;
@@ -84,24 +87,24 @@ bool rt_shm_send(rt_link *link, rt_frame_kind kind, const rt_bytes *pieces, int 
     return true;
 }
 
-bool rt_shm_push(rt_link *link, rt_move *move)
+bool rt_shm_stream(rt_lane *lane, rt_stream *stream)
 {
-    rt_shm *shm = rt_shm_of(link);
-    size_t length = rt_min(move->source->size - move->offset, CHUNK);
+    rt_shm *shm = rt_shm_of(lane);
+    size_t length = rt_min(stream->end - stream->offset, CHUNK);
     char *body = reserve(shm, length);
     if (!body)
         return false;
-    rt_layout_read(move->source, move->offset, body, length);
-    commit(shm, RT_FRAME_CHUNK, length, (uint32_t)move->rbuf.buffer);
-    move->offset += length;
-    link->staged += length;
+    rt_layout_read(stream->source, stream->offset, body, length);
+    commit(shm, RT_FRAME_CHUNK, length, stream->tag);
+    stream->offset += length;
+    lane->staged += length;
     /* The reader should copy this chunk out while we copy the next one in. */
-    return rt_shm_flush(link);
+    return rt_shm_flush(lane);
 }
 
-bool rt_shm_flush(rt_link *link)
+bool rt_shm_flush(rt_lane *lane)
 {
-    rt_shm *shm = rt_shm_of(link);
+    rt_shm *shm = rt_shm_of(lane);
     if (shm->announced != shm->written)
         wake_if_asleep(shm, &shm->out->reader_asleep);
     shm->announced = shm->written;
@@ -127,12 +130,24 @@ static void disarm(rt_shm *shm)
     atomic_store_explicit(&shm->out->writer_asleep, RT_SHM_AWAKE, memory_order_relaxed);
 }
 
-rt_event_kind rt_shm_poll(rt_link *link, rt_event *event)
+/* Whether something was refused, and the peer has consumed more since. */
+static bool has_new_room(rt_shm *shm)
 {
-    rt_shm *shm = rt_shm_of(link);
+    return shm->refused_at && atomic_load(&shm->out->consumed) + RT_SHM_RING != shm->refused_at;
+}
+
+static rt_event_kind shm_poll(rt_source *source, rt_event *event)
+{
+    rt_shm *shm = RT_OWNER(source, rt_shm, source);
+    rt_lane *lane = event->lane = &shm->lane;
     if (shm->armed)
         disarm(shm);
     report_consumed(shm);
+    if (has_new_room(shm)) {
+        shm->refused_at = 0;
+        *event = (rt_event){.lane = lane};
+        return RT_EVENT_ROOM;
+    }
     uint64_t head = atomic_load_explicit(head_at(shm->in, shm->read), memory_order_acquire);
     /* What a peer wrote before it went is still read. */
     if (!head)
@@ -140,29 +155,44 @@ rt_event_kind rt_shm_poll(rt_link *link, rt_event *event)
     rt_frame frame = rt_frame_unpack(head);
     uint64_t offset = shm->read % RT_SHM_RING;
     if (offset + span_of(frame.length) > RT_SHM_RING) {
-        rt_fail(&link->failure, RT_PEER_LOST, "it wrote a frame that overruns the ring");
+        rt_fail(&lane->failure, RT_PEER_LOST, "it wrote a frame that overruns the ring");
         return RT_EVENT_FAILED;
     }
     shm->read += span_of(frame.length);
-    *event = (rt_event){.frame = frame, .data = shm->in->ring + offset + RT_FRAME_HEAD};
+    *event =
+        (rt_event){.lane = lane, .frame = frame, .data = shm->in->ring + offset + RT_FRAME_HEAD};
     return RT_EVENT_FRAME;
 }
 
-bool rt_shm_has_event(rt_link *link)
+static bool shm_may_have_event(rt_source *source)
 {
-    rt_shm *shm = rt_shm_of(link);
-    return atomic_load_explicit(head_at(shm->in, shm->read), memory_order_relaxed) != 0;
+    rt_shm *shm = RT_OWNER(source, rt_shm, source);
+    return atomic_load_explicit(head_at(shm->in, shm->read), memory_order_relaxed) ||
+           shm->hung_up || has_new_room(shm);
 }
 
-bool rt_shm_arm(rt_link *link, bool wants_room)
+static bool shm_arm(rt_source *source)
 {
-    rt_shm *shm = rt_shm_of(link);
+    rt_shm *shm = RT_OWNER(source, rt_shm, source);
     shm->armed = true;
     atomic_store_explicit(&shm->in->reader_asleep, RT_SHM_ASLEEP, memory_order_relaxed);
-    if (wants_room)
+    if (shm->refused_at)
         atomic_store_explicit(&shm->out->writer_asleep, RT_SHM_ASLEEP, memory_order_relaxed);
     atomic_thread_fence(memory_order_seq_cst);
-    if (wants_room && atomic_load(&shm->out->consumed) + RT_SHM_RING != shm->writable_until)
-        return false;
-    return !shm->hung_up && !atomic_load(head_at(shm->in, shm->read));
+    return !shm_may_have_event(source);
 }
+
+static void shm_ready(rt_source *source, int descriptor)
+{
+    (void)descriptor;
+    rt_shm *shm = RT_OWNER(source, rt_shm, source);
+    shm->hung_up |= !rt_lane_drain_socket(&shm->lane);
+}
+
+const rt_source_ops rt_shm_source_ops = {
+    .poll = shm_poll,
+    .arm = shm_arm,
+    .ready = shm_ready,
+    .may_have_event = shm_may_have_event,
+    .peer_is_waking = shm_peer_is_waking,
+};

@@ -4,13 +4,14 @@
 
 #include <sys/types.h>
 
-#include "transport/link.h"
+#include "transport/lane.h"
 
 enum {
     RT_SHM_LINE = 64,
     RT_SHM_RING = 512 << 10,
     RT_SHM_CLAIMS = 4096,
     RT_SHM_WINDOWS = 64,
+    RT_SHM_TOKEN = 16,
 };
 
 /* The values of a flag that says who sleeps. */
@@ -36,24 +37,30 @@ typedef struct rt_window {
 } rt_window;
 
 typedef struct rt_shm {
-    rt_link link;
-    int bell;    /* written to wake the peer */
-    int segment; /* ours, until the peer has it */
+    rt_lane lane;
+    rt_source source;
+    int doorbell; /* written to wake the peer: the lane's socket, unless it leads to itself */
     rt_segment *out;
     rt_segment *in;
 
     uint64_t written;
     uint64_t writable_until;
-    uint64_t announced; /* `written` at the last flush */
+    uint64_t refused_at; /* `writable_until` at the first refusal since RT_EVENT_ROOM, or 0 */
+    uint64_t announced;  /* `written` at the last flush */
     uint64_t read;
     uint64_t reported; /* `read` as the peer knows it */
     double called_at;  /* when we last woke the peer */
     bool armed;
     bool hung_up;
 
+    /* Connecting. */
+    bool calling;
+    int steps;
+    int segment; /* ours, until the peer has it */
+    char token[RT_SHM_TOKEN];
+
     /* Reading the peer's memory. */
     pid_t pid;
-    int refusal;
     uint64_t cookie;
     uint64_t peer_cookie;
     uint64_t peer_cookie_address;
@@ -65,23 +72,28 @@ typedef struct rt_shm {
     uint16_t free_claims[RT_SHM_CLAIMS];
 } rt_shm;
 
-static inline rt_shm *rt_shm_of(rt_link *link)
+static inline rt_shm *rt_shm_of(rt_lane *lane)
 {
-    return RT_OWNER(link, rt_shm, link);
+    return RT_OWNER(lane, rt_shm, lane);
 }
 
-/* ring.c */
-bool rt_shm_send(rt_link *link, rt_frame_kind kind, const rt_bytes *pieces, int count,
-                 size_t length);
-bool rt_shm_push(rt_link *link, rt_move *move);
-bool rt_shm_flush(rt_link *link);
-rt_event_kind rt_shm_poll(rt_link *link, rt_event *event);
-bool rt_shm_has_event(rt_link *link);
-bool rt_shm_peer_is_waking(rt_link *link, double since);
-bool rt_shm_arm(rt_link *link, bool wants_room);
+/* connect.c */
+rt_lane *rt_shm_open(rt_poller *, const rt_lane_options *, rt_error *);
+rt_lane *rt_shm_open_self(rt_poller *, const rt_lane_options *, rt_error *);
+rt_status rt_shm_connect(rt_lane *, rt_bytes theirs, rt_address *mine, rt_error *);
 
-/* pull.c */
-extern const rt_pull_table rt_shm_pull_table;
+/* ring.c */
+extern const rt_source_ops rt_shm_source_ops;
+bool rt_shm_send(rt_lane *, rt_frame_kind, const rt_bytes *pieces, int count, size_t length);
+bool rt_shm_stream(rt_lane *, rt_stream *);
+bool rt_shm_flush(rt_lane *);
+
+/* get.c */
+bool rt_shm_publish(rt_lane *, uint64_t number, const char *data, const rt_region *, rt_rbuf *);
+rt_status rt_shm_retract(rt_lane *, uint64_t number, const rt_rbuf *, bool force);
+bool rt_shm_advance(rt_lane *, uint64_t number, const rt_rbuf *, rt_claim from, rt_claim to);
+int rt_shm_get(rt_lane *, const rt_get *);
+bool rt_shm_map(rt_lane *, uint64_t offset, rt_buffer *);
 /* 0, or the errno with which the kernel refuses to let us read the peer. */
 int rt_shm_try_reading(rt_shm *shm);
 void rt_shm_unmap_windows(rt_shm *shm);

@@ -1,7 +1,8 @@
 /* Takes the place of the rest of this folder in a build without the libibverbs headers. */
 #include <unistd.h>
 
-#include "base/error.h"
+#include "rdma_transport_verbs.h"
+#include "transport/lane.h"
 
 static rt_status absent(rt_error *error)
 {
@@ -19,25 +20,12 @@ int rt_verbs_list(rt_verbs_port *ports, int capacity, rt_error *error)
     return -1;
 }
 
-rt_link *rt_verbs_open(int socket, const rt_verbs_options *options, rt_verbs_address *mine,
-                       rt_error *error)
+static rt_lane *open_absent(rt_poller *poller, const rt_lane_options *options, rt_error *error)
 {
-    (void)options;
-    (void)mine;
-    close(socket);
+    (void)poller;
+    close(options->socket);
     absent(error);
     return NULL;
 }
 
-rt_status rt_verbs_connect(rt_link *link, const rt_verbs_address *theirs, rt_error *error)
-{
-    (void)link;
-    (void)theirs;
-    return absent(error);
-}
-
-rt_status rt_verbs_probe(rt_link *link, rt_error *error)
-{
-    (void)link;
-    return absent(error);
-}
+const rt_transport rt_verbs_transport = {.name = "verbs", .open = open_absent};

@@ -19,10 +19,10 @@ static uint64_t claim_word(uint64_t number, rt_claim state)
 
 /* ---- The sender ---- */
 
-static bool publish(rt_link *link, uint64_t number, const char *data, const rt_region *region,
+bool rt_shm_publish(rt_lane *lane, uint64_t number, const char *data, const rt_region *region,
                     rt_rbuf *rbuf)
 {
-    rt_shm *shm = rt_shm_of(link);
+    rt_shm *shm = rt_shm_of(lane);
     bool in_heap = region && region->kind == RT_REGION_HEAP;
     if (!in_heap && rbuf->path != RT_PATH_READ)
         return false;
@@ -40,9 +40,9 @@ static bool publish(rt_link *link, uint64_t number, const char *data, const rt_r
     return true;
 }
 
-static rt_status retract(rt_link *link, uint64_t number, const rt_rbuf *rbuf, bool force)
+rt_status rt_shm_retract(rt_lane *lane, uint64_t number, const rt_rbuf *rbuf, bool force)
 {
-    rt_shm *shm = rt_shm_of(link);
+    rt_shm *shm = rt_shm_of(lane);
     _Atomic uint64_t *claim = &shm->out->claims[rbuf->rkey];
     uint64_t word = claim_word(number, RT_CLAIM_PUBLISHED);
     if (force)
@@ -56,11 +56,11 @@ static rt_status retract(rt_link *link, uint64_t number, const rt_rbuf *rbuf, bo
 
 /* ---- The receiver ---- */
 
-static bool advance(rt_link *link, uint64_t number, const rt_rbuf *rbuf, rt_claim from, rt_claim to)
+bool rt_shm_advance(rt_lane *lane, uint64_t number, const rt_rbuf *rbuf, rt_claim from, rt_claim to)
 {
     uint64_t word = claim_word(number, from);
     return rbuf->rkey < RT_SHM_CLAIMS &&
-           atomic_compare_exchange_strong(&rt_shm_of(link)->in->claims[rbuf->rkey], &word,
+           atomic_compare_exchange_strong(&rt_shm_of(lane)->in->claims[rbuf->rkey], &word,
                                           claim_word(number, to));
 }
 
@@ -163,28 +163,28 @@ static int read_heap(reading *self, uint64_t offset, size_t length)
     return 0;
 }
 
-static int read_published(rt_link *link, const rt_read *read)
+int rt_shm_get(rt_lane *lane, const rt_get *get)
 {
     reading self = {
-        .task = {copy_from_process, read->length, (int)rt_min(read->spare_cores, RT_MOST_HELPERS),
+        .task = {copy_from_process, get->length, (int)rt_min(get->spare_cores, RT_MOST_HELPERS),
                  NULL},
-        .shm = rt_shm_of(link),
-        .address = read->rbuf.address + read->offset,
-        .to = read->target + read->offset,
-        .burst = read->burst,
+        .shm = rt_shm_of(lane),
+        .address = get->rbuf.address + get->offset,
+        .to = get->target + get->offset,
+        .burst = get->burst,
     };
-    if (!read->spare_cores && read->may_take_senders_core) {
+    if (!get->spare_cores && get->may_take_senders_core) {
         self.task.helpers = 1;
         self.task.core_is_free = sender_sleeps;
     }
-    if (read->rbuf.path == RT_PATH_MAP)
-        return read_heap(&self, self.address, read->length);
+    if (get->rbuf.path == RT_PATH_MAP)
+        return read_heap(&self, self.address, get->length);
     return rt_copy_threads_run(&self.task);
 }
 
-static bool map_heap(rt_link *link, uint64_t offset, rt_buffer *memory)
+bool rt_shm_map(rt_lane *lane, uint64_t offset, rt_buffer *memory)
 {
-    int heap = rt_shm_of(link)->peer_heap;
+    int heap = rt_shm_of(lane)->peer_heap;
     struct stat status;
     if (fstat(heap, &status) != 0 || offset > (uint64_t)status.st_size ||
         memory->capacity > (uint64_t)status.st_size - offset)
@@ -204,11 +204,3 @@ void rt_shm_unmap_windows(rt_shm *shm)
             munmap((char *)shm->windows[index].data, window_size);
     }
 }
-
-const rt_pull_table rt_shm_pull_table = {
-    .publish = publish,
-    .retract = retract,
-    .advance = advance,
-    .read = read_published,
-    .map = map_heap,
-};
