@@ -99,7 +99,7 @@ class Engine:
     def attach(
         self,
         peer: int,
-        link: Link,
+        lane: Lane,
         *,
         peer_timeout: float,
         same_host: bool,
@@ -124,28 +124,24 @@ class Engine:
     def subjects(self) -> list[Subject]: ...
 
 @final
-class Link:
-    @property
-    def address(self) -> Any: ...
-    def close(self) -> None: ...
-    def connect_shm(self, segment: int, heap: int, cookie_address: int) -> int: ...
-    def connect_verbs(
-        self,
-        *,
-        queue_pair: int,
-        psn: int,
-        lid: int,
-        mtu: int,
-        receives: int,
-        ethernet: bool,
-        global_route: bool,
-        gid: bytes,
-    ) -> None: ...
-    def probe_verbs(self) -> bool: ...
+class VerbsRoute:
+    def __new__(cls, device: str, port: int, gid_index: int, settings: Settings) -> VerbsRoute: ...
 
-def open_tcp(socket: int) -> Link: ...
-def open_shm(socket: int) -> Link: ...
-def open_verbs(socket: int, device: str, port: int, gid_index: int, settings: Settings) -> Link: ...
+@final
+class Lane:
+    def __new__(
+        cls,
+        engine: Engine,
+        transport: str,
+        socket: int,
+        calling: bool,
+        route: VerbsRoute | None = None,
+    ) -> Lane: ...
+    def connect(self, theirs: bytes) -> tuple[bytes, bool] | None: ...
+    @property
+    def get_refusal(self) -> int: ...
+    def close(self) -> None: ...
+
 def list_verbs_ports() -> list[dict[str, Any]]: ...
 
 @final

@@ -42,7 +42,8 @@ ODD_VALUES = [
 ]
 LINK_MESSAGES = [
     {"type": "resume", "seen": 0},
-    {"type": "step", "problem": "", "socket": "22" * 16, "token": "33" * 16},
+    {"type": "step", "problem": "", "address": ""},
+    {"type": "step", "problem": "", "address": "22" * 32},
     {"type": "step", "problem": "no"},
     {"type": "step", "problem": "", "routes": [{"gid": "00" * 16, "roce": 2}]},
 ]

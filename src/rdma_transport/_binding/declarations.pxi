@@ -73,56 +73,8 @@ cdef extern from "rdma_transport.h" nogil:
     void *rt_region_data(const rt_region *)
     size_t rt_mr_count()
 
-    ctypedef struct rt_link
-
-    ctypedef struct rt_shm_address:
-        int segment
-        int heap
-        uint64_t cookie_address
-
-    ctypedef struct rt_verbs_options:
-        const char *device
-        int port
-        int gid_index
-        int pkey_index
-        int queue_depth
-        int timeout
-        int retry_count
-        int service_level
-        int mtu
-        int traffic_class
-
-    ctypedef struct rt_verbs_address:
-        uint32_t queue_pair
-        uint32_t psn
-        uint32_t lid
-        uint32_t mtu
-        uint32_t receives
-        bint ethernet
-        bint global_route "global"
-        uint8_t gid[16]
-
-    ctypedef struct rt_verbs_port:
-        char device[64]
-        int port
-        int gid_index
-        int roce_version
-        uint32_t mtu
-        uint32_t interface
-        uint8_t gid[16]
-        const char *problem
-
-    rt_link *rt_tcp_open(int socket, rt_error *)
-    rt_link *rt_shm_open(int socket, rt_shm_address *, rt_error *)
-    rt_status rt_shm_connect(rt_link *, const rt_shm_address *, rt_error *)
-    int rt_shm_read_refusal(const rt_link *)
-    int rt_verbs_list(rt_verbs_port *, int capacity, rt_error *)
-    rt_link *rt_verbs_open(int socket, const rt_verbs_options *, rt_verbs_address *, rt_error *)
-    rt_status rt_verbs_connect(rt_link *, const rt_verbs_address *, rt_error *)
-    rt_status rt_verbs_probe(rt_link *, rt_error *)
-    void rt_link_close(rt_link *)
-
     ctypedef struct rt_engine
+    ctypedef struct rt_lane
 
     ctypedef struct rt_options:
         int size
@@ -144,7 +96,7 @@ cdef extern from "rdma_transport.h" nogil:
 
     rt_engine *rt_engine_open(const rt_options *, rt_error *)
     rt_status rt_engine_inherit(rt_engine *, rt_engine *predecessor)
-    rt_status rt_engine_attach(rt_engine *, int peer, rt_link *, const rt_attachment *, rt_error *)
+    rt_status rt_engine_attach(rt_engine *, int peer, rt_lane *, const rt_attachment *, rt_error *)
     void rt_engine_give_up(rt_engine *, int peer, rt_status, const char *reason)
     void rt_engine_drop(rt_engine *, int peer, const char *reason)
     void rt_engine_leave(rt_engine *)
@@ -167,6 +119,21 @@ cdef extern from "rdma_transport.h" nogil:
 
     int rt_engine_notice_descriptor(const rt_engine *)
     bint rt_engine_next_notice(rt_engine *, rt_notice *)
+
+    ctypedef struct rt_lane_options:
+        int socket
+        bint calling
+        const void *route
+
+    ctypedef struct rt_address:
+        bint last
+        size_t length
+        char bytes[128]
+
+    rt_lane *rt_lane_open(rt_engine *, const char *transport, const rt_lane_options *, rt_error *)
+    rt_status rt_lane_connect(rt_engine *, rt_lane *, rt_bytes theirs, rt_address *, rt_error *)
+    int rt_lane_get_refusal(const rt_lane *)
+    void rt_lane_close(rt_engine *, rt_lane *)
 
     ctypedef struct rt_transfer
 
@@ -263,3 +230,29 @@ cdef extern from "rdma_transport.h" nogil:
     void rt_engine_start_trace(rt_engine *)
     rt_record *rt_engine_take_records(rt_engine *, uint64_t *dropped)
     void rt_records_free(rt_record *)
+
+
+cdef extern from "rdma_transport_verbs.h" nogil:
+    ctypedef struct rt_verbs_options:
+        const char *device
+        int port
+        int gid_index
+        int pkey_index
+        int queue_depth
+        int timeout
+        int retry_count
+        int service_level
+        int mtu
+        int traffic_class
+
+    ctypedef struct rt_verbs_port:
+        char device[64]
+        int port
+        int gid_index
+        int roce_version
+        uint32_t mtu
+        uint32_t interface
+        uint8_t gid[16]
+        const char *problem
+
+    int rt_verbs_list(rt_verbs_port *, int capacity, rt_error *)

@@ -132,16 +132,18 @@ cdef class Engine:
         if status == RT_NO_MEMORY:
             raise OutOfMemoryError("no memory for the tensors that the last endpoint kept")
 
-    def attach(self, int peer, Link link not None, *, double peer_timeout, bint same_host,
+    def attach(self, int peer, Lane lane not None, *, double peer_timeout, bint same_host,
                bytes cpus not None, bint restarted, uint64_t headers_seen,
                bint reassigned=False, int lead=0):
-        cdef rt_link *handle = link.opened()
+        cdef rt_lane *handle = lane.opened()
         cdef rt_attachment terms = rt_attachment(
             peer_timeout, same_host, restarted, reassigned, lead, headers_seen,
             rt_bytes(cpus, len(cpus)))
         cdef rt_error error
         cdef rt_status status
-        link.handle = NULL
+        if lane.engine is not self:
+            raise ConfigError("the link is another endpoint's")
+        lane.handle = NULL
         with nogil:
             status = rt_engine_attach(self.handle, peer, handle, &terms, &error)
         if status != RT_OK:

@@ -58,6 +58,13 @@ class ControlMessage(dict[str, Any]):
         shown = self.field(name, str)[:1000]
         return "".join(letter if letter.isprintable() else "?" for letter in shown)
 
+    def opaque(self, name: str) -> bytes:
+        """Bytes in hexadecimal, however many."""
+        try:
+            return bytes.fromhex(self.field(name, str))
+        except ValueError:
+            raise Garbled(f"its {name!r} is not in hexadecimal") from None
+
     def hex(self, name: str, length: int) -> bytes:
         try:
             value = bytes.fromhex(self.field(name, str))

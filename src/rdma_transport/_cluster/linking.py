@@ -140,5 +140,7 @@ class Linker(abc.ABC):
 
     async def _negotiate(
         self, sock: BootstrapSocket, peer: Introduction, calling: bool
-    ) -> tuple[str, _core.Link]:
-        return await links.Negotiation(sock, self._settings, self._me, peer, calling).run()
+    ) -> tuple[str, _core.Lane]:
+        return await links.Negotiation(
+            self.engine, sock, self._settings, self._me, peer, calling
+        ).run()
