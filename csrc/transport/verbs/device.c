@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/error.h"
 #include "memory/cuda/gpu.h"
 #include "transport/verbs/verbs.h"
 
@@ -94,6 +93,7 @@ static rt_device *open_listed(struct ibv_device *listed, rt_error *error)
         .own_pages_only = rt_ibv.is_fork_initialized() == IBV_FORK_ENABLED,
         .generation = rt_generation(),
     };
+    device->worth_registering = rt_measure_worth_registering(&device->domain);
     device->next = devices;
     while (!atomic_compare_exchange_weak(&devices, &device->next, device)) {
     }
@@ -118,12 +118,20 @@ rt_device *rt_device_open(const char *name, rt_error *error)
     return device;
 }
 
+rt_status rt_device_refused(const rt_device *device, int code, const char *what, rt_error *error)
+{
+    return rt_fail_errno(error, RT_UNAVAILABLE, code, "%s refused %s%s", device->name, what,
+                         code == ENOMEM ? " (is 'ulimit -l' too small?)" : "");
+}
+
 const char *rt_device_last_event(rt_device *device)
 {
     const char *last = NULL;
     struct ibv_async_event event;
     while (rt_ibv.get_async_event(device->context, &event) == 0) {
-        last = rt_ibv.event_type_str(event.event_type);
+        /* That one follows every failure on a shared receive queue, and would hide the cause. */
+        if (event.event_type != IBV_EVENT_QP_LAST_WQE_REACHED)
+            last = rt_ibv.event_type_str(event.event_type);
         rt_ibv.ack_async_event(&event);
     }
     return last;
@@ -149,30 +157,28 @@ static uint32_t mtu_in_bytes(enum ibv_mtu mtu)
 }
 
 rt_status rt_device_address(rt_device *device, const rt_verbs_options *options,
-                            rt_verbs_address *address, uint32_t *max_message, rt_error *error)
+                            rt_verbs_address *address, struct ibv_port_attr *port, rt_error *error)
 {
-    struct ibv_port_attr port;
     struct ibv_gid_entry gid;
-    int code = query_port(device->context, options->port, &port);
+    int code = query_port(device->context, options->port, port);
     if (code || (code = query_gid(device->context, options->port, options->gid_index, &gid)))
         return rt_fail_errno(error, RT_UNAVAILABLE, code, "%s has no port %d with GID index %d",
                              device->name, options->port, options->gid_index);
-    if (options->pkey_index >= port.pkey_tbl_len)
+    if (options->pkey_index >= port->pkey_tbl_len)
         return rt_fail(error, RT_UNAVAILABLE,
                        "RDMA_PKEY is %d, but the partition table of port %d of %s ends at index %d",
-                       options->pkey_index, options->port, device->name, port.pkey_tbl_len - 1);
-    uint32_t mtu = mtu_in_bytes(port.active_mtu);
+                       options->pkey_index, options->port, device->name, port->pkey_tbl_len - 1);
+    uint32_t mtu = mtu_in_bytes(port->active_mtu);
     if (options->mtu > (int)mtu)
         return rt_fail(error, RT_UNAVAILABLE, "RDMA_MTU is %d, but port %d of %s runs at %u",
                        options->mtu, options->port, device->name, mtu);
     *address = (rt_verbs_address){
-        .lid = port.lid,
-        .mtu = options->mtu > 0 ? (uint32_t)options->mtu : mtu,
-        .ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET,
-        .global = port.flags & IBV_QPF_GRH_REQUIRED,
+        .lid = port->lid,
+        .mtu = (uint16_t)(options->mtu > 0 ? (uint32_t)options->mtu : mtu),
+        .ethernet = port->link_layer == IBV_LINK_LAYER_ETHERNET,
+        .global = (port->flags & IBV_QPF_GRH_REQUIRED) != 0,
     };
     memcpy(address->gid, gid.gid.raw, sizeof address->gid);
-    *max_message = port.max_msg_sz;
     return RT_OK;
 }
 

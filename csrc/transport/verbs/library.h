@@ -25,9 +25,12 @@
     X(create_comp_channel, ibv_create_comp_channel, "1.0")                                         \
     X(destroy_comp_channel, ibv_destroy_comp_channel, "1.0")                                       \
     X(create_cq, ibv_create_cq, "1.1")                                                             \
+    X(resize_cq, ibv_resize_cq, "1.1")                                                             \
     X(destroy_cq, ibv_destroy_cq, "1.1")                                                           \
     X(get_cq_event, ibv_get_cq_event, "1.1")                                                       \
     X(ack_cq_events, ibv_ack_cq_events, "1.1")                                                     \
+    X(create_srq, ibv_create_srq, "1.1")                                                           \
+    X(destroy_srq, ibv_destroy_srq, "1.1")                                                         \
     X(create_qp, ibv_create_qp, "1.1")                                                             \
     X(modify_qp, ibv_modify_qp, "1.1")                                                             \
     X(destroy_qp, ibv_destroy_qp, "1.1")                                                           \

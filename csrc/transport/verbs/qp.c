@@ -1,19 +1,16 @@
 /* Makes, connects and destroys a queue pair. */
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
-#include "base/error.h"
 #include "transport/verbs/verbs.h"
 
 enum {
-    MAX_WRITE = 1 << 20,
-    MEMLOCK_SHARE = 16,
-    WANTED_INLINE = 224,
+    MIN_PUT_WINDOW = 4 << 20,
+    MAX_PUT_WINDOW = 64 << 20,
     HOP_LIMIT = 255,
     RNR_DELAY = 12,  /* 0.64 ms */
     RNR_FOREVER = 7, /* a frozen peer is for the heartbeat to judge */
@@ -22,10 +19,7 @@ enum {
     FENCE_PAUSE_US = 50000,
 };
 
-static size_t slots_size(const rt_qp *qp)
-{
-    return 2 * (size_t)qp->depth * RT_VERBS_SLOT;
-}
+/* ---- Destroying ---- */
 
 /* Destroying or resetting it, unlike the error state, waits until the card has let go. */
 static int stop_queue_pair(rt_qp *qp)
@@ -40,106 +34,83 @@ static int stop_queue_pair(rt_qp *qp)
     return rt_ibv.modify_qp(qp->handle, &reset, IBV_QP_STATE);
 }
 
-static void qp_fence(rt_link *link)
+static void stop_or_abort(rt_qp *qp)
 {
-    rt_qp *qp = rt_qp_of(link);
     int code;
-    for (int attempt = 1; qp->handle && (code = stop_queue_pair(qp)); attempt++) {
+    for (int attempt = 1; (code = stop_queue_pair(qp)); attempt++) {
         /* The card could write to memory that has been reused. Only exit still stops it. */
         if (attempt == FENCE_ATTEMPTS) {
             fprintf(stderr,
                     "rdma_transport: %s can neither destroy nor reset a queue pair (%s), and may "
                     "still write to this process's memory; aborting\n",
-                    qp->device->name, strerror(code));
+                    qp->interface->device->name, strerror(code));
             abort();
         }
         usleep(FENCE_PAUSE_US);
     }
 }
 
-static void qp_free(rt_link *link)
+static void qp_fence(rt_lane *lane)
 {
-    rt_qp *qp = rt_qp_of(link);
-    /* One that could only be reset. If it stays, so do its completion queue and channel. */
+    rt_qp *qp = rt_qp_of(lane);
+    if (!qp->handle || qp->state == RT_QP_FENCED)
+        return;
+    /* Until the start, the socket also serves the handshake, which may try another route. */
+    bool started = qp->state >= RT_QP_STARTED;
+    qp->state = RT_QP_FENCED;
+    qp->failed = true;
+    qp->chained = 0;
+    rt_list_remove(&qp->ready);
+    /* Destroying it purges its completions on mlx5, and with them the ids of shared receives. */
+    rt_ibv.modify_qp(qp->handle, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+    rt_verbs_drain(qp->interface);
+    stop_or_abort(qp);
+    /* Other drivers leave them, and the next queue pair may get the same number. */
+    rt_verbs_drain(qp->interface);
+    rt_table_remove(&qp->interface->by_number, &qp->by_number);
+    rt_list_remove(&qp->of_interface);
+    rt_slots_reclaim(qp);
+    if (started) {
+        rt_source_unwatch(lane->source, lane->socket);
+        shutdown(lane->socket, SHUT_RDWR);
+    }
+}
+
+static void qp_free(rt_lane *lane)
+{
+    rt_qp *qp = rt_qp_of(lane);
+    /* One that could only be reset. */
     if (qp->handle)
         rt_ibv.destroy_qp(qp->handle);
-    if (qp->completions)
-        rt_ibv.destroy_cq(qp->completions);
-    if (qp->channel)
-        rt_ibv.destroy_comp_channel(qp->channel);
-    if (qp->slots_key)
-        rt_ibv.dereg_mr(qp->slots_key);
-    if (qp->slots)
-        munmap(qp->slots, slots_size(qp));
-    close(link->descriptors[0]);
+    if (qp->interface)
+        rt_qp_leave(qp);
     free(qp->posts);
-    free(qp);
+    rt_lane_delete(lane);
 }
 
-static const rt_link_table verbs_table = {
-    .name = "verbs",
-    .send = rt_qp_send,
-    .push = rt_qp_push,
-    .flush = rt_qp_flush,
-    .poll = rt_qp_poll,
-    .arm = rt_qp_arm,
-    .wake = rt_qp_wake,
-    .fence = qp_fence,
-    .free = qp_free,
-};
-
-static rt_status refused(rt_qp *qp, int code, const char *what, rt_error *error)
-{
-    return rt_fail_errno(error, RT_UNAVAILABLE, code, "%s refused %s%s", qp->device->name, what,
-                         code == ENOMEM ? " (is 'ulimit -l' too small?)" : "");
-}
-
-static rt_status make_slots(rt_qp *qp, rt_error *error)
-{
-    char *slots =
-        mmap(NULL, slots_size(qp), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    qp->slots = slots == MAP_FAILED ? NULL : slots;
-    qp->posts = calloc(qp->depth, sizeof *qp->posts);
-    if (!qp->slots || !qp->posts)
-        return rt_fail(error, RT_NO_MEMORY, "no memory for a link");
-    madvise(slots, slots_size(qp), MADV_DONTFORK);
-    do {
-        qp->slots_key = rt_ibv.reg_mr(qp->device->protection, slots, slots_size(qp),
-                                      (uintptr_t)slots, IBV_ACCESS_LOCAL_WRITE);
-    } while (!qp->slots_key && errno == ENOMEM && rt_pool_deregister_one());
-    if (qp->slots_key)
-        return RT_OK;
-    /* A limit of 0 gives EPERM. */
-    return refused(qp, errno == EPERM ? ENOMEM : errno, "to register message buffers", error);
-}
-
-/* One entry for every slot of both queues, since a failure flushes them all. */
-static rt_status make_completion_queue(rt_qp *qp, rt_error *error)
-{
-    struct ibv_context *context = qp->device->context;
-    if (!(qp->channel = rt_ibv.create_comp_channel(context)) ||
-        !(qp->completions = rt_ibv.create_cq(context, 2 * (int)qp->depth, NULL, qp->channel, 0)))
-        return refused(qp, errno, "a completion queue", error);
-    fcntl(qp->channel->fd, F_SETFL, O_NONBLOCK);
-    qp->link.descriptors[1] = qp->channel->fd;
-    return RT_OK;
-}
+/* ---- Making ---- */
 
 static rt_status make_queue_pair(rt_qp *qp, rt_error *error)
 {
+    rt_verbs_interface *interface = qp->interface;
+    rt_device *device = interface->device;
     /* No query tells how much a card can inline, and asking for too much fails. */
-    for (uint32_t wanted = WANTED_INLINE; !qp->handle; wanted = wanted / 64 * 32) {
+    for (uint32_t wanted = RT_VERBS_INLINE; !qp->handle; wanted = wanted / 64 * 32) {
         struct ibv_qp_init_attr request = {
-            .send_cq = qp->completions,
-            .recv_cq = qp->completions,
-            .cap = {qp->depth, qp->depth, 1, 1, wanted},
+            .send_cq = interface->cq,
+            .recv_cq = interface->cq,
+            .srq = interface->srq,
+            .cap = {qp->depth, interface->srq ? 0 : qp->share, 1, !interface->srq, wanted},
             .qp_type = IBV_QPT_RC,
         };
-        qp->handle = rt_ibv.create_qp(qp->device->protection, &request);
-        qp->max_inline = request.cap.max_inline_data;
+        qp->handle = rt_ibv.create_qp(device->protection, &request);
+        qp->max_inline = (uint32_t)rt_min(request.cap.max_inline_data, RT_VERBS_INLINE);
         if (!qp->handle && wanted == 0)
-            return refused(qp, errno, "a queue pair", error);
+            return rt_device_refused(device, errno, "a queue pair", error);
     }
+    rt_list_append(&interface->lanes, &qp->of_interface);
+    rt_table_insert(&interface->by_number, &qp->by_number, qp->handle->qp_num);
+    interface->shares += qp->share;
     struct ibv_qp_attr initial = {
         .qp_state = IBV_QPS_INIT,
         .pkey_index = (uint16_t)qp->options.pkey_index,
@@ -148,72 +119,76 @@ static rt_status make_queue_pair(rt_qp *qp, rt_error *error)
     };
     int code = rt_ibv.modify_qp(
         qp->handle, &initial, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-    return code ? refused(qp, code, "the port or partition key index", error) : RT_OK;
+    return code ? rt_device_refused(device, code, "the port or partition key index", error) : RT_OK;
 }
 
-/* Under a small 'ulimit -l' each link takes a share of what is left, so that many fit. */
-static uint32_t choose_depth(const rt_qp *qp)
+/*
+ * Bytes of puts in flight: what the port sends in 1.3 ms. That keeps it busy while nobody polls,
+ * and is the most that a message waits behind them.
+ */
+static uint64_t put_window(const struct ibv_port_attr *port)
 {
-    const struct ibv_device_attr *limits = &qp->device->limits;
-    uint64_t affordable = rt_memlock_read().left / MEMLOCK_SHARE / (2 * RT_VERBS_SLOT);
-    uint64_t wanted = rt_min((uint64_t)qp->options.queue_depth, affordable);
-    uint64_t possible = rt_min((uint64_t)limits->max_qp_wr, (uint64_t)limits->max_cqe / 2);
-    return (uint32_t)rt_min(rt_max(wanted, RT_VERBS_MIN_DEPTH), possible);
+    /* Both fields have one bit set. A code that is newer than these tables is the fastest. */
+    static const uint8_t gigabits[] = {2, 4, 8, 10, 14, 25, 50, 100, 200};
+    static const uint8_t width[] = {1, 4, 8, 12, 2, 12};
+    uint64_t rate = (uint64_t)gigabits[__builtin_ctz(port->active_speed | 1u << 8)] *
+                    width[__builtin_ctz(port->active_width | 1u << 5)];
+    return rt_min(rt_max(rate * (160 << 10), MIN_PUT_WINDOW), MAX_PUT_WINDOW);
 }
 
-static rt_status build(rt_qp *qp, rt_error *error)
+static rt_status build(rt_qp *qp, rt_poller *poller, const rt_verbs_options *route, rt_error *error)
 {
-    uint32_t max_message;
-    if (!(qp->device = rt_device_open(qp->options.device, error)) ||
-        rt_device_address(qp->device, &qp->options, &qp->address, &max_message, error))
+    if (!route)
+        return rt_fail(error, RT_INVALID, "a verbs lane needs a route");
+    qp->options = *route;
+    struct ibv_port_attr port;
+    rt_device *device = rt_device_open(qp->options.device, error);
+    if (!device || rt_device_address(device, &qp->options, &qp->address, &port, error))
         return RT_UNAVAILABLE;
-    qp->depth = choose_depth(qp);
-    qp->max_write = (uint32_t)rt_min(MAX_WRITE, max_message);
-    if (qp->depth < RT_VERBS_MIN_DEPTH || max_message < RT_VERBS_SLOT)
-        return rt_fail(error, RT_UNAVAILABLE, "the queues of %s are too small", qp->device->name);
-    if (make_slots(qp, error) || make_completion_queue(qp, error) || make_queue_pair(qp, error))
+    if (device->limits.max_qp_wr < RT_VERBS_MIN_DEPTH ||
+        device->limits.max_cqe < 2 * RT_VERBS_MIN_DEPTH || port.max_msg_sz < RT_VERBS_SLOT)
+        return rt_fail(error, RT_UNAVAILABLE, "the queues of %s are too small", device->name);
+    if (rt_qp_join(qp, poller, device, error))
         return RT_UNAVAILABLE;
-    if (!rt_qp_post_receives(qp, qp->depth))
-        return rt_fail(error, RT_UNAVAILABLE, "%s", qp->link.failure.text);
-    qp->reposts_reported = qp->reposted;
-
-    /* A random start keeps late packets of an earlier queue pair with this number from being taken.
-     */
+    if (!(qp->posts = calloc(qp->depth, sizeof *qp->posts)))
+        return rt_fail(error, RT_NO_MEMORY, "no memory for a link");
+    if (make_queue_pair(qp, error) || rt_slots_provide(qp, error))
+        return RT_UNAVAILABLE;
+    /* A random start keeps out late packets of an earlier queue pair with this number. */
     if (getrandom(&qp->address.psn, sizeof qp->address.psn, 0) < 0)
         return rt_fail_errno(error, RT_UNAVAILABLE, errno, "no random numbers");
     qp->address.psn &= NUMBER_MASK;
     qp->address.queue_pair = qp->handle->qp_num;
-    qp->address.receives = qp->depth;
-    qp->link.domain = &qp->device->domain;
+    qp->options.device = device->name;
+    qp->put_window = put_window(&port);
+    qp->lane.can = (rt_capabilities){
+        .max_frame = RT_VERBS_SLOT - RT_FRAME_HEAD,
+        .eager_limit = RT_SMALL_SIZE,
+        .batches = true,
+        .puts = true,
+        /* Large enough that the window, and not the default credit, is the limit. */
+        .max_put = (uint32_t)rt_min(rt_max(qp->put_window / 32, 1 << 20), port.max_msg_sz),
+        .max_copied_put = RT_SMALL_SIZE,
+        .domain = &device->domain,
+        .worth_registering = device->worth_registering,
+    };
     return RT_OK;
 }
 
-rt_link *rt_verbs_open(int socket, const rt_verbs_options *options, rt_verbs_address *mine,
-                       rt_error *error)
+static rt_lane *qp_open(rt_poller *poller, const rt_lane_options *options, rt_error *error)
 {
-    rt_qp *qp = calloc(1, sizeof *qp);
-    if (!qp) {
-        close(socket);
-        rt_fail(error, RT_NO_MEMORY, "no memory for a link");
+    rt_qp *qp = rt_lane_new(sizeof *qp, &rt_verbs_transport, poller, options->socket, error);
+    if (!qp)
         return NULL;
-    }
-    qp->link = (rt_link){
-        .table = &verbs_table,
-        .descriptors = {socket, -1},
-        .generation = rt_generation(),
-        .max_frame = RT_VERBS_SLOT - RT_FRAME_HEAD,
-        .eager_limit = RT_SMALL_SIZE,
-        .best_path = RT_PATH_WRITE,
-        .batches = true,
-    };
-    qp->options = *options;
-    if (build(qp, error) != RT_OK) {
-        rt_link_close(&qp->link);
-        return NULL;
-    }
-    qp->options.device = qp->device->name;
-    *mine = qp->address;
-    return &qp->link;
+    qp->credit = qp->granted = RT_VERBS_FIRST_CREDIT;
+    rt_list_init(&qp->ready);
+    rt_list_init(&qp->receives);
+    rt_list_init(&qp->arrived);
+    if (build(qp, poller, options->route, error) == RT_OK)
+        return &qp->lane;
+    qp_fence(&qp->lane);
+    qp_free(&qp->lane);
+    return NULL;
 }
 
 /* ---- Connecting ---- */
@@ -237,38 +212,40 @@ static struct ibv_ah_attr route_to(const rt_qp *qp, const rt_verbs_address *thei
     return route;
 }
 
-static bool is_plausible(const rt_verbs_address *address)
+static bool read_address(rt_bytes bytes, rt_verbs_address *address)
 {
+    if (bytes.length != sizeof *address)
+        return false;
+    memcpy(address, bytes.data, sizeof *address);
     return address->mtu >= 256 && address->mtu <= 4096 && !(address->mtu & (address->mtu - 1)) &&
-           address->receives >= RT_VERBS_MIN_DEPTH && address->receives <= 1 << 24 &&
-           address->lid <= 0xffff && address->queue_pair <= NUMBER_MASK &&
-           address->psn <= NUMBER_MASK;
+           address->queue_pair <= NUMBER_MASK && address->psn <= NUMBER_MASK &&
+           address->ethernet <= 1 && address->global <= 1;
 }
 
-rt_status rt_verbs_connect(rt_link *link, const rt_verbs_address *theirs, rt_error *error)
+static rt_status make_ready_to_send(rt_qp *qp, rt_bytes bytes, rt_error *error)
 {
-    rt_qp *qp = rt_qp_of(link);
-    if (!is_plausible(theirs))
-        return rt_fail(error, RT_INVALID, "the peer's verbs address is malformed");
-    if (theirs->ethernet != qp->address.ethernet)
+    const rt_device *device = qp->interface->device;
+    rt_verbs_address theirs;
+    if (!read_address(bytes, &theirs))
+        return rt_malformed_address(error);
+    if (theirs.ethernet != qp->address.ethernet)
         return rt_fail(error, RT_UNAVAILABLE, "one side is on InfiniBand and the other on RoCE");
-    qp->peer_receives = theirs->receives;
-    qp->path_mtu = (uint32_t)rt_min(qp->address.mtu, theirs->mtu);
+    qp->path_mtu = (uint32_t)rt_min(qp->address.mtu, theirs.mtu);
     struct ibv_qp_attr receiving = {
         .qp_state = IBV_QPS_RTR,
         .path_mtu = (enum ibv_mtu)(__builtin_ctz(qp->path_mtu) - 7),
-        .dest_qp_num = theirs->queue_pair,
-        .rq_psn = theirs->psn,
+        .dest_qp_num = theirs.queue_pair,
+        .rq_psn = theirs.psn,
         .max_dest_rd_atomic = 1,
         .min_rnr_timer = RNR_DELAY,
-        .ah_attr = route_to(qp, theirs),
+        .ah_attr = route_to(qp, &theirs),
     };
     int code =
         rt_ibv.modify_qp(qp->handle, &receiving,
                          IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
                              IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     if (code)
-        return refused(qp, code, "the route to the peer", error);
+        return rt_device_refused(device, code, "the route to the peer", error);
     struct ibv_qp_attr sending = {
         .qp_state = IBV_QPS_RTS,
         .timeout = (uint8_t)qp->options.timeout,
@@ -280,5 +257,52 @@ rt_status rt_verbs_connect(rt_link *link, const rt_verbs_address *theirs, rt_err
     code = rt_ibv.modify_qp(qp->handle, &sending,
                             IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
                                 IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
-    return code ? refused(qp, code, "to start sending", error) : RT_OK;
+    return code ? rt_device_refused(device, code, "to start sending", error) : RT_OK;
 }
+
+/* Three steps: the addresses, ready to send, and the probe. Only the first says anything. */
+static rt_status qp_connect(rt_lane *lane, rt_bytes theirs, rt_address *mine, rt_error *error)
+{
+    rt_qp *qp = rt_qp_of(lane);
+    *mine = (rt_address){.last = qp->state >= RT_QP_READY_TO_SEND};
+    if (qp->state == RT_QP_OPEN) {
+        mine->length = sizeof qp->address;
+        memcpy(mine->bytes, &qp->address, mine->length);
+    } else if (qp->state == RT_QP_ADDRESS_GIVEN) {
+        rt_status status = make_ready_to_send(qp, theirs, error);
+        if (status != RT_OK)
+            return status;
+    } else if (qp->state == RT_QP_READY_TO_SEND) {
+        rt_qp_probe(qp);
+    }
+    qp->state += qp->state < RT_QP_PROBING;
+    rt_verbs_drain(qp->interface);
+    if (qp->failed)
+        return rt_fail(error, RT_UNAVAILABLE, "%s", lane->failure.text);
+    return mine->last && !qp->acknowledged ? RT_PENDING : RT_OK;
+}
+
+/* The peer gets its first credit for frames here, so none can come before. */
+static bool qp_start(rt_lane *lane)
+{
+    rt_qp *qp = rt_qp_of(lane);
+    if (!rt_source_watch(lane->source, lane->socket, EPOLLIN))
+        return false;
+    qp->state = RT_QP_STARTED;
+    rt_qp_make_ready(qp);
+    rt_qp_grant(qp);
+    return true;
+}
+
+const rt_transport rt_verbs_transport = {
+    .name = "verbs",
+    .open = qp_open,
+    .connect = qp_connect,
+    .start = qp_start,
+    .send = rt_qp_send,
+    .stream = rt_qp_stream,
+    .flush = rt_qp_flush,
+    .fence = qp_fence,
+    .free = qp_free,
+    .put = rt_qp_put,
+};
