@@ -61,7 +61,7 @@ void rt_aborted_tell(rt_protocol *protocol, int peer, const rt_aborted *aborted)
 
 static void tell_once(rt_protocol *protocol, int peer, const rt_aborted *aborted)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     if (member->last_abort_told != protocol->last_abort)
         rt_aborted_tell(protocol, peer, aborted);
     member->last_abort_told = protocol->last_abort;
@@ -93,7 +93,7 @@ bool rt_protocol_abort(rt_protocol *protocol, rt_bytes scope, uint64_t step, rt_
     const rt_aborted *aborted = remember(protocol, &key, reason);
     if (!aborted)
         return false;
-    for (int peer = 0; peer < protocol->size; peer++)
+    for (int peer = 0; peer < protocol->count; peer++)
         tell_once(protocol, peer, aborted);
     apply(protocol, aborted);
     return true;
@@ -106,7 +106,7 @@ const char *rt_on_abort(rt_protocol *protocol, int peer, const rt_message *messa
     const rt_aborted *aborted = remember(protocol, &message->key, message->description);
     if (!aborted)
         return rt_out_of_memory;
-    protocol->members[peer].last_abort_told = protocol->last_abort;
+    rt_member_at(protocol, peer)->last_abort_told = protocol->last_abort;
     apply(protocol, aborted);
     return NULL;
 }

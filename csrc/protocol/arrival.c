@@ -94,7 +94,7 @@ static const char *announce(rt_protocol *protocol, rt_channel *channel, const rt
 static const char *accept_eager(rt_protocol *protocol, rt_channel *channel,
                                 const rt_message *header, bool wanted)
 {
-    rt_member *member = &protocol->members[channel->peer];
+    rt_member *member = rt_member_at(protocol, channel->peer);
     uint32_t credits = rt_credit_cost(&header->key, header->description, header->size);
     member->credits_taken += credits;
     if (member->credits_taken - member->credits_released > protocol->credits)
@@ -136,7 +136,7 @@ static const char *take_header(rt_protocol *protocol, rt_channel *channel, const
 
 const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     if (member->state != RT_MEMBER_LINKED || message->number != member->headers_seen + 1)
         return "a header out of order or after GOODBYE";
     rt_channel *channel = rt_channel_open(protocol, &message->key, peer);
@@ -172,7 +172,8 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
 /* Rule 10. */
 const char *rt_on_withdraw(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_entry *entry = rt_table_find(&protocol->members[peer].rdescs_by_number, message->number);
+    rt_entry *entry =
+        rt_table_find(&rt_member_at(protocol, peer)->rdescs_by_number, message->number);
     if (!entry)
         return NULL;
     rt_rdesc *rdesc = RT_OWNER(entry, rt_rdesc, by_number);

@@ -91,7 +91,7 @@ bool rt_journal_confirm(rt_member *member, uint64_t seen)
 void rt_journal_replay(rt_protocol *protocol, int peer)
 {
     static const char dead[8] = {RT_DEAD};
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     const rt_journal *journal = &member->journal;
     uint64_t number = journal->confirmed;
     for (size_t position = journal->start; position < journal->end;) {

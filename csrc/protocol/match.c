@@ -23,14 +23,14 @@ bool rt_receive_accepts(const rt_op *receive, rt_bytes description)
 void rt_receive_set_cancel_pending(rt_protocol *protocol, rt_op *receive)
 {
     if (!receive->cancel_pending)
-        protocol->members[receive->peer].cancel_pending++;
+        rt_member_at(protocol, receive->peer)->cancel_pending++;
     receive->cancel_pending = true;
 }
 
 void rt_receive_clear_cancel_pending(rt_protocol *protocol, rt_op *receive)
 {
     if (receive->cancel_pending)
-        protocol->members[receive->peer].cancel_pending--;
+        rt_member_at(protocol, receive->peer)->cancel_pending--;
     receive->cancel_pending = false;
 }
 
@@ -42,14 +42,14 @@ void rt_receive_bind(rt_protocol *protocol, rt_op *receive, rt_rdesc *rdesc)
     receive->peer = rdesc->channel->peer;
     receive->rdesc = rdesc;
     rdesc->receive = receive;
-    protocol->members[receive->peer].matched++;
-    rt_note_match(&protocol->members[receive->peer], rdesc->lead);
+    rt_member_at(protocol, receive->peer)->matched++;
+    rt_note_match(rt_member_at(protocol, receive->peer), rdesc->lead);
 }
 
 void rt_receive_unbind(rt_protocol *protocol, rt_op *receive)
 {
     if (receive->rdesc && receive->state == RT_OP_MATCHED)
-        protocol->members[receive->peer].matched--;
+        rt_member_at(protocol, receive->peer)->matched--;
     if (receive->rdesc)
         receive->rdesc->receive = NULL;
     receive->rdesc = NULL;
@@ -118,7 +118,7 @@ bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
     receive->peer = peer;
     receive->size = header->size;
     receive->arrival = ++protocol->last_arrival;
-    rt_note_match(&protocol->members[peer], protocol->members[peer].lead);
+    rt_note_match(rt_member_at(protocol, peer), rt_member_at(protocol, peer)->lead);
     rt_receive_end(protocol, receive, RT_OK, NULL);
     return true;
 }
@@ -154,7 +154,7 @@ static void match(rt_protocol *protocol, rt_op *receive, rt_rdesc *rdesc)
         receive->peer = rdesc->channel->peer;
         receive->arrival = rdesc->arrival;
         rt_receive_end(protocol, receive, RT_PEER_LOST,
-                       rt_member_loss(&protocol->members[receive->peer]));
+                       rt_member_loss(rt_member_at(protocol, receive->peer)));
         rt_rdesc_free(protocol, rdesc);
         return;
     }
@@ -205,7 +205,7 @@ static void receive_from_any(rt_protocol *protocol, rt_op *receive)
         match(protocol, receive, rdesc);
         rt_channel_prune(protocol, channel);
     } else if (protocol->size > 1 && protocol->absent == protocol->size - 1) {
-        const rt_member *first_other = &protocol->members[protocol->rank == 0];
+        const rt_member *first_other = rt_member_at(protocol, protocol->rank == 0);
         rt_receive_end(protocol, receive, RT_PEER_LOST, rt_member_loss(first_other));
         rt_topic_prune(protocol, topic);
     }
@@ -213,7 +213,7 @@ static void receive_from_any(rt_protocol *protocol, rt_op *receive)
 
 static void receive_from(rt_protocol *protocol, rt_op *receive, rt_channel *channel)
 {
-    rt_member *member = &protocol->members[channel->peer];
+    rt_member *member = rt_member_at(protocol, channel->peer);
     rt_list_append(&channel->receives, &receive->queue);
     if (!rt_list_empty(&channel->unexpected))
         rt_channel_match(protocol, channel);

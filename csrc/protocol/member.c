@@ -10,19 +10,26 @@ const char *rt_member_loss(const rt_member *member)
     return member->loss ? member->loss : left;
 }
 
+/* Whether it is one of the others in the cluster, and so no guest. */
+static bool is_other_rank(const rt_protocol *protocol, int peer)
+{
+    return peer != protocol->rank && peer < protocol->size;
+}
+
 static void set_state(rt_protocol *protocol, int peer, rt_member_state state)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     bool was_absent = rt_member_is_absent(member);
     member->state = state;
-    if (peer != protocol->rank)
+    if (is_other_rank(protocol, peer))
         protocol->absent += rt_member_is_absent(member) - was_absent;
 }
 
 static void say_goodbye(rt_protocol *protocol, int peer, bool last)
 {
-    rt_message goodbye = {
-        .type = RT_GOODBYE, .last = last, .reopening = protocol->members[peer].told_reopening};
+    rt_message goodbye = {.type = RT_GOODBYE,
+                          .last = last,
+                          .reopening = rt_member_at(protocol, peer)->told_reopening};
     rt_emit(protocol, peer, &goodbye, NULL);
 }
 
@@ -38,7 +45,7 @@ static bool awaits_our_successor(const rt_member *member)
 /* Rule 13. */
 void rt_protocol_forget(rt_protocol *protocol, int peer, bool drop_all)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     RT_EACH (of_member, &member->channels) {
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
         /* A member that is ahead has only reopened, and we may still be in its last collective. */
@@ -68,7 +75,7 @@ static void reset_credits(rt_member *member)
 
 bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uint64_t seen)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     if (!rt_journal_confirm(member, seen) ||
         !(member->last_header = calloc(RT_HEADER_SLOTS, sizeof *member->last_header)))
         return false;
@@ -98,7 +105,7 @@ bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uin
 static bool all_others_gone(const rt_protocol *protocol)
 {
     for (int peer = 0; peer < protocol->size; peer++) {
-        const rt_member *member = &protocol->members[peer];
+        const rt_member *member = rt_member_at(protocol, peer);
         if (peer != protocol->rank && !rt_member_is_absent(member) && !member->unreachable)
             return false;
     }
@@ -120,7 +127,7 @@ static void end_traffic(rt_protocol *protocol, rt_channel *channel)
 {
     rt_held_offer_drop(protocol, channel);
     rt_offer_void(protocol, channel);
-    if (!rt_member_is_linked(&protocol->members[channel->peer]))
+    if (!rt_member_is_linked(rt_member_at(protocol, channel->peer)))
         rt_channel_lose(protocol, channel);
     rt_channel_match(protocol, channel);
 }
@@ -128,7 +135,7 @@ static void end_traffic(rt_protocol *protocol, rt_channel *channel)
 /* For a peer that will send no more headers and take no more tensors. */
 static void stop_waiting(rt_protocol *protocol, int peer, rt_status status, const char *reason)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     bool linked = rt_member_is_linked(member);
     RT_EACH (node, &member->sends) {
         rt_op *send = RT_OWNER(node, rt_op, queue);
@@ -142,14 +149,14 @@ static void stop_waiting(rt_protocol *protocol, int peer, rt_status status, cons
             rt_receive_end(protocol, RT_OWNER(node, rt_op, queue), status, reason);
         rt_channel_prune(protocol, channel);
     }
-    if (peer != protocol->rank && all_others_gone(protocol))
+    if (is_other_rank(protocol, peer) && all_others_gone(protocol))
         fail_any_source(protocol, status, reason);
 }
 
 /* Rule 15: transfers go on waiting, as for a member that has not been reached yet. */
 static void await_successor(rt_protocol *protocol, int peer, const char *reason)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     bool linked = rt_member_is_linked(member);
     RT_EACH (node, &member->sends) {
         rt_op *send = RT_OWNER(node, rt_op, queue);
@@ -167,7 +174,7 @@ static void await_successor(rt_protocol *protocol, int peer, const char *reason)
 
 void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     member->finished |= message->last;
     if (member->state != RT_MEMBER_LINKED)
         return;
@@ -183,7 +190,7 @@ void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message)
 /* Rule 12. */
 void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const char *reason)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     free(member->last_header);
     member->last_header = NULL;
     if (member->state == RT_MEMBER_REOPENING && status == RT_PEER_LOST) {
@@ -205,18 +212,19 @@ void rt_protocol_close(rt_protocol *protocol)
     if (protocol->closing)
         return;
     protocol->closing = true;
-    for (rt_member *member = protocol->members; member < protocol->members + protocol->size;
-         member++)
+    for (int peer = 0; peer < protocol->count; peer++) {
+        rt_member *member = rt_member_at(protocol, peer);
         member->told_reopening = member->state == RT_MEMBER_LINKED && awaits_our_successor(member);
+    }
     RT_EACH (node, &protocol->all_topics)
         rt_topic_clear(protocol, RT_OWNER(node, rt_topic, of_protocol), RT_CLOSED, NULL);
-    for (int peer = 0; peer < protocol->size; peer++)
+    for (int peer = 0; peer < protocol->count; peer++)
         say_goodbye(protocol, peer, false);
 }
 
 bool rt_protocol_busy(const rt_protocol *protocol, int peer)
 {
-    const rt_member *member = &protocol->members[peer];
+    const rt_member *member = rt_member_at(protocol, peer);
     bool owed = member->state == RT_MEMBER_REOPENING ? member->sends_by_number.count != 0
                                                      : !rt_list_empty(&member->sends);
     return owed || member->matched || member->cancel_pending;

@@ -22,7 +22,7 @@ void rt_hint_record(rt_protocol *protocol, const rt_channel *channel, uint64_t s
     rt_size_hint *set = set_of(protocol, channel, &hash);
     rt_size_hint *hint = hint_in(set, hash);
     /* A small tensor needs no offer, so it evicts no other key's hint. */
-    if (!hint && size > protocol->members[channel->peer].eager_limit) {
+    if (!hint && size > rt_member_at(protocol, channel->peer)->eager_limit) {
         memmove(set + 1, set, (RT_HINT_WAYS - 1) * sizeof *set);
         hint = set;
     }
@@ -49,7 +49,7 @@ void rt_offer_send(rt_protocol *protocol, rt_rdesc *offer)
     rt_message request = {
         .type = RT_TENSOR_REQUEST,
         .key = channel->topic->key,
-        .number = protocol->members[channel->peer].headers_seen,
+        .number = rt_member_at(protocol, channel->peer)->headers_seen,
         .size = offer->size,
         .rbuf = offer->rbuf,
         .description = offer->receive->description,
@@ -60,7 +60,7 @@ void rt_offer_send(rt_protocol *protocol, rt_rdesc *offer)
 /* Rule 4. An offer only saves time, so one that cannot be made is no error. */
 void rt_offer_make(rt_protocol *protocol, rt_channel *channel)
 {
-    rt_member *member = &protocol->members[channel->peer];
+    rt_member *member = rt_member_at(protocol, channel->peer);
     rt_op *receive = rt_oldest_receive(channel);
     if (channel->offer || !receive || receive->peer == RT_ANY_PEER ||
         member->state != RT_MEMBER_LINKED)

@@ -11,27 +11,43 @@ bool rt_protocol_init(rt_protocol *protocol, const rt_protocol_ops *ops, int siz
     rt_list_init(&protocol->topics_by_step.unhashed);
     rt_list_init(&protocol->sends_by_step.unhashed);
     rt_list_init(&protocol->aborts_by_age);
-    protocol->members = calloc((size_t)size, sizeof *protocol->members);
     protocol->hints = calloc(RT_SIZE_HINTS, sizeof *protocol->hints);
-    if (!protocol->members || !protocol->hints) {
-        free(protocol->members);
-        free(protocol->hints);
-        return false;
-    }
-    for (int peer = 0; peer < size; peer++) {
-        rt_list_init(&protocol->members[peer].channels);
-        rt_list_init(&protocol->members[peer].sends);
+    while (protocol->count < size) {
+        if (!protocol->hints || rt_protocol_add_member(protocol) < 0) {
+            rt_protocol_free(protocol);
+            return false;
+        }
     }
     return true;
+}
+
+int rt_protocol_add_member(rt_protocol *protocol)
+{
+    size_t count = (size_t)protocol->count;
+    /* The table doubles whenever its count reaches a power of two. */
+    if ((count & (count - 1)) == 0) {
+        rt_member **members = realloc(protocol->members, rt_max(2 * count, 1) * sizeof *members);
+        if (!members)
+            return -1;
+        protocol->members = members;
+    }
+    rt_member *member = protocol->members[count] = calloc(1, sizeof *member);
+    if (!member)
+        return -1;
+    rt_list_init(&member->channels);
+    rt_list_init(&member->sends);
+    return protocol->count++;
 }
 
 void rt_protocol_free(rt_protocol *protocol)
 {
     rt_aborts_free(protocol);
-    for (int peer = 0; peer < protocol->size; peer++) {
+    for (int peer = 0; peer < protocol->count; peer++) {
+        rt_member *member = rt_member_at(protocol, peer);
         rt_protocol_forget(protocol, peer, true);
-        free(protocol->members[peer].loss);
-        free(protocol->members[peer].journal.bytes);
+        free(member->loss);
+        free(member->journal.bytes);
+        free(member);
     }
     free(protocol->members);
     free(protocol->hints);
@@ -129,7 +145,7 @@ void rt_protocol_clear(rt_protocol *protocol, rt_op *op)
 
 void rt_emit(rt_protocol *protocol, int peer, rt_message *message, const rt_layout *payload)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     if (!rt_member_is_linked(member))
         return;
     member->credits_reported = member->credits_released;
@@ -144,7 +160,7 @@ void rt_protocol_tell(rt_protocol *protocol, int peer, rt_message *message)
 
 void rt_protocol_heartbeat(rt_protocol *protocol, int peer)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     member->headers_reported = member->headers_seen;
     rt_emit(protocol, peer, &(rt_message){.type = RT_ACK, .number = member->headers_seen}, NULL);
 }
@@ -157,7 +173,7 @@ void rt_protocol_ping(rt_protocol *protocol, int peer)
 
 const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     if (message->released - member->credits_returned >
         member->credits_used - member->credits_returned)
         return "credit for more than it was sent";

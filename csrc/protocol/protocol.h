@@ -201,12 +201,13 @@ typedef struct rt_size_hint {
 
 struct rt_protocol {
     const rt_protocol_ops *ops;
-    int size;
+    int size;  /* of the cluster */
+    int count; /* of members: the cluster's, and then the guests */
     int rank;
     uint32_t credits; /* RT_EAGER_CREDITS, except in tests */
     bool closing;
-    int absent; /* other members that are lost or leaving */
-    rt_member *members;
+    int absent; /* other members of the cluster that are lost or leaving */
+    rt_member **members;
     uint64_t last_ticket;
     uint64_t last_id;
     uint64_t last_arrival;
@@ -223,7 +224,15 @@ struct rt_protocol {
     uint16_t claimed[RT_CLAIMED_SETS][RT_CLAIMED_WAYS];
 };
 
+/* A member never moves. */
+static inline rt_member *rt_member_at(const rt_protocol *protocol, int peer)
+{
+    return protocol->members[peer];
+}
+
 bool rt_protocol_init(rt_protocol *protocol, const rt_protocol_ops *ops, int size, int rank);
+/* Adds a guest, on which receives from anyone do not count. Its index, or -1 without memory. */
+int rt_protocol_add_member(rt_protocol *protocol);
 /* After rt_protocol_close, and rt_protocol_lose for every member. */
 void rt_protocol_free(rt_protocol *protocol);
 

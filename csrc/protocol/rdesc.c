@@ -3,12 +3,12 @@
 
 static rt_member *member_of(rt_protocol *protocol, const rt_rdesc *rdesc)
 {
-    return &protocol->members[rdesc->channel->peer];
+    return rt_member_at(protocol, rdesc->channel->peer);
 }
 
 rt_rdesc *rt_protocol_rdesc(rt_protocol *protocol, int peer, uint32_t tag)
 {
-    rt_entry *entry = rt_table_find(&protocol->members[peer].rdescs_by_id, tag);
+    rt_entry *entry = rt_table_find(&rt_member_at(protocol, peer)->rdescs_by_id, tag);
     return entry ? RT_OWNER(entry, rt_rdesc, by_id) : NULL;
 }
 
@@ -139,7 +139,7 @@ void rt_rdesc_drop_buffer(rt_protocol *protocol, rt_rdesc *rdesc)
 
 void rt_credits_release(rt_protocol *protocol, int peer, uint32_t credits)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     member->credits_released += credits;
     if (member->credits_released - member->credits_reported > protocol->credits / 8)
         rt_protocol_heartbeat(protocol, peer);

@@ -3,7 +3,7 @@
 
 static void end_send(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail)
 {
-    rt_member *member = &protocol->members[send->peer];
+    rt_member *member = rt_member_at(protocol, send->peer);
     if (send->state != RT_OP_QUEUED)
         rt_table_remove(&member->sends_by_number, &send->by_number);
     else if (!send->number)
@@ -21,7 +21,7 @@ static rt_op *send_by_number(rt_member *member, uint64_t number)
 
 rt_op *rt_protocol_sending(rt_protocol *protocol, int peer, uint64_t number)
 {
-    return send_by_number(&protocol->members[peer], number);
+    return send_by_number(rt_member_at(protocol, peer), number);
 }
 
 uint64_t *rt_last_header(rt_member *member, const rt_key *key)
@@ -34,14 +34,14 @@ uint64_t *rt_last_header(rt_member *member, const rt_key *key)
 void rt_held_offer_drop(rt_protocol *protocol, rt_channel *channel)
 {
     if (channel->held)
-        protocol->members[channel->peer].held_offers--;
+        rt_member_at(protocol, channel->peer)->held_offers--;
     free(channel->held);
     channel->held = NULL;
 }
 
 const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_member *member = &protocol->members[peer];
+    rt_member *member = rt_member_at(protocol, peer);
     if (member->state != RT_MEMBER_LINKED || message->number > member->headers_sent)
         return "an offer after GOODBYE, or one that has seen a header never sent";
     const rt_aborted *aborted = rt_aborted_find(protocol, &message->key);
@@ -92,7 +92,7 @@ static bool offer_fits(const rt_held_offer *held, const rt_op *send)
 /* Rule 3: the send's header consumes or voids the offer. True if it can use it. */
 static bool take_offer(rt_protocol *protocol, rt_op *send)
 {
-    rt_member *member = &protocol->members[send->peer];
+    rt_member *member = rt_member_at(protocol, send->peer);
     rt_channel *channel =
         member->held_offers ? rt_channel_find(protocol, &send->key, send->peer) : NULL;
     if (!channel || !channel->held)
@@ -139,7 +139,7 @@ static void note_claimed(rt_protocol *protocol, const rt_op *send)
 /* Half the credits are kept for keys known to be claimed, so that a backlog does not slow them. */
 bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
 {
-    const rt_member *member = &protocol->members[send->peer];
+    const rt_member *member = rt_member_at(protocol, send->peer);
     if (send->layout.size > member->eager_limit || send->layout.on_gpu)
         return false;
     /* Rule 15: it would reach the peer's successor before those that must be announced again. */
@@ -167,7 +167,7 @@ static void write_payload(rt_protocol *protocol, rt_op *send, rt_message *messag
 /* Rule 1. */
 void rt_send_start(rt_protocol *protocol, rt_op *send)
 {
-    rt_member *member = &protocol->members[send->peer];
+    rt_member *member = rt_member_at(protocol, send->peer);
     send->number = rt_journal_add(member, &send->key);
     bool offered = take_offer(protocol, send);
     *rt_last_header(member, &send->key) = send->number;
@@ -197,7 +197,7 @@ void rt_send_start(rt_protocol *protocol, rt_op *send)
 
 void rt_protocol_send(rt_protocol *protocol, rt_op *send)
 {
-    rt_member *member = &protocol->members[send->peer];
+    rt_member *member = rt_member_at(protocol, send->peer);
     send->state = RT_OP_QUEUED;
     send->size = send->layout.size;
     if (rt_op_refused(protocol, send))
@@ -218,15 +218,15 @@ void rt_protocol_send(rt_protocol *protocol, rt_op *send)
 
 const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_op *send = send_by_number(&protocol->members[peer], message->number);
+    rt_op *send = send_by_number(rt_member_at(protocol, peer), message->number);
     /* Rule 10: it crossed our WITHDRAW. */
     if (!send)
         return NULL;
     if (send->state != RT_OP_ANNOUNCED || message->size != send->layout.size)
         return "a BUFFER_RESPONSE that is repeated or of the wrong size";
-    if (send->layout.size <= protocol->members[peer].eager_limit)
+    if (send->layout.size <= rt_member_at(protocol, peer)->eager_limit)
         note_claimed(protocol, send);
-    protocol->members[peer].behind = false;
+    rt_member_at(protocol, peer)->behind = false;
     send->rbuf = message->rbuf;
     write_payload(protocol, send, &(rt_message){0});
     return NULL;
@@ -234,7 +234,7 @@ const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_mess
 
 const char *rt_on_buffer_idle(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_op *send = send_by_number(&protocol->members[peer], message->number);
+    rt_op *send = send_by_number(rt_member_at(protocol, peer), message->number);
     if (!send)
         return NULL;
     if (send->state != RT_OP_PUBLISHED)
@@ -286,7 +286,7 @@ void rt_protocol_withdraw(rt_protocol *protocol, rt_op *send)
 
 void rt_send_requeue(rt_protocol *protocol, rt_op *send)
 {
-    rt_member *member = &protocol->members[send->peer];
+    rt_member *member = rt_member_at(protocol, send->peer);
     if (!rt_journal_reserve(member, &send->key)) {
         end_send(protocol, send, RT_NO_MEMORY, NULL);
         return;
@@ -300,7 +300,7 @@ void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const ch
 {
     /* Rule 13: should the peer turn up after all, it must not take the next tensor for this. */
     if (send->state == RT_OP_QUEUED && send->promised)
-        send->number = rt_journal_add(&protocol->members[send->peer], &send->key);
+        send->number = rt_journal_add(rt_member_at(protocol, send->peer), &send->key);
     /* The payload may have been read although BUFFER_IDLE never came. */
     if (send->state == RT_OP_PUBLISHED && protocol->ops->retract(protocol, send, true) == RT_OK)
         end_send(protocol, send, RT_OK, NULL);

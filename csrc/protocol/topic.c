@@ -97,7 +97,7 @@ rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer)
     rt_list_init(&channel->unexpected);
     rt_list_init(&channel->rdescs);
     rt_list_append(&topic->channels, &channel->of_topic);
-    rt_list_append(&protocol->members[peer].channels, &channel->of_member);
+    rt_list_append(&rt_member_at(protocol, peer)->channels, &channel->of_member);
     return channel;
 }
 

@@ -82,7 +82,7 @@ static void drop_unexpected(rt_protocol *protocol, rt_rdesc *rdesc, rt_status ca
 {
     rt_channel *channel = rdesc->channel;
     if (cancel_reason == RT_CLOSED &&
-        rt_outlives_close(&protocol->members[channel->peer], rdesc->lead,
+        rt_outlives_close(rt_member_at(protocol, channel->peer), rdesc->lead,
                           rdesc->state == RT_RDESC_ANNOUNCED))
         return;
     if (cancel_reason == RT_CLOSED && rdesc->buffer)
@@ -121,7 +121,7 @@ static void lose_rdesc(rt_protocol *protocol, rt_rdesc *rdesc)
     } else if (receive) {
         receive->arrival = rdesc->arrival;
         rt_receive_end(protocol, receive, RT_PEER_LOST,
-                       rt_member_loss(&protocol->members[receive->peer]));
+                       rt_member_loss(rt_member_at(protocol, receive->peer)));
     }
     rt_rdesc_enter(protocol, rdesc, RT_RDESC_LOST);
     rt_rdesc_drop_buffer(protocol, rdesc);

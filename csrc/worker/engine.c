@@ -150,7 +150,7 @@ void rt_engine_give_up(rt_engine *engine, int peer, rt_status status, const char
     if (!has_peer(engine, peer))
         return;
     rt_lock(engine);
-    if (engine->protocol.members[peer].state == RT_MEMBER_UNLINKED) {
+    if (rt_member_at(&engine->protocol, peer)->state == RT_MEMBER_UNLINKED) {
         engine->peers[peer].wanted = false;
         rt_protocol_lose(&engine->protocol, peer, status, reason);
     }

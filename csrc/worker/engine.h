@@ -200,7 +200,7 @@ static inline rt_transfer *rt_transfer_of(rt_op *op)
 
 static inline rt_member *rt_member_of(rt_engine *engine, const rt_peer *peer)
 {
-    return &engine->protocol.members[peer->index];
+    return rt_member_at(&engine->protocol, peer->index);
 }
 
 /* lock.c */

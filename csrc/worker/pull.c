@@ -74,7 +74,7 @@ static int read_slice(rt_engine *engine, rt_job *job, rt_rdesc *rdesc)
         .target = target.flat,
         .offset = job->offset,
         .length = rt_min(rdesc->size - job->offset, READ_SLICE),
-        .burst = engine->protocol.members[job->peer].arriving,
+        .burst = rt_member_at(&engine->protocol, job->peer)->arriving,
         .spare_cores = engine->cores.spare,
         .may_take_senders_core = engine->cores.suffice && engine->cores.rivals,
     };

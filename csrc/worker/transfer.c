@@ -130,7 +130,7 @@ static void run_own_job(rt_engine *engine, const rt_transfer *transfer)
 /* If so, the state machine ends the send at once, either way. */
 static bool goes_whole(const rt_engine *engine, const rt_op *send)
 {
-    return engine->protocol.members[send->peer].state == RT_MEMBER_LINKED &&
+    return rt_member_at(&engine->protocol, send->peer)->state == RT_MEMBER_LINKED &&
            rt_protocol_fits_eager(&engine->protocol, send);
 }
 

@@ -27,7 +27,7 @@ static void relink(link_kind kind, bool anew)
         reincarnate(VICTIM, FAKE_PEER);
     dial(VICTIM, FAKE_PEER, kind);
     end_of(VICTIM, FAKE_PEER)->seen =
-        anew ? 0 : protocol_of(VICTIM)->members[FAKE_PEER].journal.confirmed;
+        anew ? 0 : rt_member_at(protocol_of(VICTIM), FAKE_PEER)->journal.confirmed;
     attach(VICTIM, FAKE_PEER);
 }
 

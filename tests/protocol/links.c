@@ -12,7 +12,7 @@ static void shake_hands(int rank, int peer, link_kind kind)
     end->kind = kind;
     end->severed = false;
     end->seen =
-        end_of(peer, rank)->reincarnated ? 0 : protocol_of(peer)->members[rank].headers_seen;
+        end_of(peer, rank)->reincarnated ? 0 : rt_member_at(protocol_of(peer), rank)->headers_seen;
 }
 
 void dial(int rank, int peer, link_kind kind)

@@ -149,7 +149,7 @@ void judge_nothing_left(void)
         EXPECT(!protocol->topics_by_step.groups.count && !protocol->sends_by_step.groups.count);
         CHECK(world.members[rank].buffers == 0, "%d keeps a buffer", rank);
         for (int peer = 0; peer < world.size; peer++) {
-            const rt_member *other = &protocol->members[peer];
+            const rt_member *other = rt_member_at(protocol, peer);
             EXPECT(!rt_protocol_busy(protocol, peer) && other->held_offers == 0);
             EXPECT(other->journal.reserved == 0 && other->arriving == 0);
             EXPECT(other->sends_by_number.count == 0 && other->rdescs_by_id.count == 0 &&

@@ -16,7 +16,7 @@ static void count_offer(int from, int to, const rt_message *offer)
 {
     uint64_t slot = rt_key_hash(&offer->key) % RT_HEADER_SLOTS;
     count_if(world.members[to].aborted[key_index(&offer->key)], OFFER_FOR_AN_ABORTED_STEP);
-    if (protocol_of(to)->members[from].last_header[slot] <= offer->number)
+    if (rt_member_at(protocol_of(to), from)->last_header[slot] <= offer->number)
         return;
     bool key_was_sent = false;
     EACH_TRANSFER (each)
@@ -62,7 +62,7 @@ void count_message(int from, int to, const rt_message *message)
 {
     if (world.forged)
         return;
-    rt_member *other = &protocol_of(to)->members[from];
+    rt_member *other = rt_member_at(protocol_of(to), from);
     if (rt_message_is_header(message)) {
         count_header(from, to, message);
     } else if (message->type == RT_TENSOR_REQUEST) {

@@ -44,7 +44,7 @@ static void offer_is_voided_by_a_hash_collision_and_then_cancelled(void)
     transfer *receive = post_receive(RECEIVER, SENDER, PLAIN_KEY, LARGE);
     post_send(SENDER, RECEIVER, COLLIDING_KEY, SMALL);
     run_until_idle();
-    EXPECT(protocol_of(SENDER)->members[RECEIVER].held_offers == 0);
+    EXPECT(rt_member_at(protocol_of(SENDER), RECEIVER)->held_offers == 0);
     cancel(receive);
     take(SENDER, RT_CANCEL);
     take(RECEIVER, RT_CANCEL_ACK);
@@ -241,7 +241,7 @@ static void sender_closes_while_a_write_is_in_flight(void)
     EXPECT(rt_protocol_busy(protocol_of(SENDER), RECEIVER));
     run_until_idle();
     expect_delivery(receive, send);
-    EXPECT(send->status == RT_OK && protocol_of(RECEIVER)->members[SENDER].finished);
+    EXPECT(send->status == RT_OK && rt_member_at(protocol_of(RECEIVER), SENDER)->finished);
 }
 
 static void goodbye_follows_one_announced_and_one_eager_tensor(void)
@@ -265,7 +265,7 @@ static void frozen_sender_is_fenced_before_out_is_let_go(void)
     transfer *receive = receive_one(LARGE);
     take(SENDER, RT_TENSOR_REQUEST);
     EXPECT(cancel(receive) == RT_PENDING &&
-           protocol_of(RECEIVER)->members[SENDER].cancel_pending == 1);
+           rt_member_at(protocol_of(RECEIVER), SENDER)->cancel_pending == 1);
     cut(RECEIVER, SENDER);
     EXPECT(receive->status == RT_CANCELLED);
     transfer *late = send_one(LARGE);
@@ -303,6 +303,20 @@ static void oldest_abort_is_forgotten(void)
     EXPECT(rt_aborted_find(protocol_of(SENDER), key_at(NEXT_STEP_KEY)));
 }
 
+static void guests_do_not_count_for_a_receive_from_any_source(void)
+{
+    rt_protocol *protocol = protocol_of(RECEIVER);
+    const rt_member *sender = rt_member_at(protocol, SENDER);
+    for (int guest = 2; guest < 40; guest++)
+        EXPECT(rt_protocol_add_member(protocol) == guest);
+    EXPECT(protocol->size == 2 && rt_member_at(protocol, SENDER) == sender);
+    rt_protocol_lose(protocol, 2, RT_PEER_LOST, "it left");
+    transfer *receive = post_receive(RECEIVER, RT_ANY_PEER, STEP_KEY, POOL);
+    EXPECT(receive->status == RT_PENDING);
+    cut(RECEIVER, SENDER);
+    EXPECT(receive->status == RT_PEER_LOST);
+}
+
 const scenario races[] = {
     SCENARIO(offer_crosses_an_eager_write_and_a_large_send_follows, ON_ALL),
     SCENARIO(any_source_receive_is_older_than_a_named_one, ON_ALL),
@@ -327,5 +341,6 @@ const scenario races[] = {
     SCENARIO(eager_tensor_finds_no_memory_while_a_receive_from_any_source_waits, ON_TCP),
     SCENARIO(step_number_does_not_count_without_a_step, ON_TCP),
     SCENARIO(oldest_abort_is_forgotten, ON_TCP),
+    SCENARIO(guests_do_not_count_for_a_receive_from_any_source, ON_TCP),
     {0},
 };

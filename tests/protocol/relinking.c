@@ -79,7 +79,7 @@ static void refuse_next_header(unsigned *shortage)
     deliver(SENDER, RECEIVER);
     *shortage = 0;
     EXPECT(end_of(RECEIVER, SENDER)->state == END_DOWN);
-    EXPECT(protocol_of(RECEIVER)->members[SENDER].headers_seen == 0);
+    EXPECT(rt_member_at(protocol_of(RECEIVER), SENDER)->headers_seen == 0);
     run_until_idle();
     link_again();
     expect_losses(1);
@@ -149,7 +149,7 @@ static void new_incarnation_follows_what_its_predecessor_left(void)
 
 static void journal_is_emptied_without_heartbeats(void)
 {
-    const rt_journal *journal = &protocol_of(SENDER)->members[RECEIVER].journal;
+    const rt_journal *journal = &rt_member_at(protocol_of(SENDER), RECEIVER)->journal;
     for (int sent = 0; sent < RT_HEADERS_PER_ACK; sent++) {
         EXPECT(journal->confirmed == 0);
         cancel(send_one(LARGE));

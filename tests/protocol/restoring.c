@@ -83,8 +83,8 @@ static void closing_reports_what_the_sender_takes_for_delivered(void)
 static void successor_gets_what_arrived_and_then_what_was_announced(void)
 {
     world.forged = true;
-    protocol_of(SENDER)->members[RECEIVER].behind = true;
-    protocol_of(RECEIVER)->members[SENDER].lead = 1;
+    rt_member_at(protocol_of(SENDER), RECEIVER)->behind = true;
+    rt_member_at(protocol_of(RECEIVER), SENDER)->lead = 1;
     transfer *sends[] = {send_one(SMALL), send_one(LARGE), send_one(SMALL)};
     transfer *answer = post_receive(SENDER, RECEIVER, PLAIN_KEY, LARGE);
     take(RECEIVER, RT_TENSOR_WRITE);
@@ -99,7 +99,7 @@ static void successor_gets_what_arrived_and_then_what_was_announced(void)
     static rt_protocol successor;
     EXPECT(rt_protocol_init(&successor, &ops, 2, RECEIVER));
     EXPECT(rt_protocol_inherit(&successor, protocol_of(RECEIVER)));
-    EXPECT(successor.members[SENDER].rdescs_by_id.count == 1);
+    EXPECT(rt_member_at(&successor, SENDER)->rdescs_by_id.count == 1);
     rt_protocol_free(&successor);
 
     reincarnate(SENDER, RECEIVER);

@@ -161,7 +161,7 @@ static void tend_a_link(void)
             end->generation == end_of(peer, rank)->generation)
             reincarnate(rank, peer);
         dial(rank, peer, below(LINK_KINDS));
-    } else if (protocol_of(rank)->members[peer].cancel_pending) {
+    } else if (rt_member_at(protocol_of(rank), peer)->cancel_pending) {
         count(FENCED_WITH_CANCEL_PENDING);
         cut(rank, peer);
     } else if (chance(20)) {
