@@ -1,10 +1,11 @@
 /*
- * Shareable memory is carved from one sparse file, whose descriptor peers get when they link.
+ * The heap: shareable memory, from one sparse file whose descriptor peers get when they link.
  * Offsets are never reused, so a peer's mapping cannot go stale, and freeing punches a hole.
  *
  * A forked child maps the file privately, so a hole would show in its arrays. It maps through an
- * open file description of its own, which has a read lock on what it inherited. The kernel drops
- * that lock with the last such mapping, and only then does the parent punch.
+ * open file description of its own, with a read lock on the byte whose offset is the fork's number.
+ * The kernel drops that lock with the last such mapping. The parent punches out an array only when
+ * no fork that happened during the array's life holds its lock.
  */
 #include <fcntl.h>
 #include <stdio.h>
@@ -13,6 +14,7 @@
 #include <unistd.h>
 
 #include "base/bytes.h"
+#include "memory/arena.h"
 #include "memory/region.h"
 
 enum {
@@ -20,52 +22,54 @@ enum {
     RECLAIMED_PER_TRIM = 256,
 };
 
-static int heap = -1;
-static uint64_t heap_size;
-
-/* A range that this process has freed, and that a child may still map. */
+/* A range that this process has freed, and the forks that inherited it. */
 typedef struct freed_range {
     rt_list node;
     uint64_t offset;
     uint64_t size;
+    uint64_t first_fork;
+    uint64_t fork_count;
 } freed_range;
 
 /* All of these are under the memory lock. */
+static int heap = -1;
+static uint64_t heap_size;
+static rt_allocator allocator;
 static rt_list freed = {&freed, &freed};
 static size_t freed_count;
 static int childs_heap = -1;    /* during a fork */
-static uint64_t inherited_size; /* no child maps anything beyond */
-static uint64_t unlocked_size;  /* a child that got no lock may map anything below */
+static uint64_t forks;          /* the next one's number */
+static uint64_t unlocked_forks; /* a child of a fork below this may have got no lock */
 
-static struct flock range_lock(short type, uint64_t offset, uint64_t size)
+static struct flock fork_lock(short type, uint64_t first, uint64_t count)
 {
     return (struct flock){
-        .l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = (off_t)size};
+        .l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)first, .l_len = (off_t)count};
 }
 
-static bool is_inherited(uint64_t offset, uint64_t size)
+static bool is_inherited(const freed_range *range)
 {
-    struct flock lock = range_lock(F_WRLCK, offset, size);
-    return offset < inherited_size &&
-           (fcntl(heap, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK);
+    struct flock lock = fork_lock(F_WRLCK, range->first_fork, range->fork_count);
+    return range->fork_count && (fcntl(heap, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK);
 }
 
-static void punch(int file, uint64_t offset, uint64_t size)
+static void punch(const freed_range *range)
 {
-    fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size);
+    fallocate(heap, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)range->offset,
+              (off_t)range->size);
 }
 
-/* Looks at the `count` ranges that have gone longest without. */
+/* Checks the `count` ranges that have waited longest, and punches out those that no child maps. */
 static void reclaim(size_t count)
 {
     for (count = rt_min(count, freed_count); count; count--) {
         freed_range *range = RT_FIRST(&freed, freed_range, node);
         rt_list_remove(&range->node);
-        if (is_inherited(range->offset, range->size)) {
+        if (is_inherited(range)) {
             rt_list_append(&freed, &range->node);
             continue;
         }
-        punch(heap, range->offset, range->size);
+        punch(range);
         freed_count--;
         free(range);
     }
@@ -96,49 +100,61 @@ int rt_heap_descriptor(void)
     return descriptor;
 }
 
-static char *map_more(uint64_t size, uint64_t *offset)
+/* Large slots are whole huge pages. A shared one would refill part of a hole, and never go. */
+static uint64_t slot_alignment(uint64_t size)
 {
-    if (open_heap() < 0 || ftruncate(heap, (off_t)(heap_size + size)) != 0)
-        return MAP_FAILED;
-    *offset = heap_size;
-    heap_size += size;
-    return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, heap, (off_t)*offset);
+    return size >= RT_HUGE_PAGE ? RT_HUGE_PAGE : 1;
+}
+
+static bool map_arena(rt_arena *arena)
+{
+    arena->offset = rt_round_up(heap_size, slot_alignment(arena->slot_size));
+    if (open_heap() < 0 || ftruncate(heap, (off_t)(arena->offset + arena->size)) != 0)
+        return false;
+    heap_size = arena->offset + arena->size;
+    arena->data =
+        mmap(NULL, arena->size, PROT_READ | PROT_WRITE, MAP_SHARED, heap, (off_t)arena->offset);
+    return arena->data != MAP_FAILED;
+}
+
+__attribute__((constructor)) static void init_heap(void)
+{
+    rt_allocator_init(&allocator, map_arena, false);
 }
 
 rt_region *rt_region_share(size_t size)
 {
-    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
-    /* The kernel would grant any size, and kill the process when it is touched. */
-    if (size / page >= (uint64_t)sysconf(_SC_PHYS_PAGES))
+    if (rt_exceeds_memory(size))
         return NULL;
-    uint64_t capacity = rt_round_up(rt_max(size, 1), page);
-    rt_region *region = rt_region_new(RT_REGION_HEAP, NULL, capacity, true);
-    if (!region)
-        return NULL;
+    uint64_t capacity = rt_round_up(rt_max(size, 1), (uint64_t)sysconf(_SC_PAGESIZE));
     rt_memory_lock();
     reclaim(RECLAIMED_PER_ALLOCATION);
-    region->buffer.data = map_more(capacity, &region->heap_offset);
+    uint64_t first_fork = forks;
     rt_memory_unlock();
-    if (region->buffer.data == MAP_FAILED) {
-        rt_region_free(region);
+    rt_region *region = rt_pool_allocate_fresh(&allocator, RT_REGION_HEAP,
+                                               rt_round_up(capacity, slot_alignment(capacity)));
+    if (!region)
         return NULL;
-    }
-    madvise(region->buffer.data, capacity, MADV_HUGEPAGE);
+    region->buffer.capacity = capacity;
+    region->heap_offset =
+        region->arena->offset + (uint64_t)(region->buffer.data - region->arena->data);
+    region->first_fork = first_fork;
     rt_region_list(region);
     return region;
 }
 
 /* False if the pages must stay for a child. Without memory for the record, they stay for good. */
-static bool may_punch_now(uint64_t offset, uint64_t size)
+static bool may_punch_now(freed_range *range)
 {
-    if (offset < unlocked_size)
+    if (range->first_fork < unlocked_forks)
         return false;
-    if (!is_inherited(offset, size))
+    range->fork_count = forks - range->first_fork;
+    if (!is_inherited(range))
         return true;
-    freed_range *range = malloc(sizeof *range);
-    if (range) {
-        *range = (freed_range){.offset = offset, .size = size};
-        rt_list_append(&freed, &range->node);
+    freed_range *record = malloc(sizeof *record);
+    if (record) {
+        *record = *range;
+        rt_list_append(&freed, &record->node);
         freed_count++;
     }
     return false;
@@ -146,16 +162,16 @@ static bool may_punch_now(uint64_t offset, uint64_t size)
 
 void rt_heap_return(rt_region *region)
 {
-    rt_buffer pages = region->buffer;
-    uint64_t offset = region->heap_offset;
+    freed_range range = {.offset = region->heap_offset,
+                         .size = region->arena->slot_size,
+                         .first_fork = region->first_fork};
     bool ours = region->kind == RT_REGION_HEAP;
-    rt_region_free(region);
-    munmap(pages.data, pages.capacity);
+    rt_arena_free(&allocator, region);
     rt_memory_lock();
-    bool now = ours && may_punch_now(offset, pages.capacity);
+    bool now = ours && may_punch_now(&range);
     rt_memory_unlock();
     if (now)
-        punch(heap, offset, pages.capacity);
+        punch(&range);
 }
 
 /* ---- Fork ---- */
@@ -169,29 +185,27 @@ void rt_heap_before_fork(void)
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", heap);
     childs_heap = open(path, O_RDONLY | O_CLOEXEC);
-    inherited_size = heap_size;
-    struct flock lock = range_lock(F_RDLCK, 0, heap_size);
+    struct flock lock = fork_lock(F_RDLCK, forks++, 1);
     if (fcntl(childs_heap, F_OFD_SETLK, &lock) != 0)
-        unlocked_size = heap_size;
-    /* Otherwise children whose lives overlap would keep these for ever. */
-    RT_EACH (node, &freed) {
-        const freed_range *range = RT_OWNER(node, freed_range, node);
-        lock = range_lock(F_UNLCK, range->offset, range->size);
-        fcntl(childs_heap, F_OFD_SETLK, &lock);
-    }
+        unlocked_forks = forks;
 }
 
 /* In a forked child, whose writes must not reach the parent. */
-void rt_heap_disown(rt_region *region)
+static void make_arenas_private(void)
 {
-    mmap(region->buffer.data, region->buffer.capacity, PROT_READ | PROT_WRITE,
-         MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, childs_heap >= 0 ? childs_heap : heap,
-         (off_t)region->heap_offset);
-    region->kind = RT_REGION_INHERITED;
+    RT_EACH (node, &allocator.arenas) {
+        const rt_arena *arena = RT_OWNER(node, rt_arena, of_allocator);
+        mmap(arena->data, arena->size, PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, childs_heap >= 0 ? childs_heap : heap,
+             (off_t)arena->offset);
+    }
+    rt_allocator_retire(&allocator);
 }
 
 void rt_heap_after_fork(bool in_child)
 {
+    if (in_child)
+        make_arenas_private();
     if (childs_heap >= 0)
         close(childs_heap);
     childs_heap = -1;
@@ -200,7 +214,7 @@ void rt_heap_after_fork(bool in_child)
     if (heap >= 0)
         close(heap);
     heap = -1;
-    heap_size = inherited_size = unlocked_size = freed_count = 0;
+    heap_size = freed_count = 0;
     RT_EACH (node, &freed)
         free(RT_OWNER(node, freed_range, node));
     rt_list_init(&freed);

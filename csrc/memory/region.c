@@ -3,23 +3,25 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 
-/* Adopted regions may overlap, so the nearest start is not always the one that covers. */
+#include "base/bytes.h"
+
 enum {
-    NEIGHBOURS_TRIED = 8
+    /* Where libibverbs hides registered pages from a child, each registration splits a mapping. */
+    MOST_HIDDEN_MRS = 8192,
+    LOWEST_LEVEL = 6, /* leaves room for the level in a key */
+    HIGHEST_LEVEL = 63,
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static unsigned generation;
 static atomic_size_t mr_count;
 
-/* By falling address, which is the order in which mmap hands them out. */
 static struct {
-    rt_region **regions;
-    size_t count;
-    size_t room;
-} listed;
+    rt_list regions;
+    rt_table by_address;
+    uint64_t levels; /* a bit for each level at which a region has been listed */
+} listed = {.regions = {&listed.regions, &listed.regions}};
 
 void rt_memory_lock(void)
 {
@@ -35,20 +37,21 @@ static void before_fork(void)
 {
     rt_memory_lock();
     rt_heap_before_fork();
-    for (size_t index = 0; index < listed.count; index++) {
-        if (listed.regions[index]->hidden_from_child)
-            rt_pool_before_fork(listed.regions[index]);
+    RT_EACH (node, &listed.regions) {
+        rt_region *region = RT_OWNER(node, rt_region, of_process);
+        if (region->hidden_from_child)
+            rt_pool_before_fork(region);
     }
 }
 
 static void after_fork(bool in_child)
 {
-    for (size_t index = 0; index < listed.count; index++) {
-        rt_region *region = listed.regions[index];
+    RT_EACH (node, &listed.regions) {
+        rt_region *region = RT_OWNER(node, rt_region, of_process);
         if (region->hidden_from_child)
             rt_pool_after_fork(region, in_child);
         else if (in_child && region->kind == RT_REGION_HEAP)
-            rt_heap_disown(region);
+            region->kind = RT_REGION_INHERITED;
     }
     rt_heap_after_fork(in_child);
     rt_memory_unlock();
@@ -79,43 +82,30 @@ unsigned rt_generation(void)
 
 /* ---- Finding regions by address ---- */
 
-static size_t first_at_or_below(const void *address)
+/*
+ * A region's level is that of the first power of two above its size. It is hashed by the cell of
+ * that width in which it starts, so whatever it covers lies in that cell or the next.
+ */
+static unsigned level_of(uint64_t size)
 {
-    size_t low = 0;
-    size_t high = listed.count;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if ((uintptr_t)listed.regions[middle]->buffer.data > (uintptr_t)address)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+    uint64_t level = 64 - (uint64_t)__builtin_clzll(size | 1);
+    return (unsigned)rt_min(rt_max(level, LOWEST_LEVEL), HIGHEST_LEVEL);
 }
 
-static bool make_room(void)
+static uint64_t cell_key(unsigned level, uint64_t address)
 {
-    if (listed.count < listed.room)
-        return true;
-    rt_region **regions = realloc(listed.regions, (2 * listed.room + 64) * sizeof *regions);
-    if (!regions)
-        return false;
-    listed.regions = regions;
-    listed.room = 2 * listed.room + 64;
-    return true;
+    return address >> level << LOWEST_LEVEL | level;
 }
 
-/* A region that cannot be listed is merely not found again. */
 void rt_region_list(rt_region *region)
 {
+    unsigned level = level_of(region->buffer.capacity);
     rt_memory_lock();
-    if (make_room()) {
-        size_t index = first_at_or_below(region->buffer.data);
-        rt_region **place = listed.regions + index;
-        memmove(place + 1, place, (listed.count++ - index) * sizeof *place);
-        *place = region;
-        region->listed = true;
-    }
+    rt_table_insert(&listed.by_address, &region->by_address,
+                    cell_key(level, (uintptr_t)region->buffer.data));
+    rt_list_append(&listed.regions, &region->of_process);
+    listed.levels |= (uint64_t)1 << level;
+    region->listed = true;
     rt_memory_unlock();
 }
 
@@ -123,11 +113,8 @@ void rt_region_unlist(rt_region *region)
 {
     rt_memory_lock();
     if (region->listed) {
-        size_t index = first_at_or_below(region->buffer.data);
-        while (listed.regions[index] != region)
-            index++;
-        rt_region **place = listed.regions + index;
-        memmove(place, place + 1, (--listed.count - index) * sizeof *place);
+        rt_table_remove(&listed.by_address, &region->by_address);
+        rt_list_remove(&region->of_process);
         region->listed = false;
     }
     rt_memory_unlock();
@@ -135,13 +122,20 @@ void rt_region_unlist(rt_region *region)
 
 static rt_region *covering(uint64_t allocation, const void *data, uint64_t size, bool writing)
 {
-    size_t first = first_at_or_below(data);
-    for (size_t index = first; index < listed.count && index < first + NEIGHBOURS_TRIED; index++) {
-        rt_region *region = listed.regions[index];
-        uint64_t offset = (uintptr_t)data - (uintptr_t)region->buffer.data;
-        if (offset + size <= region->buffer.capacity && (region->writable || !writing) &&
-            region->allocation == allocation)
-            return region;
+    uint64_t levels = listed.levels & UINT64_MAX << level_of(size);
+    for (; levels; levels &= levels - 1) {
+        unsigned level = (unsigned)__builtin_ctzll(levels);
+        for (uint64_t back = 0; back < 2; back++) {
+            uint64_t key = cell_key(level, (uintptr_t)data - (back << level));
+            for (rt_entry *entry = rt_table_find(&listed.by_address, key); entry;
+                 entry = rt_table_next(entry)) {
+                rt_region *region = RT_OWNER(entry, rt_region, by_address);
+                uint64_t offset = (uintptr_t)data - (uintptr_t)region->buffer.data;
+                if (offset <= region->buffer.capacity && size <= region->buffer.capacity - offset &&
+                    (region->writable || !writing) && region->allocation == allocation)
+                    return region;
+            }
+        }
     }
     return NULL;
 }
@@ -248,6 +242,10 @@ int rt_region_register(rt_region *region, rt_domain *domain)
     if (domain->own_pages_only && region->kind != RT_REGION_POOL &&
         region->kind != RT_REGION_HEAP && !region->gpu)
         return EOPNOTSUPP;
+    while (domain->own_pages_only && !region->gpu && mr_count >= MOST_HIDDEN_MRS) {
+        if (!rt_pool_deregister_one())
+            return EOPNOTSUPP;
+    }
     if (domain->own_pages_only && region->kind == RT_REGION_POOL) {
         rt_memory_lock();
         region->hidden_from_child = true;

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "base/list.h"
+#include "base/table.h"
 #include "memory/layout.h"
 
 /* At or below this size, memory is copied and never worth registering. */
@@ -12,6 +13,7 @@ enum {
     RT_SMALL_SIZE = 8 << 10
 };
 
+typedef struct rt_allocator rt_allocator;
 typedef struct rt_domain rt_domain;
 typedef struct rt_gpu rt_gpu;
 
@@ -51,7 +53,11 @@ struct rt_region {
     bool listed;
     atomic_int references;
     _Atomic(rt_mr *) mrs;
+    rt_entry by_address; /* these two while it is listed */
+    rt_list of_process;
+    struct rt_arena *arena; /* of pool and heap memory */
     uint64_t heap_offset;
+    uint64_t first_fork;    /* the number of the first fork that could inherit this heap memory */
     bool hidden_from_child; /* libibverbs has marked its pages MADV_DONTFORK */
     char *copy_for_child;   /* of those pages, during a fork */
     rt_list by_class;       /* these three while it rests in the pool */
@@ -104,8 +110,12 @@ void rt_memory_unlock(void);
 rt_region *rt_region_new(rt_region_kind kind, void *data, uint64_t size, bool writable);
 void rt_region_list(rt_region *region);
 void rt_region_unlist(rt_region *region);
-/* Unlists, unpins and frees the record, but not the memory. */
+/* Unlists, deregisters and frees the record, but not the memory. */
 void rt_region_free(rt_region *region);
+/* Whether `size` bytes exceed the host's memory or the cgroup's limit. */
+bool rt_exceeds_memory(uint64_t size);
+/* As rt_arena_allocate, but the pool's idle blocks make room for it. */
+rt_region *rt_pool_allocate_fresh(rt_allocator *from, rt_region_kind kind, uint64_t capacity);
 void rt_pool_return(rt_region *region);
 void rt_heap_return(rt_region *region);
 /* Frees the pages that were kept for forked children which have since let go. */
@@ -115,7 +125,6 @@ void rt_heap_trim(void);
 void rt_pool_before_fork(rt_region *region);
 void rt_pool_after_fork(rt_region *region, bool in_child);
 void rt_heap_before_fork(void);
-void rt_heap_disown(rt_region *region);
 void rt_heap_after_fork(bool in_child);
 
 #endif

@@ -1,9 +1,25 @@
-"""Puts other pages at an address that is in use."""
+"""Counts this process's pages, and puts others at an address that is in use."""
 
+import contextlib
 import ctypes
 import mmap
+from pathlib import Path
 
 MAP_FIXED = 0x10
+
+
+def status_bytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+
+
+def heap_bytes():
+    """The memory in the file behind `rt.empty`, mapped or not."""
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if "rdma_transport.heap" in str(link.readlink()):
+                return link.stat().st_blocks * 512
+    raise AssertionError("there is no heap")
 
 
 def map_again(array):

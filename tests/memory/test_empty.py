@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from pages import heap_bytes
 
 import rdma_transport as rt
 from support import assert_same, eventually, loopback_cluster, pattern
@@ -61,13 +62,7 @@ def test_empty_refuses_what_it_cannot_make(arguments, kind, message):
         rt.empty(*arguments)
 
 
-def is_shared(address):
-    lines = Path("/proc/self/maps").read_text().splitlines()
-    spans = [line.split()[0].split("-") for line in lines if "rdma_transport.heap" in line]
-    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
-
-
-def test_the_memory_lasts_as_long_as_any_view_and_no_longer():
+def drop_views(_):
     array = rt.empty(LARGE, np.uint8)
     array[:] = pattern(LARGE)
     view, address = array[7:], array.ctypes.data
@@ -77,6 +72,17 @@ def test_the_memory_lasts_as_long_as_any_view_and_no_longer():
     assert_same(view, pattern(LARGE)[7:])
     del view
     assert not is_shared(address)
+    assert heap_bytes() == 0
+
+
+def is_shared(address):
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = [line.split()[0].split("-") for line in lines if "rdma_transport.heap" in line]
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
+def test_the_memory_lasts_as_long_as_any_view_and_no_longer(remote):
+    remote(drop_views).hear()
 
 
 def test_an_array_serves_one_endpoint_after_another(members):

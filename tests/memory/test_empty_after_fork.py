@@ -1,12 +1,11 @@
 """A forked child keeps the `rt.empty` arrays that its parent frees, and no longer than it lives."""
 
-import contextlib
 import os
 import resource
-from pathlib import Path
 from socket import socketpair
 
 import numpy as np
+from pages import heap_bytes
 
 import rdma_transport as rt
 from support import pattern
@@ -21,11 +20,7 @@ def filled(seed):
 
 
 def arrays_in_memory():
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if "rdma_transport.heap" in str(link.readlink()):
-                return link.stat().st_blocks * 512 / SIZE
-    raise AssertionError("there is no heap")
+    return heap_bytes() / SIZE
 
 
 def fork_reader(array, seed, pipe, generations=1):
@@ -79,6 +74,20 @@ def leave_it_to_a_grandchild(_):
 
 def test_a_grandchild_keeps_it_too_but_nothing_that_was_made_later(remote):
     remote(leave_it_to_a_grandchild).hear()
+
+
+def free_later_arrays(_):
+    earlier = [filled(seed) for seed in range(41)]
+    check = fork_reader(earlier[-1], 40, socketpair())
+    for seed in range(10):
+        filled(seed)
+    assert arrays_in_memory() == len(earlier)
+    del earlier
+    check()
+
+
+def test_a_child_does_not_keep_later_arrays_that_share_a_mapping_with_its_own(remote):
+    remote(free_later_arrays).hear()
 
 
 def fork_without_descriptors(_):
