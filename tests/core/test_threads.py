@@ -18,7 +18,8 @@ SEED = os.environ.get("THREADED_SEED", "1")
 
 
 def threaded(sanitizer):
-    sources = [*sorted(HERE.glob("*.c")), *core_sources()]
+    own = [HERE / f"{stem}.c" for stem in ("cluster", "lanes", "request", "threaded")]
+    sources = [*own, *core_sources()]
     return build("threaded", sanitizer, *sources, wrap=("sched_getaffinity",))
 
 
