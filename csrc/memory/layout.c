@@ -212,6 +212,18 @@ uint64_t rt_layout_run(const rt_layout *layout, uint64_t offset, char **data)
     return piece->run - offset % piece->run;
 }
 
+uint64_t rt_layout_before_run(const rt_layout *layout, uint64_t offset, uint64_t length,
+                              uint64_t run)
+{
+    if (rt_layout_is_flat(layout))
+        return length;
+    const rt_piece *end = layout->pieces + layout->count;
+    const rt_piece *piece = piece_at(layout, offset) + 1;
+    while (piece < end && piece->offset - offset < length && piece->run < run)
+        piece++;
+    return piece < end ? rt_min(piece->offset - offset, length) : length;
+}
+
 rt_rows rt_layout_rows(const rt_layout *layout, uint64_t offset, uint64_t length)
 {
     if (rt_layout_is_flat(layout))

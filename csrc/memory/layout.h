@@ -62,6 +62,9 @@ void rt_layout_read(const rt_layout *layout, uint64_t offset, char *to, size_t l
 void rt_layout_write(const rt_layout *layout, uint64_t offset, const char *from, size_t length);
 /* How many bytes from `offset` on are adjacent in memory. 0 in padding. */
 uint64_t rt_layout_run(const rt_layout *layout, uint64_t offset, char **data);
+/* How many bytes from `offset` on, up to `length`, come before a later piece with runs so long. */
+uint64_t rt_layout_before_run(const rt_layout *layout, uint64_t offset, uint64_t length,
+                              uint64_t run);
 /* As much from `offset` on as is that regular, up to `length`. */
 rt_rows rt_layout_rows(const rt_layout *layout, uint64_t offset, uint64_t length);
 

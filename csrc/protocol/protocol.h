@@ -21,6 +21,8 @@ enum {
     RT_CLAIMED_WAYS = 8,
     RT_REMEMBERED_ABORTS = 65536,
     RT_HEADERS_PER_ACK = 256,
+    RT_TAG_BITS = 22, /* the low bits of a buffer's id, by which payload names it */
+    RT_TAGS = 1 << RT_TAG_BITS,
 };
 
 typedef struct rt_channel rt_channel;
@@ -286,7 +288,7 @@ bool rt_protocol_busy(const rt_protocol *protocol, int peer);
 /* Says the last GOODBYE. */
 void rt_protocol_finish(rt_protocol *protocol, int peer);
 
-/* Finds a receive descriptor by the low 32 bits of its id. */
+/* Finds a receive descriptor by the tag in these bits. */
 rt_rdesc *rt_protocol_rdesc(rt_protocol *protocol, int peer, uint32_t tag);
 /* Where a receive descriptor's payload goes. False when it is to be dropped. */
 bool rt_rdesc_target(const rt_rdesc *rdesc, rt_layout *target);

@@ -8,7 +8,7 @@ static rt_member *member_of(rt_protocol *protocol, const rt_rdesc *rdesc)
 
 rt_rdesc *rt_protocol_rdesc(rt_protocol *protocol, int peer, uint32_t tag)
 {
-    rt_entry *entry = rt_table_find(&rt_member_at(protocol, peer)->rdescs_by_id, tag);
+    rt_entry *entry = rt_table_find(&rt_member_at(protocol, peer)->rdescs_by_id, tag % RT_TAGS);
     return entry ? RT_OWNER(entry, rt_rdesc, by_id) : NULL;
 }
 
@@ -20,10 +20,12 @@ rt_rdesc *rt_rdesc_by_id(rt_protocol *protocol, int peer, uint64_t id)
 
 rt_rdesc *rt_rdesc_new(rt_protocol *protocol, rt_channel *channel, rt_rdesc_state state)
 {
+    if (rt_member_at(protocol, channel->peer)->rdescs_by_id.count >= RT_TAGS - RT_TAGS / 8)
+        return NULL;
     rt_rdesc *rdesc = malloc(sizeof *rdesc);
     if (!rdesc)
         return NULL;
-    /* Rule 4. Payload carries only the low half of an id, so that must be unique too. */
+    /* Rule 4. Payload carries only the tag of an id, so that must be unique too. */
     uint64_t id = ++protocol->last_id;
     while (rt_protocol_rdesc(protocol, channel->peer, (uint32_t)id))
         id = ++protocol->last_id;
@@ -32,7 +34,7 @@ rt_rdesc *rt_rdesc_new(rt_protocol *protocol, rt_channel *channel, rt_rdesc_stat
     rt_list_init(&rdesc->topic_queue);
     rt_list_init(&rdesc->protocol_queue);
     rt_list_append(&channel->rdescs, &rdesc->of_channel);
-    rt_table_insert(&member_of(protocol, rdesc)->rdescs_by_id, &rdesc->by_id, (uint32_t)id);
+    rt_table_insert(&member_of(protocol, rdesc)->rdescs_by_id, &rdesc->by_id, id % RT_TAGS);
     return rdesc;
 }
 

@@ -1,106 +1,65 @@
-/* Buffered sends: a blocking send copies its tensor, and returns before anyone has asked for it. */
-#include "worker/engine.h"
+/* Decides when a blocking send copies its tensor, and returns before anyone has asked for it. */
+#include <math.h>
 
-enum {
-    COPY_SLICE = 1 << 20
-};
-
-static bool is_unmatched(const rt_transfer *send)
-{
-    return send->op.state == RT_OP_QUEUED || send->op.state == RT_OP_ANNOUNCED;
-}
+#include "worker/progress.h"
 
 static bool is_matched(void *send)
 {
-    return !is_unmatched(send);
+    return !rt_payload_is_unmatched(&((rt_transfer *)send)->payload);
 }
 
 static rt_peer *peer_of(const rt_transfer *send)
 {
-    return &send->engine->peers[send->op.peer];
+    return rt_peer_at(send->engine, send->payload.op.peer);
 }
 
 static uint64_t cost_of(const rt_transfer *send)
 {
-    const rt_op *op = &send->op;
+    const rt_op *op = &send->payload.op;
     return sizeof *send + sizeof(rt_region) + rt_key_length(&op->key) + op->description.length +
            op->size;
 }
 
-static bool can_copy(const rt_transfer *send)
+static bool is_free(const rt_transfer *send)
 {
-    return is_unmatched(send) && !send->must_borrow &&
-           (!send->pipeline || rt_pipeline_is_readable(send->pipeline)) &&
-           peer_of(send)->stats.buffered_bytes + cost_of(send) <=
-               send->engine->options.max_buffered_bytes;
+    return send->status != RT_PENDING || send->payload.op.promised;
 }
 
-static bool has_ended_or_can_copy(void *context)
+static bool is_free_or_can_copy(void *context)
 {
-    const rt_transfer *send = context;
-    return send->status != RT_PENDING || can_copy(send);
+    rt_transfer *send = context;
+    return is_free(send) || (rt_payload_can_buffer(&send->payload) &&
+                             peer_of(send)->link.stats.buffered_bytes + cost_of(send) <=
+                                 send->engine->mover.options.max_buffered_bytes);
+}
+
+static bool is_not_buffering(void *send)
+{
+    return !((rt_transfer *)send)->payload.buffering;
 }
 
 /* A receiver that is about to ask is worth part of a copy's time. One that is behind is not. */
 static void await_match(rt_transfer *send, double timeout)
 {
     rt_engine *engine = send->engine;
-    rt_peer *peer = peer_of(send);
+    const rt_op *op = &send->payload.op;
+    const rt_link *link = &peer_of(send)->link;
     send->awaited_match = true;
-    if (send->op.state != RT_OP_ANNOUNCED || peer->stats.buffered_bytes ||
-        send->op.size <= peer->link->eager_limit || peer->index == engine->options.rank)
+    if (op->state != RT_OP_ANNOUNCED || link->stats.buffered_bytes ||
+        op->size <= link->lane->can.eager_limit || op->peer == engine->mover.options.rank)
         return;
-    double patience = rt_sooner(100e-6 + (double)send->op.size / 4e9, 5e-3);
+    double patience = rt_sooner(100e-6 + (double)op->size / 4e9, 5e-3);
     rt_wait_until(engine, is_matched, send, send, rt_sooner(patience, timeout));
 }
 
-/* Gives up as soon as the receiver asks, since the payload then goes from where it is. */
-static rt_region *copy_while_unmatched(rt_engine *engine, rt_transfer *send)
+/* The caller copies, so that several threads' sends are copied side by side. */
+static void copy(rt_engine *engine, rt_transfer *send)
 {
-    uint64_t size = send->op.size;
-    uint64_t offset = 0;
-    rt_region *copy = NULL;
-    bool on_gpu = send->op.layout.on_gpu;
-    rt_expect_delay();
-    do {
-        size_t length = rt_min(size - offset, COPY_SLICE);
-        rt_unlock(engine);
-        if ((copy || (copy = rt_pool_allocate(size))) && !on_gpu)
-            rt_layout_read(&send->op.layout, offset, copy->buffer.data + offset, length);
-        rt_lock(engine);
-        /* A failure here withdraws the send, so that it is unexpected no more. */
-        if (copy && on_gpu && is_unmatched(send))
-            rt_pipeline_read(send, offset, copy->buffer.data + offset, length);
-        offset += length;
-        if (offset < size)
-            rt_progress(engine, rt_now());
-    } while (copy && offset < size && is_unmatched(send));
-    peer_of(send)->stats.bytes_staged += copy ? offset : 0;
-    return copy;
-}
-
-static bool copy_to_buffer(rt_engine *engine, rt_transfer *send)
-{
-    uint64_t cost = cost_of(send);
-    peer_of(send)->stats.buffered_bytes += cost;
-    send->holds++;
-    rt_region *copy = copy_while_unmatched(engine, send);
-    bool copied = copy && is_unmatched(send);
-    if (copied) {
-        rt_region_release(send->region);
-        rt_layout_free(&send->op.layout);
-        send->region = copy;
-        send->op.layout = rt_layout_flat(copy->buffer.data, send->op.size);
-        send->buffered = cost;
-        send->op.promised = true;
-    } else {
-        rt_region_release(copy);
-        peer_of(send)->stats.buffered_bytes -= cost;
-        send->must_borrow = true;
-        rt_wake_waiters(engine, NULL);
-    }
-    rt_transfer_unhold(send);
-    return copied;
+    rt_payload_buffer(&engine->mover, &send->payload, cost_of(send));
+    rt_flush(engine);
+    while (send->payload.buffering && rt_run_task(engine, send))
+        rt_progress(engine, rt_now());
+    rt_wait_until(engine, is_not_buffering, send, NULL, INFINITY);
 }
 
 bool rt_buffer_send(rt_transfer *send, double timeout)
@@ -109,14 +68,14 @@ bool rt_buffer_send(rt_transfer *send, double timeout)
     if (rt_transfer_status(send) != RT_PENDING)
         return true;
     rt_lock(engine);
-    rt_peer_wake(engine, peer_of(send));
-    if (send->pipeline)
-        rt_pipeline_wake_when_ready(send->pipeline);
+    rt_peer_activate(peer_of(send));
+    rt_payload_watch(&send->payload);
+    rt_flush(engine);
     if (!send->awaited_match)
         await_match(send, timeout);
-    bool over = send->op.promised;
-    while (!over && rt_wait_until(engine, has_ended_or_can_copy, send, NULL, timeout))
-        over = send->status != RT_PENDING || copy_to_buffer(engine, send);
-    rt_unlock(engine);
+    while (rt_wait_until(engine, is_free_or_can_copy, send, NULL, timeout) && !is_free(send))
+        copy(engine, send);
+    bool over = is_free(send);
+    rt_flush_and_unlock(engine);
     return over;
 }

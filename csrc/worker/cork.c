@@ -5,7 +5,7 @@
 #include <math.h>
 #include <sys/timerfd.h>
 
-#include "worker/engine.h"
+#include "worker/progress.h"
 
 enum {
     SENT_AT_ONCE = 4,
@@ -21,13 +21,13 @@ bool rt_cork_wanted(rt_engine *engine, const rt_peer *peer, double now)
     rt_cork *cork = &engine->cork;
     cork->burst = now - cork->last_call < burst_gap ? cork->burst + 1 : 0;
     cork->last_call = now;
-    return cork->burst >= SENT_AT_ONCE && peer->link && peer->link->batches && !engine->polling;
+    return cork->burst >= SENT_AT_ONCE && peer->link.lane && peer->link.lane->can.batches && !engine->callers.polling;
 }
 
 void rt_cork_hold(rt_engine *engine, rt_transfer *send)
 {
-    rt_list_append(&engine->cork.sends, &send->moving);
-    engine->cork.bytes += send->op.size;
+    rt_list_append(&engine->cork.sends, &send->corked);
+    engine->cork.bytes += send->payload.op.size;
 }
 
 /* Setting a timer costs as much as several calls, so one that is not due yet is left alone. */
@@ -43,9 +43,9 @@ static bool set_timer(rt_cork *cork)
 void rt_cork_unlock(rt_engine *engine)
 {
     rt_cork *cork = &engine->cork;
-    if (rt_list_empty(&engine->dirty) || !rt_list_empty(&engine->jobs) ||
+    if (rt_list_empty(&engine->dirty) || !rt_list_empty(&engine->mover.due) ||
         cork->bytes >= MOST_BYTES || ++cork->calls >= MOST_CALLS) {
-        rt_unlock(engine);
+        rt_flush_and_unlock(engine);
         return;
     }
     /* In this order: a timer that expires from here on finds the flag set. */
@@ -54,28 +54,5 @@ void rt_cork_unlock(rt_engine *engine)
     if (set_timer(cork))
         pthread_mutex_unlock(&engine->lock);
     else
-        rt_unlock(engine);
-}
-
-void rt_cork_flushed(rt_engine *engine)
-{
-    rt_cork *cork = &engine->cork;
-    if (!cork->calls && rt_list_empty(&cork->sends))
-        return;
-    cork->closed = false;
-    cork->calls = 0;
-    cork->bytes = 0;
-    RT_EACH (node, &cork->sends) {
-        rt_list_remove(node);
-        rt_transfer_unhold(RT_OWNER(node, rt_transfer, moving));
-    }
-}
-
-void rt_cork_expired(rt_engine *engine)
-{
-    rt_eventfd_drain(engine->cork.timer);
-    if (!engine->cork.closed)
-        return;
-    rt_lock(engine);
-    rt_unlock(engine);
+        rt_flush_and_unlock(engine);
 }

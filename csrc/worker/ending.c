@@ -1,11 +1,25 @@
-/* Ends transfers: from the state machine's verdict until the memory is the user's again. */
-#include <math.h>
+/* Tells of transfers that have ended: their waiters, and completion queues. */
+#include "worker/ending.h"
 
-#include "worker/engine.h"
+#include "worker/progress.h"
+#include "worker/report.h"
 
-enum {
-    COPIED_UNDER_LOCK = 256 << 10
+struct rt_cq {
+    rt_engine *engine;
+    bool passive;
+    bool woken;
+    rt_list ended;
 };
+
+void rt_transfer_free(rt_transfer *transfer)
+{
+    rt_payload *payload = &transfer->payload;
+    if (payload->region)
+        rt_region_release(payload->region);
+    rt_layout_free(&payload->op.layout);
+    rt_protocol_clear(&transfer->engine->mover.protocol, &payload->op);
+    free(transfer);
+}
 
 static bool is_failure_to_report(const rt_op *op)
 {
@@ -13,159 +27,48 @@ static bool is_failure_to_report(const rt_op *op)
            op->status != RT_CANCELLED;
 }
 
-static void announce_end(rt_engine *engine, rt_transfer *transfer)
+static void wake_waiter_of(rt_cq *cq)
 {
-    rt_list_append(&engine->ended, &transfer->pending);
-    rt_wake(&engine->listeners, NULL);
+    if (cq->passive)
+        rt_wake(&cq->engine->callers.listeners, NULL);
+    else
+        rt_wake_callers(cq->engine, NULL);
 }
 
-static void publish(rt_engine *engine, rt_transfer *transfer)
+static void queue_completion(rt_transfer *transfer)
 {
-    rt_op *op = &transfer->op;
-    rt_region_release(transfer->region);
-    transfer->region = NULL;
-    rt_list_remove(&transfer->pending);
-    if (op->sending)
-        engine->peers[op->peer].stats.buffered_bytes -= transfer->buffered;
+    rt_list_append(&transfer->cq->ended, &transfer->queue);
+    wake_waiter_of(transfer->cq);
+}
+
+void rt_transfer_ended(rt_mover *mover, rt_payload *payload)
+{
+    rt_engine *engine = rt_engine_of(mover);
+    rt_transfer *transfer = RT_OWNER(payload, rt_transfer, payload);
+    rt_op *op = &payload->op;
+    rt_list_remove(&transfer->queue);
     /* The owner of a promised send may release it without another look. */
     if ((transfer->released || op->promised) && is_failure_to_report(op))
         rt_note_undelivered(engine, op);
+    /* A goodbye may have waited for it. */
+    if (op->peer != RT_ANY_PEER &&
+        (mover->protocol.closing || rt_member_at(&mover->protocol, op->peer)->finished))
+        rt_peer_touch(engine, rt_peer_at(engine, op->peer));
     if (engine->trace.on)
         rt_trace_transfer(engine, transfer, op->status);
     engine->completions++;
     engine->failures += op->status != RT_OK;
-    rt_wake_waiters(engine, transfer);
+    rt_wake_callers(engine, transfer);
 
-    if (transfer->context) {
-        announce_end(engine, transfer);
+    if (transfer->cq) {
+        queue_completion(transfer);
     } else if (transfer->released) {
         rt_transfer_free(transfer);
         return;
     }
     /* Last, since the owner may now free it without the lock. */
     transfer->status = op->status;
-    rt_wake_foreign_waiters();
-}
-
-/* The payload reached the pool before this receive claimed it. */
-static bool needs_copy_out(const rt_op *op)
-{
-    return op->buffer && op->description.length;
-}
-
-static void drop_buffer(rt_transfer *transfer)
-{
-    rt_region_release(rt_transfer_take(transfer));
-}
-
-static bool copy_out_slice(rt_engine *engine, rt_job *job)
-{
-    rt_op *op = &job->transfer->op;
-    size_t length = rt_min(op->size - job->offset, RT_SLICE);
-    rt_unlock(engine);
-    rt_layout_write(&op->layout, job->offset, op->buffer->data + job->offset, length);
-    rt_lock(engine);
-    job->offset += length;
-    if (job->offset == op->size)
-        drop_buffer(job->transfer);
-    return job->offset == op->size;
-}
-
-static bool deregister(rt_engine *engine, rt_job *job)
-{
-    rt_region *region = job->transfer->region;
-    job->transfer->region = NULL;
-    rt_unlock(engine);
-    rt_region_release(region);
-    rt_lock(engine);
-    return true;
-}
-
-/* Each job comes back here when it is over. */
-static void conclude(rt_transfer *transfer)
-{
-    rt_op *op = &transfer->op;
-    const rt_region *region = transfer->region;
-    if (needs_copy_out(op) && op->status == RT_OK && op->size > COPIED_UNDER_LOCK) {
-        rt_job_for_transfer(transfer, copy_out_slice);
-        return;
-    }
-    if (region && region->kind == RT_REGION_BORROWED && region->mrs) {
-        rt_job_for_transfer(transfer, deregister);
-        return;
-    }
-    if (needs_copy_out(op) && op->status == RT_OK)
-        rt_layout_write(&op->layout, 0, op->buffer->data, op->size);
-    if (needs_copy_out(op) || op->status != RT_OK)
-        drop_buffer(transfer);
-    publish(transfer->engine, transfer);
-}
-
-void rt_ops_ended(rt_protocol *protocol, rt_op *op)
-{
-    rt_transfer *transfer = rt_transfer_of(op);
-    rt_list_remove(&transfer->moving);
-    if (op->status == RT_PEER_LOST && op->cancel_reason == RT_CLOSED)
-        op->status = RT_CLOSED;
-    if (op->status == RT_OK) {
-        rt_peer_stats *stats = &rt_engine_of(protocol)->peers[op->peer].stats;
-        stats->bytes_sent += op->sending ? op->size : 0;
-        stats->bytes_staged += needs_copy_out(op) ? op->size : 0;
-    }
-    if (!transfer->holds)
-        conclude(transfer);
-    else if (transfer->pipeline)
-        rt_pipeline_kick(transfer->pipeline);
-}
-
-void rt_transfer_unhold(rt_transfer *transfer)
-{
-    if (--transfer->holds == 0 && transfer->op.state == RT_OP_ENDED)
-        conclude(transfer);
-}
-
-/* ---- Transfers that nobody waits for ---- */
-
-static bool is_over(const rt_engine *engine)
-{
-    return engine->closed && rt_list_empty(&engine->pending);
-}
-
-bool rt_transfer_notify(rt_transfer *transfer, void *context)
-{
-    rt_engine *engine = transfer->engine;
-    if (engine->inert)
-        return false;
-    rt_lock(engine);
-    bool heard = !is_over(engine);
-    if (heard) {
-        transfer->context = context;
-        transfer->notified = true;
-    }
-    if (heard && transfer->status != RT_PENDING)
-        announce_end(engine, transfer);
-    rt_unlock(engine);
-    return heard;
-}
-
-void *rt_engine_next_ended(rt_engine *engine)
-{
-    if (engine->inert)
-        return NULL;
-    void *context = NULL;
-    rt_lock(engine);
-    while (rt_list_empty(&engine->ended) && !is_over(engine))
-        rt_wait_in(engine, &engine->listeners, NULL, INFINITY);
-    rt_transfer *transfer = RT_FIRST(&engine->ended, rt_transfer, pending);
-    if (transfer) {
-        context = transfer->context;
-        transfer->context = NULL;
-        rt_list_remove(&transfer->pending);
-        if (transfer->released)
-            rt_transfer_free(transfer);
-    }
-    rt_unlock(engine);
-    return context;
+    rt_wake_across_engines();
 }
 
 void rt_transfer_release(rt_transfer *transfer)
@@ -173,13 +76,109 @@ void rt_transfer_release(rt_transfer *transfer)
     rt_engine *engine = transfer->engine;
     if (engine->inert)
         return;
-    if (transfer->status != RT_PENDING && !transfer->notified) {
+    if (transfer->status != RT_PENDING && !transfer->had_cq) {
         rt_transfer_free(transfer);
         return;
     }
     rt_lock(engine);
     transfer->released = true;
-    if (transfer->status != RT_PENDING && !transfer->context)
+    if (transfer->status != RT_PENDING && !transfer->cq)
         rt_transfer_free(transfer);
     rt_unlock(engine);
+}
+
+/* ---- Completion queues ---- */
+
+rt_cq *rt_cq_open(rt_engine *engine, bool passive)
+{
+    rt_cq *cq = malloc(sizeof *cq);
+    if (cq)
+        *cq = (rt_cq){engine, passive, false, {&cq->ended, &cq->ended}};
+    return cq;
+}
+
+static bool is_over(const rt_engine *engine)
+{
+    return engine->mover.closed && rt_list_empty(&engine->pending);
+}
+
+bool rt_cq_add(rt_cq *cq, rt_transfer *transfer, void *context)
+{
+    rt_engine *engine = cq->engine;
+    if (engine->inert)
+        return false;
+    rt_lock(engine);
+    bool added = !is_over(engine);
+    if (added) {
+        transfer->cq = cq;
+        transfer->context = context;
+        transfer->had_cq = true;
+    }
+    if (added && transfer->status != RT_PENDING)
+        queue_completion(transfer);
+    rt_unlock(engine);
+    return added;
+}
+
+static void *take_completion(rt_cq *cq)
+{
+    rt_transfer *transfer = RT_OWNER(cq->ended.next, rt_transfer, queue);
+    void *context = transfer->context;
+    transfer->cq = NULL;
+    rt_list_remove(&transfer->queue);
+    if (transfer->released)
+        rt_transfer_free(transfer);
+    return context;
+}
+
+static bool has_news(void *context)
+{
+    const rt_cq *cq = context;
+    return !rt_list_empty(&cq->ended) || cq->woken || is_over(cq->engine);
+}
+
+int rt_cq_wait(rt_cq *cq, void **contexts, int capacity, double timeout)
+{
+    rt_engine *engine = cq->engine;
+    if (engine->inert)
+        return -1;
+    double deadline = rt_now() + timeout;
+    int count = 0;
+    rt_lock(engine);
+    if (!cq->passive)
+        rt_wait_until(engine, has_news, cq, NULL, timeout);
+    while (cq->passive && !has_news(cq) && rt_now() < deadline)
+        rt_sleep_in(engine, &engine->callers.listeners, NULL, deadline);
+    cq->woken = false;
+    while (count < capacity && !rt_list_empty(&cq->ended))
+        contexts[count++] = take_completion(cq);
+    bool over = count == 0 && is_over(engine);
+    rt_unlock(engine);
+    return over ? -1 : count;
+}
+
+void rt_cq_wake(rt_cq *cq)
+{
+    if (cq->engine->inert)
+        return;
+    rt_lock(cq->engine);
+    cq->woken = true;
+    wake_waiter_of(cq);
+    rt_unlock(cq->engine);
+}
+
+void rt_cq_close(rt_cq *cq)
+{
+    rt_engine *engine = cq->engine;
+    if (engine->inert)
+        return;
+    rt_lock(engine);
+    while (!rt_list_empty(&cq->ended))
+        take_completion(cq);
+    RT_EACH (node, &engine->pending) {
+        rt_transfer *transfer = RT_OWNER(node, rt_transfer, queue);
+        transfer->cq = transfer->cq == cq ? NULL : transfer->cq;
+    }
+    rt_unlock(engine);
+    free(cq);
 }

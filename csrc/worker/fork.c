@@ -1,7 +1,8 @@
 /* A forked child must neither use its parent's links nor keep them open. */
 #include <unistd.h>
 
-#include "worker/engine.h"
+#include "worker/lock.h"
+#include "worker/threads.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static rt_list engines = {&engines, &engines};
@@ -20,14 +21,20 @@ static void after_fork_in_parent(void)
     pthread_mutex_unlock(&lock);
 }
 
+void rt_close_descriptors(rt_engine *engine)
+{
+    int *descriptors[] = {&engine->background.eventfd, &engine->notice_eventfd, &engine->cork.timer};
+    for (size_t index = 0; index < sizeof descriptors / sizeof *descriptors; index++) {
+        if (*descriptors[index] >= 0)
+            close(*descriptors[index]);
+        *descriptors[index] = -1;
+    }
+}
+
 static void make_inert(rt_engine *engine)
 {
     engine->inert = true;
-    for (int index = 0; index < engine->options.size; index++) {
-        const rt_link *link = engine->peers[index].link;
-        for (int which = 0; link && which < 2; which++)
-            close(link->descriptors[which]);
-    }
+    rt_poller_disown(&engine->poller);
     rt_close_descriptors(engine);
     rt_list_remove(&engine->of_process);
 }
@@ -36,7 +43,7 @@ static void after_fork_in_child(void)
 {
     RT_EACH (node, &engines)
         make_inert(RT_OWNER(node, rt_engine, of_process));
-    rt_forget_foreign_waiters();
+    rt_forget_waits_across_engines();
     pthread_mutex_unlock(&lock);
 }
 

@@ -1,5 +1,5 @@
 /* Finds the unexpected tensor that a waiting receive most likely meant, in bounded time. */
-#include "worker/engine.h"
+#include "worker/lock.h"
 
 enum {
     MOST_TENSORS = 1024,
@@ -86,7 +86,7 @@ rt_item *rt_engine_nearest(rt_engine *engine, int peer, const rt_key *key)
     for (size_t index = 0; index < compared_length(key->text); index++)
         search.pairs[pair_at(key->text, index)]++;
     rt_lock(engine);
-    rt_protocol_unexpected(&engine->protocol, MOST_TENSORS, consider, &search);
+    rt_protocol_unexpected(&engine->mover.protocol, MOST_TENSORS, consider, &search);
     rt_item *item = NULL;
     if (search.least.difference != UNRELATED &&
         (item = malloc(sizeof *item + rt_key_length(&search.nearest.key)))) {

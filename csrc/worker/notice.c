@@ -1,27 +1,25 @@
 /* What the engine has to tell its owner, queued so that it never calls out. */
-#include <stdarg.h>
 #include <stdio.h>
+#include <sys/eventfd.h>
 
-#include "worker/engine.h"
+#include "worker/lock.h"
+#include "worker/report.h"
 
 typedef struct queued_notice {
     rt_list queue;
     rt_notice notice;
 } queued_notice;
 
-void rt_notify(rt_engine *engine, rt_notice_kind kind, int peer, const char *format, ...)
+void rt_notify(rt_engine *engine, rt_notice_kind kind, int peer, const char *text)
 {
     queued_notice *queued = malloc(sizeof *queued);
     if (!queued)
         return;
     queued->notice.kind = kind;
     queued->notice.peer = peer;
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(queued->notice.text, sizeof queued->notice.text, format, arguments);
-    va_end(arguments);
+    snprintf(queued->notice.text, sizeof queued->notice.text, "%s", text);
     if (rt_list_empty(&engine->notices))
-        rt_eventfd_signal(engine->notice_eventfd);
+        eventfd_write(engine->notice_eventfd, 1);
     rt_list_append(&engine->notices, &queued->queue);
 }
 
@@ -43,7 +41,7 @@ bool rt_engine_next_notice(rt_engine *engine, rt_notice *notice)
         free(queued);
     }
     if (rt_list_empty(&engine->notices))
-        rt_eventfd_drain(engine->notice_eventfd);
+        eventfd_read(engine->notice_eventfd, &(eventfd_t){0});
     rt_unlock(engine);
     return found;
 }
@@ -63,31 +61,34 @@ static void note_loss(rt_engine *engine, rt_peer *peer, rt_losses *losses, const
 
 void rt_note_undelivered(rt_engine *engine, const rt_op *send)
 {
-    rt_peer *peer = &engine->peers[send->peer];
+    rt_peer *peer = rt_peer_at(engine, send->peer);
     note_loss(engine, peer, &peer->undelivered, &send->key,
               send->status == RT_CLOSED || !send->detail ? "this endpoint closed" : send->detail);
 }
 
-void rt_ops_discarded(rt_protocol *protocol, int index, const rt_key *key)
+void rt_note_discarded(rt_protocol *protocol, int index, const rt_key *key)
 {
-    rt_engine *engine = rt_engine_of(protocol);
-    rt_peer *peer = &engine->peers[index];
+    rt_engine *engine = RT_OWNER(protocol, rt_engine, mover.protocol);
+    rt_peer *peer = rt_peer_at(engine, index);
     note_loss(engine, peer, &peer->discarded, key, "this endpoint closed");
 }
 
 static void report(rt_engine *engine, int peer, rt_losses *losses, const char *kind,
                    const char *fate)
 {
-    if (losses->count)
-        rt_notify(engine, RT_NOTICE_WARNING, peer, "%zu %s tensor%s %s, beginning with %s",
-                  losses->count, kind, losses->count == 1 ? " was" : "s were", fate, losses->first);
+    if (!losses->count)
+        return;
+    rt_error warning;
+    rt_fail(&warning, RT_OK, "%zu %s tensor%s %s, beginning with %s", losses->count, kind,
+            losses->count == 1 ? " was" : "s were", fate, losses->first);
+    rt_notify(engine, RT_NOTICE_WARNING, peer, warning.text);
     losses->count = 0;
 }
 
 void rt_report_losses(rt_engine *engine, rt_peer *peer)
 {
-    report(engine, peer->index, &peer->undelivered, "sent", "not delivered");
+    report(engine, peer->link.peer, &peer->undelivered, "sent", "not delivered");
     /* More may arrive for as long as the link lasts. */
-    if (!peer->link)
-        report(engine, peer->index, &peer->discarded, "arrived", "never received");
+    if (!peer->link.lane)
+        report(engine, peer->link.peer, &peer->discarded, "arrived", "never received");
 }

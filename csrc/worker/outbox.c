@@ -1,7 +1,9 @@
-/* Hands messages and payloads to a link, and keeps what it cannot take yet. */
-#include "worker/engine.h"
+/* Hands messages and payloads to a lane, and keeps what it cannot take yet. */
+#include "worker/lock.h"
+#include "worker/peer.h"
+#include "worker/report.h"
 
-/* The most that one call pushes, so that other peers and threads are served too. */
+/* The most that one flush pushes to a peer, so that other peers and threads are served too. */
 enum {
     PROGRESS_BYTES = 2 << 20
 };
@@ -12,12 +14,6 @@ typedef struct queued_message {
     size_t sent;
     char bytes[];
 } queued_message;
-
-void rt_peer_touch(rt_engine *engine, rt_peer *peer)
-{
-    if (rt_list_empty(&peer->dirty))
-        rt_list_append(&engine->dirty, &peer->dirty);
-}
 
 static void enqueue(rt_engine *engine, rt_peer *peer, const rt_bytes *pieces, int count,
                     size_t length)
@@ -43,14 +39,14 @@ static rt_bytes flatten(rt_engine *engine, const rt_layout *payload)
     return (rt_bytes){engine->scratch, payload->size};
 }
 
-void rt_ops_emit(rt_protocol *protocol, int index, const rt_message *message,
-                 const rt_layout *payload)
+void rt_outbox_emit(rt_protocol *protocol, int index, const rt_message *message,
+                    const rt_layout *payload)
 {
-    rt_engine *engine = rt_engine_of(protocol);
-    rt_peer *peer = &engine->peers[index];
-    rt_link *link = peer->link;
+    rt_engine *engine = RT_OWNER(protocol, rt_engine, mover.protocol);
+    rt_peer *peer = rt_peer_at(engine, index);
+    rt_lane *lane = peer->link.lane;
     /* Nothing may follow a message that was lost. */
-    if (peer->failing)
+    if (rt_peer_is_failing(peer))
         return;
     char head[RT_HEAD_SIZE];
     rt_wire_encode(message, head);
@@ -63,27 +59,27 @@ void rt_ops_emit(rt_protocol *protocol, int index, const rt_message *message,
     for (int piece = 0; piece < count; piece++)
         length += pieces[piece].length;
 
-    if (!rt_list_empty(&peer->outbox) || length > link->max_frame ||
-        !link->table->send(link, RT_FRAME_MESSAGE, pieces, count, length))
+    if (!rt_list_empty(&peer->outbox) || length > lane->can.max_frame || lane->inside_chunk ||
+        !lane->transport->send(lane, RT_FRAME_MESSAGE, pieces, count, length))
         enqueue(engine, peer, pieces, count, length);
-    peer->stats.sent[message->type]++;
+    peer->link.stats.sent[message->type]++;
     if (engine->trace.on)
         rt_trace_message(engine, RT_RECORD_SENT, index, message);
-    peer->stats.bytes_staged += payload ? payload->size : 0;
+    peer->link.stats.bytes_staged += payload ? payload->size : 0;
     peer->spoke = true;
     rt_peer_touch(engine, peer);
 }
 
 static bool send_queued(rt_peer *peer)
 {
-    rt_link *link = peer->link;
+    rt_lane *lane = peer->link.lane;
     queued_message *queued = RT_FIRST(&peer->outbox, queued_message, queue);
-    if (!queued)
+    if (!queued || lane->inside_chunk)
         return false;
     size_t left = queued->length - queued->sent;
-    rt_bytes piece = {queued->bytes + queued->sent, rt_min(left, link->max_frame)};
+    rt_bytes piece = {queued->bytes + queued->sent, rt_min(left, lane->can.max_frame)};
     rt_frame_kind kind = piece.length < left ? RT_FRAME_PARTIAL : RT_FRAME_MESSAGE;
-    if (!link->table->send(link, kind, &piece, 1, piece.length))
+    if (!lane->transport->send(lane, kind, &piece, 1, piece.length))
         return false;
     queued->sent += piece.length;
     if (kind == RT_FRAME_MESSAGE) {
@@ -94,60 +90,62 @@ static bool send_queued(rt_peer *peer)
 }
 
 /* Messages go first, which also keeps every payload behind its TENSOR_WRITE. */
-static bool push_next(rt_engine *engine, rt_peer *peer, uint64_t *pushed)
+static bool push(rt_peer *peer, uint64_t *pushed)
 {
-    rt_link *link = peer->link;
-    rt_transfer *transfer = RT_FIRST(&peer->moves, rt_transfer, moving);
-    if (!transfer || !(rt_list_empty(&peer->outbox) || link->inside_chunk))
+    if (rt_list_empty(&peer->link.pushing) ||
+        !(rt_list_empty(&peer->outbox) || peer->link.lane->inside_chunk))
         return false;
     rt_expect_delay();
-    rt_move *move = &transfer->move;
-    uint64_t before = move->offset;
-    bool went = move->source->size == 0 || link->table->push(link, move);
-    *pushed += move->offset - before;
-    if (move->offset < move->source->size)
-        return went;
-    rt_list_remove(&transfer->moving);
-    if (transfer->pipeline)
-        rt_pipeline_send_pushed(transfer->pipeline);
-    else if (move->rbuf.path == RT_PATH_STREAM)
-        rt_protocol_moved(&engine->protocol, &transfer->op);
-    return true;
+    return rt_link_push(&peer->link, pushed);
 }
 
-bool rt_outbox_pump(rt_engine *engine, rt_peer *peer)
+/* True if anything went. */
+static bool serve(rt_engine *engine, rt_peer *peer)
 {
-    rt_link *link = peer->link;
+    rt_lane *lane = peer->link.lane;
     uint64_t pushed = 0;
     bool went = false;
-    while (!peer->failing && pushed < PROGRESS_BYTES &&
-           (send_queued(peer) || push_next(engine, peer, &pushed)))
+    while (!rt_peer_is_failing(peer) && pushed < PROGRESS_BYTES &&
+           (send_queued(peer) || push(peer, &pushed)))
         went = true;
     rt_peer_part(engine, peer);
     rt_track_pending_cancels(engine, peer);
-    bool flushed = link->table->flush(link);
-    peer->blocked = !flushed || !rt_list_empty(&peer->outbox) || !rt_list_empty(&peer->moves);
-    if (peer->blocked)
-        rt_peer_wake(engine, peer);
+    lane->transport->flush(lane);
+    rt_list_remove(&peer->dirty);
+    if (pushed >= PROGRESS_BYTES)
+        rt_list_append(&engine->unfinished, &peer->dirty);
     return went || pushed;
 }
 
-void rt_flush(rt_engine *engine)
+static void uncork(rt_engine *engine)
 {
-    while (!rt_list_empty(&engine->dirty)) {
-        rt_peer *peer = RT_OWNER(engine->dirty.next, rt_peer, dirty);
-        if (peer->link)
-            rt_outbox_pump(engine, peer);
-        rt_list_remove(&peer->dirty);
-        rt_report_losses(engine, peer);
+    rt_cork *cork = &engine->cork;
+    cork->closed = false;
+    cork->calls = 0;
+    cork->bytes = 0;
+    RT_EACH (node, &cork->sends) {
+        rt_list_remove(node);
+        rt_payload_unhold(&engine->mover, &RT_OWNER(node, rt_transfer, corked)->payload);
     }
-    rt_cork_flushed(engine);
 }
 
-void rt_outbox_clear(rt_peer *peer)
+bool rt_flush(rt_engine *engine)
 {
-    RT_EACH (node, &peer->outbox)
-        free(RT_OWNER(node, queued_message, queue));
-    rt_list_init(&peer->outbox);
-    peer->blocked = false;
+    bool went = false;
+    for (;;) {
+        rt_peer *peer = RT_FIRST(&engine->dirty, rt_peer, dirty);
+        if (!rt_list_empty(&engine->mover.due)) {
+            rt_mover_advance(&engine->mover);
+        } else if (peer) {
+            if (peer->link.lane)
+                went |= serve(engine, peer);
+            else
+                rt_list_remove(&peer->dirty);
+            rt_report_losses(engine, peer);
+        } else if (engine->cork.calls || !rt_list_empty(&engine->cork.sends)) {
+            uncork(engine);
+        } else {
+            return went;
+        }
+    }
 }

@@ -1,10 +1,10 @@
 /* Gives what a receive got to the next receive, when its own caller cannot take it. */
 #include "memory/cuda/gpu.h"
-#include "worker/engine.h"
+#include "worker/progress.h"
 
 uint64_t rt_transfer_arrival(const rt_transfer *receive)
 {
-    return receive->status == RT_PENDING ? 0 : receive->op.arrival;
+    return receive->status == RT_PENDING ? 0 : receive->payload.op.arrival;
 }
 
 bool rt_transfer_can_restore(rt_transfer *receive)
@@ -13,7 +13,7 @@ bool rt_transfer_can_restore(rt_transfer *receive)
     if (engine->inert || !rt_transfer_arrival(receive))
         return false;
     rt_lock(engine);
-    bool possible = rt_protocol_can_receive(&engine->protocol, &receive->op.key);
+    bool possible = rt_protocol_can_receive(&engine->mover.protocol, &receive->payload.op.key);
     rt_unlock(engine);
     return possible;
 }
@@ -38,7 +38,7 @@ static bool read_from_gpu(const rt_layout *layout, uint64_t size, char *to)
 
 rt_region *rt_transfer_copy_out(const rt_transfer *receive)
 {
-    const rt_op *op = &receive->op;
+    const rt_op *op = &receive->payload.op;
     rt_region *copy = rt_pool_allocate(op->size);
     if (!copy || !op->size)
         return copy;
@@ -56,8 +56,8 @@ uint64_t rt_transfer_restore(rt_transfer *receive, rt_region *payload)
     rt_engine *engine = receive->engine;
     rt_buffer *buffer = payload ? &rt_region_hold(payload)->buffer : NULL;
     rt_lock(engine);
-    uint64_t id = rt_protocol_restore(&engine->protocol, &receive->op, buffer);
-    rt_unlock(engine);
+    uint64_t id = rt_protocol_restore(&engine->mover.protocol, &receive->payload.op, buffer);
+    rt_flush_and_unlock(engine);
     if (!id)
         rt_region_release(payload);
     return id;
@@ -69,7 +69,7 @@ bool rt_transfer_reclaim(rt_transfer *receive, uint64_t id)
     if (engine->inert)
         return false;
     rt_lock(engine);
-    bool reclaimed = rt_protocol_reclaim(&engine->protocol, receive->op.peer, id);
-    rt_unlock(engine);
+    bool reclaimed = rt_protocol_reclaim(&engine->mover.protocol, receive->payload.op.peer, id);
+    rt_flush_and_unlock(engine);
     return reclaimed;
 }

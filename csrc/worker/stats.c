@@ -1,21 +1,21 @@
 /* Snapshots, for stats() and for messages that say what is awaited. */
-#include "worker/engine.h"
+#include "worker/lock.h"
 
 void rt_engine_peer_stats(rt_engine *engine, int index, rt_peer_stats *stats)
 {
     *stats = (rt_peer_stats){0};
-    if (engine->inert || index < 0 || index >= engine->options.size)
+    if (engine->inert || index < 0 || index >= engine->peer_count)
         return;
-    rt_peer *peer = &engine->peers[index];
     rt_lock(engine);
-    *stats = peer->stats;
+    rt_peer *peer = rt_peer_at(engine, index);
+    *stats = peer->link.stats;
     stats->linked = rt_member_of(engine, peer)->state == RT_MEMBER_LINKED;
     stats->headers_seen = rt_member_of(engine, peer)->headers_seen;
     /* A live peer speaks at least four times in each time-out. */
     double silence = rt_now() - peer->last_heard;
-    if (peer->link && silence > 0.3 * engine->options.peer_timeout)
+    if (peer->link.lane && silence > 0.3 * engine->mover.options.peer_timeout)
         stats->silence = silence;
-    stats->bytes_staged += peer->link ? peer->link->staged : 0;
+    stats->bytes_staged += peer->link.lane ? peer->link.lane->staged : 0;
     rt_unlock(engine);
 }
 
@@ -46,12 +46,12 @@ static void add_all(rt_engine *engine, listing *listing)
 {
     double now = rt_now();
     RT_EACH (node, &engine->pending) {
-        const rt_transfer *transfer = RT_OWNER(node, rt_transfer, pending);
-        const rt_op *op = &transfer->op;
+        const rt_transfer *transfer = RT_OWNER(node, rt_transfer, queue);
+        const rt_op *op = &transfer->payload.op;
         rt_item_kind kind = op->sending ? RT_ITEM_SEND : RT_ITEM_RECEIVE;
         add(listing, (rt_item){kind, op->key, op->peer, now - transfer->started});
     }
-    rt_protocol_unexpected(&engine->protocol, SIZE_MAX, add_unexpected, listing);
+    rt_protocol_unexpected(&engine->mover.protocol, SIZE_MAX, add_unexpected, listing);
 }
 
 rt_item *rt_engine_list(rt_engine *engine, size_t *count)
@@ -80,7 +80,7 @@ size_t rt_engine_count(rt_engine *engine, rt_item_kind kind, int peer, rt_bytes 
         return 0;
     rt_lock(engine);
     RT_EACH (node, &engine->pending) {
-        const rt_op *op = &RT_OWNER(node, rt_transfer, pending)->op;
+        const rt_op *op = &RT_OWNER(node, rt_transfer, queue)->payload.op;
         count += op->sending == (kind == RT_ITEM_SEND) && op->peer == peer &&
                  rt_bytes_equal(op->key.scope, scope);
     }

@@ -1,11 +1,11 @@
 /* Sends heartbeats, and drops a peer that is silent or leaves a CANCEL unanswered. */
 #include <math.h>
 
-#include "worker/engine.h"
+#include "worker/peer.h"
 
 double rt_patience(const rt_engine *engine)
 {
-    double timeout = engine->options.peer_timeout;
+    double timeout = engine->mover.options.peer_timeout;
     return timeout > 30 && isfinite(timeout) ? timeout / 30 : rt_sooner(timeout, 1);
 }
 
@@ -18,26 +18,26 @@ void rt_track_pending_cancels(rt_engine *engine, rt_peer *peer)
         engine->next_tick =
             rt_sooner(engine->next_tick, peer->cancel_pending_since + rt_patience(engine));
         /* Whoever sleeps must learn of the nearer deadline. */
-        rt_peer_wake(engine, peer);
+        rt_peer_activate(peer);
     }
 }
 
 /* Returns when to look again. */
 static double judge_silence(rt_engine *engine, rt_peer *peer, double now)
 {
-    double lost_at = peer->last_heard + engine->options.peer_timeout;
+    double lost_at = peer->last_heard + engine->mover.options.peer_timeout;
     double fence_at = INFINITY;
     if (peer->cancel_pending_since != 0)
         fence_at = fmax(peer->cancel_pending_since, peer->last_heard) + rt_patience(engine);
     if (now >= lost_at)
         rt_peer_fail(engine, peer,
                      "it was silent for %g s (peer_timeout), so it is frozen or cut off",
-                     engine->options.peer_timeout);
+                     engine->mover.options.peer_timeout);
     else if (now >= fence_at)
         rt_peer_fail(engine, peer,
                      "it left a cancel unanswered for %g s while it could write to our memory",
                      rt_patience(engine));
-    return peer->failing ? INFINITY : rt_sooner(lost_at, fence_at);
+    return rt_peer_is_failing(peer) ? INFINITY : rt_sooner(lost_at, fence_at);
 }
 
 void rt_tick(rt_engine *engine, double now)
@@ -49,14 +49,14 @@ void rt_tick(rt_engine *engine, double now)
     engine->last_tick = now;
     if (beat)
         engine->next_beat = INFINITY;
-    for (int index = 0; index < engine->options.size; index++) {
-        rt_peer *peer = &engine->peers[index];
-        if (!peer->link || index == engine->options.rank)
+    for (int index = 0; index < engine->peer_count; index++) {
+        rt_peer *peer = rt_peer_at(engine, index);
+        if (!peer->link.lane || index == engine->mover.options.rank)
             continue;
         if (overslept)
             peer->last_heard = fmin(now, peer->last_heard + now - engine->next_tick);
         if (beat && !peer->spoke && rt_list_empty(&peer->outbox))
-            rt_protocol_heartbeat(&engine->protocol, index);
+            rt_protocol_heartbeat(&engine->mover.protocol, index);
         if (beat)
             peer->spoke = false;
         engine->next_beat = rt_sooner(engine->next_beat, now + peer->beat_interval);

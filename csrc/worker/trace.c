@@ -1,5 +1,6 @@
 /* Records messages and transfers for an owner that collects them now and then. */
-#include "worker/engine.h"
+#include "worker/lock.h"
+#include "worker/report.h"
 
 /* If the owner falls this far behind, records are counted and dropped. */
 enum {
@@ -41,7 +42,7 @@ void rt_trace_message(rt_engine *engine, rt_record_kind kind, int peer, const rt
 
 void rt_trace_transfer(rt_engine *engine, const rt_transfer *transfer, rt_status status)
 {
-    const rt_op *op = &transfer->op;
+    const rt_op *op = &transfer->payload.op;
     rt_record record = {
         .kind = op->sending ? RT_RECORD_SEND : RT_RECORD_RECEIVE,
         .peer = op->peer,

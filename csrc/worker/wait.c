@@ -1,9 +1,9 @@
 /* How callers wait: the first one polls, spinning and then sleeping, and the rest just sleep. */
 #include <math.h>
 #include <sched.h>
-#include <semaphore.h>
+#include <sys/eventfd.h>
 
-#include "worker/engine.h"
+#include "worker/progress.h"
 
 enum {
     PEEKS = 32,
@@ -16,90 +16,31 @@ static const double brief_spin_time = 3e-6;
 static const double longest_waking = 3e-3;
 static const double short_call = 10e-6;
 
-typedef struct sleeper {
-    rt_list queue;
-    sem_t woken;
-    const rt_transfer *only;
-} sleeper;
-
-/* For waits that span engines, which leave all progress to the background threads. */
-static struct {
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    atomic_int count;
-} foreign = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
-
-static struct timespec moment_of(double deadline)
+static void sleep_on_sources(rt_engine *engine, double now, double deadline)
 {
-    deadline = rt_sooner(deadline, rt_now() + 3600);
-    return (struct timespec){(time_t)deadline, (long)((deadline - floor(deadline)) * 1e9)};
-}
-
-/* A condition variable would retake the lock unseen, and a busy poller would never yield it. */
-void rt_wait_in(rt_engine *engine, rt_list *sleepers, const rt_transfer *only, double deadline)
-{
-    sleeper self = {.only = only};
-    struct timespec until = moment_of(deadline);
+    rt_callers *callers = &engine->callers;
+    struct epoll_event ready[RT_EPOLL_BATCH];
+    int timeout = rt_milliseconds(rt_sooner(deadline, engine->next_tick) - now);
     rt_expect_delay();
-    sem_init(&self.woken, 0, 0);
-    rt_list_append(sleepers, &self.queue);
+    callers->poller_asleep = true;
+    /* Wake the background thread afterwards: its deadline may have changed. */
+    if (engine->background.state == RT_BACKGROUND_WATCHING)
+        engine->background.state = RT_BACKGROUND_BLIND;
     rt_unlock(engine);
-    sem_clockwait(&self.woken, CLOCK_MONOTONIC, &until);
+    int count = rt_poller_wait(&engine->poller, ready, timeout);
     rt_lock(engine);
-    rt_list_remove(&self.queue);
-    sem_destroy(&self.woken);
+    if (callers->poller_woken)
+        eventfd_read(engine->poller.eventfd, &(eventfd_t){0});
+    callers->poller_asleep = callers->poller_woken = false;
+    engine->poller.last_epoll = rt_now();
+    rt_poller_dispatch(&engine->poller, ready, count);
 }
 
-static void wake(sleeper *asleep)
-{
-    rt_list_remove(&asleep->queue);
-    sem_post(&asleep->woken);
-}
-
-void rt_wake(rt_list *sleepers, const rt_transfer *ended)
-{
-    RT_EACH (node, sleepers) {
-        sleeper *asleep = RT_OWNER(node, sleeper, queue);
-        if (!asleep->only || asleep->only == ended)
-            wake(asleep);
-    }
-}
-
-void rt_wake_poller(rt_engine *engine)
-{
-    if (engine->poller_asleep && !engine->poller_woken) {
-        engine->poller_woken = true;
-        rt_eventfd_signal(engine->poller_eventfd);
-    }
-}
-
-void rt_wake_waiters(rt_engine *engine, const rt_transfer *ended)
-{
-    rt_wake_poller(engine);
-    rt_wake(&engine->waiters, ended);
-}
-
-void rt_wake_foreign_waiters(void)
-{
-    if (!foreign.count)
-        return;
-    pthread_mutex_lock(&foreign.lock);
-    pthread_cond_broadcast(&foreign.changed);
-    pthread_mutex_unlock(&foreign.lock);
-}
-
-void rt_forget_foreign_waiters(void)
-{
-    pthread_mutex_init(&foreign.lock, NULL);
-    pthread_cond_init(&foreign.changed, NULL);
-    foreign.count = 0;
-}
-
-/* Progress that makes the background thread stand back, so the caller must run jobs too. */
+/* Progress that makes the background thread stand back, so the caller must run tasks too. */
 static bool progress_as_caller(rt_engine *engine, double now)
 {
     /* Only the lock's holder writes this, so it needs no locked instruction. */
-    atomic_store_explicit(&engine->progress_count, engine->progress_count + 1,
+    atomic_store_explicit(&engine->background.progress_count, engine->background.progress_count + 1,
                           memory_order_relaxed);
     return rt_progress(engine, now);
 }
@@ -107,21 +48,21 @@ static bool progress_as_caller(rt_engine *engine, double now)
 /* How long to poll with nothing to do, before sleeping. */
 static double time_to_spin(const rt_engine *engine)
 {
-    const rt_cores *cores = &engine->cores;
-    double spin = engine->options.spin;
+    const rt_cores *cores = &engine->mover.cores;
+    double spin = engine->mover.options.spin;
     if (isinf(spin))
         return spin;
     /* Spinning on a core that a peer needs, as to read a large tensor, only delays its answer. */
-    if (!cores->suffice || (engine->large_published && cores->rivals && !cores->spare))
+    if (!cores->suffice || (engine->mover.large_published && cores->rivals && !cores->spare))
         return 0;
     /* Other programs can leave two members on one core, where no spin ever succeeds. */
-    return engine->vain_spins < VAIN_SPINS ? spin : rt_sooner(spin, brief_spin_time);
+    return engine->callers.vain_spins < VAIN_SPINS ? spin : rt_sooner(spin, brief_spin_time);
 }
 
 static void note_vain_spin(rt_engine *engine)
 {
-    if (++engine->vain_spins == VAIN_SPINS + BRIEF_SPINS)
-        engine->vain_spins = VAIN_SPINS - 1;
+    if (++engine->callers.vain_spins == VAIN_SPINS + BRIEF_SPINS)
+        engine->callers.vain_spins = VAIN_SPINS - 1;
 }
 
 /*
@@ -131,12 +72,12 @@ static void note_vain_spin(rt_engine *engine)
 static bool awaits_waking(rt_engine *engine, double now, double deadline)
 {
     /* A heartbeat calls the peer too, as often as the peer has asked. */
-    if (engine->vain_spins >= VAIN_SPINS || now - engine->last_tick < longest_waking ||
+    if (engine->callers.vain_spins >= VAIN_SPINS || now - engine->last_tick < longest_waking ||
         deadline - now < longest_waking)
         return false;
-    RT_EACH (node, &engine->awake) {
-        rt_link *link = RT_OWNER(node, rt_peer, awake)->link;
-        if (link->table->peer_is_waking && link->table->peer_is_waking(link, now - longest_waking))
+    RT_EACH (node, &engine->poller.active) {
+        rt_source *source = RT_OWNER(node, rt_source, active);
+        if (source->ops->peer_is_waking(source, now - longest_waking))
             return true;
     }
     return false;
@@ -157,10 +98,10 @@ static bool core_is_wanted(rt_engine *engine)
 /* Notices a message sooner than a full poll would. */
 static void peek(rt_engine *engine)
 {
-    rt_peer *only = engine->awake_count == 1 ? RT_OWNER(engine->awake.next, rt_peer, awake) : NULL;
-    if (!only || only->blocked || !only->link->table->has_event)
+    if (engine->poller.active_count != 1)
         return;
-    for (int count = 0; count < PEEKS && !only->link->table->has_event(only->link); count++)
+    rt_source *only = RT_OWNER(engine->poller.active.next, rt_source, active);
+    for (int count = 0; count < PEEKS && !only->ops->may_have_event(only); count++)
         rt_relax();
 }
 
@@ -169,28 +110,28 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
 {
     engine->cork.burst = 0;
     double began = now;
-    double last_active = now - engine->idle_time;
-    engine->idle_time = 0;
+    double last_active = now - engine->callers.idle_time;
+    engine->callers.idle_time = 0;
     double last_yield = now;
     bool spun = false;
     for (;;) {
         bool active = progress_as_caller(engine, now);
         if (active && spun)
-            engine->vain_spins = 0;
+            engine->callers.vain_spins = 0;
         if (done(context))
             return true;
-        active |= rt_job_run(engine);
+        active |= rt_run_task(engine, NULL);
         if (done(context))
             return true;
         if ((now = rt_now()) >= deadline) {
             /* A long wait comes in slices, for the sake of signals, and spins only once. */
-            engine->idle_time = active ? 0 : now - last_active;
+            engine->callers.idle_time = active ? 0 : now - last_active;
             return false;
         }
         if (now - began > short_call)
             rt_expect_delay();
         bool waking =
-            spun && !active && !isinf(engine->options.spin) && awaits_waking(engine, now, deadline);
+            spun && !active && !isinf(engine->mover.options.spin) && awaits_waking(engine, now, deadline);
         last_active = active || waking ? now : last_active;
         last_yield = waking ? last_yield : now;
         if (now - last_yield > yield_interval) {
@@ -207,7 +148,7 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
             note_vain_spin(engine);
         spun = spinning;
         if (!active && !spinning && rt_arm(engine)) {
-            rt_sleep(engine, now, deadline);
+            sleep_on_sources(engine, now, deadline);
             now = rt_now();
             continue;
         }
@@ -225,21 +166,21 @@ bool rt_wait_until(rt_engine *engine, bool (*done)(void *), void *context, const
     double now = rt_now();
     double deadline = now + timeout;
     bool over = false;
-    while (!over && engine->polling && now < deadline) {
-        rt_wait_in(engine, &engine->waiters, only, deadline);
+    while (!over && engine->callers.polling && now < deadline) {
+        rt_sleep_in(engine, &engine->callers.waiters, only, deadline);
         now = rt_now();
         over = done(context);
     }
-    if (!over && !engine->polling) {
-        engine->polling = true;
-        engine->awaited = only;
+    if (!over && !engine->callers.polling) {
+        engine->callers.polling = true;
+        engine->callers.awaited = only;
         over = poll_until(engine, done, context, now, deadline);
-        engine->awaited = NULL;
-        engine->polling = false;
+        engine->callers.awaited = NULL;
+        engine->callers.polling = false;
     }
     /* If this thread was asked to take over and need not, the next one must. */
-    if (!engine->polling && !rt_list_empty(&engine->waiters))
-        wake(RT_OWNER(engine->waiters.next, sleeper, queue));
+    if (!engine->callers.polling)
+        rt_wake_first(&engine->callers.waiters);
     return over;
 }
 
@@ -274,22 +215,6 @@ static bool watch_done(void *context)
     return false;
 }
 
-static bool wait_across_engines(watch *watch, double timeout)
-{
-    double deadline = rt_now() + timeout;
-    rt_expect_delay();
-    foreign.count++;
-    pthread_mutex_lock(&foreign.lock);
-    bool over;
-    while (!(over = watch_done(watch)) && rt_now() < deadline) {
-        struct timespec until = moment_of(deadline);
-        pthread_cond_clockwait(&foreign.changed, &foreign.lock, CLOCK_MONOTONIC, &until);
-    }
-    pthread_mutex_unlock(&foreign.lock);
-    foreign.count--;
-    return over;
-}
-
 bool rt_wait(rt_transfer *const *transfers, size_t count, rt_until until, double timeout)
 {
     watch watch = {transfers, count, until, .scanned_at = UINT64_MAX};
@@ -300,15 +225,15 @@ bool rt_wait(rt_transfer *const *transfers, size_t count, rt_until until, double
     for (size_t index = watch.succeeded; index < count; index++) {
         if (transfers[index]->engine != engine &&
             rt_transfer_status(transfers[index]) == RT_PENDING)
-            return wait_across_engines(&watch, timeout);
+            return rt_wait_across_engines(watch_done, &watch, timeout);
     }
     /* Another engine's transfer may have ended since the first look. */
     if (watch_done(&watch))
         return true;
     watch.changes = until == RT_UNTIL_ANY ? &engine->completions : &engine->failures;
     rt_lock(engine);
-    if (first->op.peer != RT_ANY_PEER && timeout > 0)
-        rt_peer_wake(engine, &engine->peers[first->op.peer]);
+    if (first->payload.op.peer != RT_ANY_PEER && timeout > 0)
+        rt_peer_activate(rt_peer_at(engine, first->payload.op.peer));
     bool over = rt_wait_until(engine, watch_done, &watch, count == 1 ? first : NULL, timeout);
     rt_unlock(engine);
     return over;

@@ -3,7 +3,7 @@
  *
  *     cores ROOT OWN PEER...     masks in hexadecimal; ROOT stands for / in the paths that are read
  */
-#include "worker/cores.h"
+#include "base/cores.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -16,7 +16,7 @@ NO_LIMIT = 2**64 - 1
 def conclude(tmp_path):
     """Returns whether the cores suffice, how many are spare, the quota and the memory limit."""
     sources = [Path(__file__).with_name("cores.c")]
-    sources += [ROOT / "csrc" / name for name in ("worker/cores.c", "base/cgroup.c")]
+    sources += [ROOT / "csrc" / name for name in ("base/cores.c", "base/cgroup.c")]
     program = build("cores", "address", *sources, wrap=("fopen", "sysconf", "sched_getaffinity"))
 
     def conclusion(own, *peers, groups="", files=None):

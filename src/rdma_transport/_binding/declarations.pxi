@@ -171,8 +171,13 @@ cdef extern from "rdma_transport.h" nogil:
     rt_region *rt_transfer_copy_out(const rt_transfer *)
     uint64_t rt_transfer_restore(rt_transfer *, rt_region *payload)
     bint rt_transfer_reclaim(rt_transfer *, uint64_t id)
-    bint rt_transfer_notify(rt_transfer *, void *context)
-    void *rt_engine_next_ended(rt_engine *)
+    ctypedef struct rt_cq
+    rt_cq *rt_cq_open(rt_engine *, bint passive)
+    void rt_cq_close(rt_cq *)
+    bint rt_cq_add(rt_cq *, rt_transfer *, void *context)
+    int rt_cq_wait(rt_cq *, void **contexts, int capacity, double timeout)
+    void rt_cq_wake(rt_cq *)
+    int rt_engine_add_peer(rt_engine *)
     void rt_transfer_release(rt_transfer *)
 
     const char *rt_message_name(unsigned type)

@@ -77,6 +77,7 @@ cdef object record_of(rt_record *record):
 @cython.final
 cdef class Engine:
     cdef rt_engine *handle
+    cdef rt_cq *endings
     cdef int rank
     cdef int size
     cdef double timeout
@@ -102,10 +103,15 @@ cdef class Engine:
         self.handle = rt_engine_open(&options, &error)
         if not self.handle:
             raise refusal(RT_UNAVAILABLE, &error)
+        self.endings = rt_cq_open(self.handle, True)
+        if not self.endings:
+            raise OutOfMemoryError("no memory for an endpoint")
 
     def __dealloc__(self):
         if self.handle:
             rt_engine_close(self.handle)
+            if self.endings:
+                rt_cq_close(self.endings)
             rt_engine_free(self.handle)
 
     cdef int rank_of(self, object peer) except -1:
@@ -149,6 +155,15 @@ cdef class Engine:
         if status != RT_OK:
             raise refusal(status, &error)
 
+    def add_peer(self):
+        """Returns the index of a new peer, which is no member of the cluster."""
+        cdef int peer
+        with nogil:
+            peer = rt_engine_add_peer(self.handle)
+        if peer < 0:
+            raise OutOfMemoryError("no memory for another peer")
+        return peer
+
     def give_up(self, int peer, ending, str reason not None):
         cdef rt_status status = statuses[ending]
         cdef bytes encoded = reason.encode(errors="replace")
@@ -187,13 +202,14 @@ cdef class Engine:
         Users' callbacks may block, so it gives them to `submit` to run elsewhere.
         """
         cdef void *context
+        cdef int count
         cdef void *gil
         while True:
             # If it gave the GIL away for each, a busy thread could end them faster than they go.
             keep_gil(&gil)
-            context = rt_engine_next_ended(self.handle)
+            count = rt_cq_wait(self.endings, &context, 1, INFINITY)
             retake_gil(&gil)
-            if not context:
+            if count <= 0:
                 return
             try:
                 if type(<object>context) is Transfer:

@@ -60,7 +60,7 @@ cdef class Transfer:
                 rt_transfer_restore(self.handle, self.payload())
         if self.borrowed is not None and rt_transfer_status(self.handle) == RT_PENDING:
             # The transfer goes on, so the engine's thread takes over the tensor.
-            if rt_transfer_notify(self.handle, <void *>self.borrowed):
+            if rt_cq_add(self.engine.endings, self.handle, <void *>self.borrowed):
                 Py_INCREF(self.borrowed)
         rt_transfer_release(self.handle)
 
@@ -215,7 +215,7 @@ cdef class Transfer:
     cdef int watch(self) except -1:
         if self.watched:
             return 0
-        self.watched = rt_transfer_notify(self.handle, <void *>self)
+        self.watched = rt_cq_add(self.engine.endings, self.handle, <void *>self)
         if self.watched:
             Py_INCREF(self)
         else:

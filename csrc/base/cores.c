@@ -1,4 +1,4 @@
-#include "worker/cores.h"
+#include "base/cores.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* Whether this process and its peers on this host can run at the same time. */
-#ifndef RT_WORKER_CORES_H
-#define RT_WORKER_CORES_H
+#ifndef RT_BASE_CORES_H
+#define RT_BASE_CORES_H
 
 #include <sched.h>
 #include <stdbool.h>

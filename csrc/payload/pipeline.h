@@ -1,0 +1,210 @@
+/*
+ * A pipeline moves one payload, a fragment at a time. Its step function never waits: it says what
+ * it waits for, and is called again then. It is freed only by rt_mover_advance.
+ */
+#ifndef RT_PAYLOAD_PIPELINE_H
+#define RT_PAYLOAD_PIPELINE_H
+
+#include "payload/payload.h"
+
+enum {
+    RT_WINDOW = 16,         /* a pipeline's fragments under way, and its unfilled grants */
+    RT_BOUNCE = 512 << 10,  /* the longest fragment that is copied on the host */
+    RT_SEGMENT = 4 << 20,   /* the usual length of one that is registered */
+    RT_COPY_AT_ONCE = 256 << 10, /* a copy that is not worth a task */
+    RT_WELCOMES_IPC = 1,    /* the rkey of a PACED buffer */
+
+    /* A put's immediate is its buffer's tag, a flag, and its number among the payload's puts. */
+    RT_PUT_NUMBERS = 1 << 9,
+    RT_PUT_ENDS_GRANT = RT_PUT_NUMBERS,
+    RT_PUT_TAG_SHIFT = 32 - RT_TAG_BITS,
+};
+
+/* What a pipeline's next step waits for. */
+typedef enum rt_next {
+    RT_NEXT_AT_ONCE,
+    RT_NEXT_KICK,
+    RT_NEXT_TASK,
+    RT_NEXT_GPU,
+    RT_NEXT_BOUNCE,
+    RT_NEXT_NEVER,
+} rt_next;
+
+/* A stretch of the payload, which moves in place or through a bounce buffer. */
+typedef struct rt_fragment {
+    rt_pipeline *pipeline;
+    uint64_t offset;
+    uint64_t length;
+    rt_rbuf rbuf;
+    rt_memory memory;
+    const rt_mr *mr;
+    bool staged;     /* `memory` is not the tensor's own, so it is copied */
+    bool is_chunk;   /* a bounce buffer that a GPU and a peer on this host can reach */
+    bool unregistrable;
+    bool ends_grant;
+    uint64_t charge; /* against the limits on bounce buffers */
+    uint64_t moved;  /* bytes that the lane has taken, or that have arrived */
+    unsigned puts;   /* under way */
+    bool crossed;
+} rt_fragment;
+
+typedef struct rt_grant {
+    rt_rbuf rbuf;
+    uint64_t length;
+} rt_grant;
+
+struct rt_pipeline {
+    rt_mover *mover;
+    rt_next (*step)(rt_pipeline *);
+    void (*resume)(rt_pipeline *); /* reads the results of its task */
+    rt_next waits_for;
+    rt_list queue; /* one of the mover's */
+    rt_list turn;  /* one of the link's */
+    rt_payload *payload; /* held. One that serves a receive descriptor has it only during a task. */
+    rt_link *link;       /* these three once it is bound to a lane, which it holds */
+    rt_lane *lane;
+    unsigned attachment;
+    uint64_t rdesc; /* an id, since a receive descriptor may end during a task */
+
+    /* Fragments pass these counts in order. In a receive, `linked` comes before `copied`. */
+    uint64_t begun;
+    uint64_t prepared; /* its memory is ready; in a receive, it is granted */
+    uint64_t copied;   /* a send's copy has ended; a receive's has started */
+    uint64_t linked;   /* given to the lane; or arrived by it */
+    uint64_t freed;
+    uint64_t offset; /* of the next to be prepared */
+    uint64_t crossed;
+    unsigned window;
+    bool stages_all; /* its tensor could not be registered */
+    bool stuck;      /* its link is about to be dropped */
+
+    /* A send's. */
+    bool announced; /* READY has gone, or is not needed */
+    uint64_t grants_made;
+    uint64_t grants_used;
+    uint64_t granted;
+    unsigned puts_made;
+    unsigned puts_under_way;
+    unsigned puts_in_run; /* since none was under way */
+    rt_region *buffer;    /* while it is being buffered */
+    uint64_t buffered;
+
+    /* With a GPU. */
+    rt_gpu_tensor tensor;
+    bool ready;        /* the user's queued work is done */
+    bool wakes_sender; /* a blocking send waits for that */
+    bool gpu_is_busy;  /* as the last poll found */
+    bool routed;       /* the ways around staging have been tried */
+    bool exported;
+    bool importing;
+    bool failed;
+    bool closing;
+    rt_gpu_path path;
+    rt_export export;
+
+    /* The rest is not cleared when it is opened. */
+    char why[RT_MAX_WHY];
+    rt_error failure;
+    rt_task task;
+    rt_grant grants[RT_WINDOW];
+    rt_fragment fragments[RT_WINDOW];
+};
+
+static inline rt_mover *rt_mover_of(rt_protocol *protocol)
+{
+    return RT_OWNER(protocol, rt_mover, protocol);
+}
+
+static inline rt_payload *rt_payload_of(rt_op *op)
+{
+    return RT_OWNER(op, rt_payload, op);
+}
+
+static inline rt_op *rt_pipeline_op(const rt_pipeline *pipeline)
+{
+    return &pipeline->payload->op;
+}
+
+static inline const rt_gpu *rt_pipeline_gpu(const rt_pipeline *pipeline)
+{
+    return pipeline->tensor.allocation.gpu;
+}
+
+static inline rt_fragment *rt_fragment_at(rt_pipeline *pipeline, uint64_t number)
+{
+    return &pipeline->fragments[number % RT_WINDOW];
+}
+
+/* pipeline.c */
+/* Due at once. With a payload, it becomes that payload's. NULL without memory. */
+rt_pipeline *rt_pipeline_open(rt_mover *mover, rt_payload *payload, rt_next (*step)(rt_pipeline *));
+void rt_pipeline_bind(rt_pipeline *pipeline, rt_link *link);
+void rt_pipeline_kick(rt_pipeline *pipeline);
+void rt_pipelines_kick(rt_list *queue);
+/* The caller has set what the kind needs beyond the pipeline's own lane, tensor and export. */
+rt_next rt_pipeline_task(rt_pipeline *pipeline, rt_task_kind kind, void (*resume)(rt_pipeline *));
+/* The last steps of a payload's own pipeline. */
+rt_next rt_pipeline_close(rt_pipeline *pipeline);
+/* Fails its link, if that is still the lane that it is bound to. */
+void rt_pipeline_fail_link(rt_pipeline *pipeline, const char *reason);
+/* Fails the transfer if the last task failed on the GPU. */
+void rt_pipeline_check_gpu(rt_pipeline *pipeline);
+rt_next rt_pipeline_poll_ready(rt_pipeline *pipeline);
+rt_next rt_pipeline_poll_copy(rt_pipeline *pipeline, rt_fragment *fragment);
+rt_next rt_pipeline_copy(rt_pipeline *pipeline, rt_fragment *fragment);
+
+/* path.c */
+/* The best path by which this end can receive into `target`. */
+rt_path rt_path_choose(const rt_mover *mover, const rt_lane *lane, const rt_layout *target,
+                       bool lasting);
+/* Why this end of a transfer on a GPU can only be staged on this lane, or NULL. */
+const char *rt_path_obstacle(const rt_pipeline *pipeline, const rt_lane *lane);
+void rt_path_note(rt_pipeline *pipeline, rt_gpu_path path, const char *why);
+/* As that, for a path that was wanted and failed, with the last task's error. It warns once. */
+void rt_path_fall_back(rt_pipeline *pipeline, rt_gpu_path wanted, const char *what);
+/* Warns once that the last task could not register its region. */
+void rt_path_warn_unregistrable(rt_pipeline *pipeline);
+/* Registers a tensor on a GPU with the card, if it can. Its path is RT_GPU_DIRECT then. */
+rt_next rt_path_try_gpudirect(rt_pipeline *pipeline);
+
+/* fragment.c */
+/*
+ * Takes a step in finding memory for the fragment at `prepared`, of at most `limit` bytes that go
+ * by `rbuf`. NULL, with what to wait for, until it has.
+ */
+rt_fragment *rt_fragment_prepare(rt_pipeline *pipeline, rt_rbuf rbuf, uint64_t limit,
+                                 rt_next *next);
+/* Frees the oldest. `exposed` if the peer may yet write to its chunk. */
+rt_next rt_fragment_free(rt_pipeline *pipeline, bool exposed);
+
+/* send.c */
+rt_next rt_send_step(rt_pipeline *pipeline);
+void rt_send_route(rt_protocol *protocol, rt_op *send);
+void rt_send_push(rt_protocol *protocol, rt_op *send);
+rt_status rt_send_retract(rt_protocol *protocol, rt_op *send, bool force);
+const char *rt_send_on_grant(rt_mover *mover, rt_link *link, const rt_message *message);
+
+/* push.c */
+/* Offers the lane the fragments whose copies have ended. */
+void rt_push_hand_on(rt_pipeline *pipeline);
+void rt_push_tell(rt_pipeline *pipeline, rt_message message);
+
+/* buffered.c */
+rt_next rt_buffered_step(rt_pipeline *pipeline);
+
+/* target.c */
+bool rt_target_expose(rt_protocol *protocol, int peer, rt_rdesc *rdesc);
+void rt_target_get(rt_protocol *protocol, int peer, rt_rdesc *rdesc);
+/* The receive descriptor that a pipeline serves. NULL once that, or the lane, has ended. */
+rt_rdesc *rt_target_of(const rt_pipeline *pipeline);
+void rt_target_landed(rt_mover *mover, rt_link *link, rt_rdesc *rdesc);
+
+/* receive.c */
+rt_next rt_receive_step(rt_pipeline *pipeline);
+/* For a paced receive descriptor that has lost its receive, and goes to the pool or nowhere. */
+void rt_receive_stop_pacing(rt_mover *mover, int peer, rt_rdesc *rdesc);
+
+/* arrival.c */
+void rt_arrival_clear(rt_link *link);
+
+#endif

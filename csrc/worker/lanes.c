@@ -1,0 +1,97 @@
+/* Opens and connects lanes for the owner, and attaches them to peers or takes them away. */
+#include <unistd.h>
+
+#include "worker/progress.h"
+
+rt_lane *rt_lane_open(rt_engine *engine, const char *name, const rt_lane_options *options,
+                      rt_error *error)
+{
+    const rt_transport *transport = rt_transport_find(name);
+    rt_lane *lane = NULL;
+    rt_lock(engine);
+    if (transport && !engine->mover.closed) {
+        lane = transport->open(&engine->poller, options, error);
+    } else {
+        close(options->socket);
+        rt_fail(error, RT_CLOSED, "the endpoint is closed, or has no transport named %s", name);
+    }
+    rt_unlock(engine);
+    return lane;
+}
+
+rt_status rt_lane_connect(rt_engine *engine, rt_lane *lane, rt_bytes theirs, rt_address *mine,
+                          rt_error *error)
+{
+    rt_lock(engine);
+    rt_status status = engine->mover.closed ? rt_fail(error, RT_CLOSED, "the endpoint is closed")
+                                            : lane->transport->connect(lane, theirs, mine, error);
+    rt_unlock(engine);
+    return status;
+}
+
+int rt_lane_get_refusal(const rt_lane *lane)
+{
+    return lane->get_refusal;
+}
+
+/* A forked child shares the device's descriptor, and would destroy its parent's queue pair. */
+void rt_lane_close(rt_engine *engine, rt_lane *lane)
+{
+    if (engine->inert)
+        return;
+    rt_lock(engine);
+    lane->transport->fence(lane);
+    lane->transport->free(lane);
+    rt_unlock(engine);
+}
+
+static bool has_peer(const rt_engine *engine, int peer)
+{
+    return !engine->inert && peer >= 0 && peer < engine->peer_count;
+}
+
+int rt_engine_add_peer(rt_engine *engine)
+{
+    if (engine->inert)
+        return -1;
+    rt_lock(engine);
+    int peer = rt_peer_add(engine);
+    rt_unlock(engine);
+    return peer;
+}
+
+rt_status rt_engine_attach(rt_engine *engine, int peer, rt_lane *lane, const rt_attachment *terms,
+                           rt_error *error)
+{
+    if (!has_peer(engine, peer) || peer == engine->mover.options.rank ||
+        !(terms->peer_timeout > 0)) {
+        rt_lane_close(engine, lane);
+        return rt_fail(error, RT_INVALID, "no link can be attached for rank %d", peer);
+    }
+    rt_lock(engine);
+    rt_status status = rt_peer_attach(engine, rt_peer_at(engine, peer), lane, terms, error);
+    rt_flush_and_unlock(engine);
+    return status;
+}
+
+void rt_engine_give_up(rt_engine *engine, int peer, rt_status status, const char *reason)
+{
+    if (!has_peer(engine, peer))
+        return;
+    rt_lock(engine);
+    if (rt_member_at(&engine->mover.protocol, peer)->state == RT_MEMBER_UNLINKED) {
+        rt_peer_at(engine, peer)->wanted = false;
+        rt_protocol_lose(&engine->mover.protocol, peer, status, reason);
+    }
+    rt_flush_and_unlock(engine);
+}
+
+void rt_engine_drop(rt_engine *engine, int peer, const char *reason)
+{
+    if (!has_peer(engine, peer))
+        return;
+    rt_lock(engine);
+    if (rt_peer_at(engine, peer)->link.lane)
+        rt_peer_drop(engine, rt_peer_at(engine, peer), RT_PEER_LOST, reason);
+    rt_flush_and_unlock(engine);
+}
