@@ -9,6 +9,8 @@
 
 /* Read through ctypes. A doorbell is one call that posts a chain of send requests. */
 atomic_ulong count_posts, count_doorbells, count_receives, count_completions, count_registrations;
+/* The posts that were RDMA writes, and how many there had been when the last registration ended. */
+atomic_ulong count_writes, count_writes_at_registration;
 
 static struct ibv_context *(*real_open)(struct ibv_device *);
 static struct ibv_mr *(*real_register)(struct ibv_pd *, void *, size_t, uint64_t, unsigned);
@@ -17,8 +19,10 @@ static struct ibv_context_ops driver;
 static int post_send(struct ibv_qp *pair, struct ibv_send_wr *chain, struct ibv_send_wr **refused)
 {
     count_doorbells++;
-    for (const struct ibv_send_wr *request = chain; request; request = request->next)
+    for (const struct ibv_send_wr *request = chain; request; request = request->next) {
         count_posts++;
+        count_writes += request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    }
     return driver.post_send(pair, chain, refused);
 }
 
@@ -27,6 +31,14 @@ static int post_recv(struct ibv_qp *pair, struct ibv_recv_wr *chain, struct ibv_
     for (const struct ibv_recv_wr *request = chain; request; request = request->next)
         count_receives++;
     return driver.post_recv(pair, chain, refused);
+}
+
+static int post_srq_recv(struct ibv_srq *queue, struct ibv_recv_wr *chain,
+                         struct ibv_recv_wr **refused)
+{
+    for (const struct ibv_recv_wr *request = chain; request; request = request->next)
+        count_receives++;
+    return driver.post_srq_recv(queue, chain, refused);
 }
 
 static int poll_cq(struct ibv_cq *queue, int room, struct ibv_wc *completions)
@@ -44,6 +56,7 @@ static struct ibv_context *open_device(struct ibv_device *device)
         driver = context->ops;
         context->ops.post_send = post_send;
         context->ops.post_recv = post_recv;
+        context->ops.post_srq_recv = post_srq_recv;
         context->ops.poll_cq = poll_cq;
     }
     return context;
@@ -52,8 +65,10 @@ static struct ibv_context *open_device(struct ibv_device *device)
 static struct ibv_mr *register_memory(struct ibv_pd *domain, void *start, size_t length,
                                       uint64_t address, unsigned access)
 {
+    struct ibv_mr *region = real_register(domain, start, length, address, access);
     count_registrations++;
-    return real_register(domain, start, length, address, access);
+    count_writes_at_registration = count_writes;
+    return region;
 }
 
 void *dlvsym(void *library, const char *symbol, const char *version)

@@ -4,7 +4,8 @@
 
 The command runs as an ordinary user, under `ulimit -l 8192`, behind the strict wrapper of
 strict_card.c. It gets two devices joined by a cable, with Ethernet MTUs 1500 and 4200:
-RDMA_DEVICE names the first, and the `endpoint` fixture puts every other endpoint on the second.
+RDMA_DEVICE names the first, and the `endpoint` fixture puts every other endpoint on the second,
+which has no shared receive queues.
 
 It fails if the command does, if the wrapper saw a violation, or if the wrapper saw no queue pair.
 Its mounts and devices are for a guest alone, so anywhere else it first boots one.
@@ -62,7 +63,8 @@ def add_devices(undo):
         undo.callback(run, "rdma", "link", "delete", f"rxe_{name}")
     for node in Path("/dev/infiniband").glob("uverbs*"):
         node.chmod(0o666)
-    return {"RDMA_DEVICE": f"rxe_{NARROW}", "OTHER_RDMA_DEVICE": f"rxe_{WIDE}"}
+    second = dict.fromkeys(("OTHER_RDMA_DEVICE", "STRICT_CARD_WITHOUT_SRQ"), f"rxe_{WIDE}")
+    return {"RDMA_DEVICE": f"rxe_{NARROW}", **second}
 
 
 def run_as_nobody(command, home, variables):

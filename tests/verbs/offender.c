@@ -19,6 +19,7 @@ static struct ibv_context *context;
 static struct ibv_pd *domain;
 static struct ibv_mr *key;
 static struct ibv_cq *completions;
+static struct ibv_srq *shared;
 static struct ibv_qp *pair;
 static int gid_index;
 static char memory[2 * LARGE];
@@ -28,8 +29,11 @@ static bool create(int entries, struct ibv_qp_cap limits)
 {
     if (!(completions = rt_ibv.create_cq(context, entries, NULL, NULL, 0)))
         return false;
-    struct ibv_qp_init_attr request = {
-        .send_cq = completions, .recv_cq = completions, .cap = limits, .qp_type = IBV_QPT_RC};
+    struct ibv_qp_init_attr request = {.send_cq = completions,
+                                       .recv_cq = completions,
+                                       .srq = shared,
+                                       .cap = limits,
+                                       .qp_type = IBV_QPT_RC};
     return (pair = rt_ibv.create_qp(domain, &request)) != NULL;
 }
 
@@ -194,6 +198,62 @@ static bool trusting_a_failed_opcode(void)
     return !(done.opcode & IBV_WC_RECV);
 }
 
+static bool growing_the_completion_queue_much(void)
+{
+    return create(2 * DEPTH, modest) && !rt_ibv.resize_cq(completions, 1000);
+}
+
+static bool share(uint32_t depth)
+{
+    shared = rt_ibv.create_srq(domain, &(struct ibv_srq_init_attr){.attr = {depth, 1, 0}});
+    return shared != NULL;
+}
+
+static bool post_shared(uint64_t id)
+{
+    struct ibv_recv_wr request = {.wr_id = id}, *refused;
+    return !ibv_post_srq_recv(shared, &request, &refused);
+}
+
+static bool deep_shared_queue(void)
+{
+    return share(1000);
+}
+
+static bool sharing_without_asking(void)
+{
+    setenv("STRICT_CARD_FAULTS", "no_srq", 1);
+    return share(DEPTH);
+}
+
+static bool overfilling_the_shared_queue(void)
+{
+    REQUIRE(share(DEPTH));
+    for (uint64_t id = 0; id < DEPTH; id++)
+        REQUIRE(post_shared(id));
+    return post_shared(DEPTH);
+}
+
+static bool posting_a_shared_receive_twice(void)
+{
+    REQUIRE(share(DEPTH) && post_shared(1));
+    return post_shared(1);
+}
+
+static bool overrunning_with_shared_receives(void)
+{
+    struct ibv_wc done;
+    REQUIRE(share(DEPTH));
+    connect_to_itself(DEPTH, modest);
+    for (uint64_t id = 0; id < DEPTH; id++) {
+        struct ibv_send_wr request = {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
+        struct ibv_send_wr *refused;
+        REQUIRE(post_shared(id) && !ibv_post_send(pair, &request, &refused));
+        usleep(50000);
+    }
+    return poll_one(&done) == 1;
+}
+
 static void open_device(const char *name)
 {
     rt_error error;
@@ -230,5 +290,11 @@ int main(int count, char **arguments)
     OFFENCE(polling_after_teardown)
     OFFENCE(large_message)
     OFFENCE(trusting_a_failed_opcode)
+    OFFENCE(growing_the_completion_queue_much)
+    OFFENCE(deep_shared_queue)
+    OFFENCE(sharing_without_asking)
+    OFFENCE(overfilling_the_shared_queue)
+    OFFENCE(posting_a_shared_receive_twice)
+    OFFENCE(overrunning_with_shared_receives)
     return 2;
 }

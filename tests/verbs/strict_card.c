@@ -6,7 +6,8 @@
  * on a card, and is also appended to the file $STRICT_CARD_REPORT, since a test may expect an
  * error.
  *
- * $STRICT_CARD_FAULTS lists faults to add, which are named where `has_fault` is called.
+ * $STRICT_CARD_FAULTS lists faults to add, which are named where `has_fault` is called. The
+ * device $STRICT_CARD_WITHOUT_SRQ has no shared receive queues.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -37,6 +38,7 @@ typedef struct completions {
     int size;
     int promised; /* slots of the work queues that complete here */
     bool overrun;
+    uint32_t late; /* the queue pair whose completions are held back, or 0 */
 } completions;
 
 typedef struct queue {
@@ -44,10 +46,20 @@ typedef struct queue {
     uint64_t freed;
     struct slot {
         struct queue *queue;
+        struct shared_queue *shared; /* in place of that, and NULL again once it is free */
         uint64_t number;
         uint64_t id;
     } slots[MAX_DEPTH];
 } queue;
+
+/* Its entries complete in any order, since each goes to whichever queue pair needs one. */
+typedef struct shared_queue {
+    struct ibv_srq_attr granted;
+    struct ibv_cq *promised_to;
+    uint64_t posted;
+    uint64_t last_taken;
+    struct slot slots[MAX_DEPTH];
+} shared_queue;
 
 typedef struct pair {
     struct ibv_qp_cap granted;
@@ -95,11 +107,20 @@ static void drain(completions *queue)
     }
 }
 
+static void free_shared(struct slot *slot)
+{
+    if (slot->shared && slot->number > slot->shared->last_taken)
+        slot->shared->last_taken = slot->number;
+    slot->shared = NULL;
+}
+
 static struct ibv_wc hand_over(struct ibv_wc done)
 {
-    const struct slot *slot = (const struct slot *)(uintptr_t)done.wr_id;
+    struct slot *slot = (struct slot *)(uintptr_t)done.wr_id;
+    free_shared(slot);
     /* Only now are the unsignalled slots before this one free. */
-    slot->queue->freed = slot->number + 1;
+    if (slot->queue)
+        slot->queue->freed = slot->number + 1;
     done.wr_id = slot->id;
     if (done.status != IBV_WC_SUCCESS) {
         done.opcode = done.opcode & IBV_WC_RECV ? IBV_WC_SEND : IBV_WC_RECV;
@@ -113,17 +134,20 @@ static int strict_poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *out)
     completions *queue = cq->cq_context;
     pthread_mutex_lock(&lock);
     drain(queue);
-    int count = queue->overrun ? -1 : room < queue->count ? room : queue->count;
-    for (int index = 0; index < count; index++)
-        out[index] = hand_over(queue->waiting[index]);
-    if (count > 0) {
-        queue->count -= count;
-        memmove(queue->waiting, queue->waiting + count, (size_t)queue->count * sizeof *out);
+    int count = 0, kept = 0;
+    for (int index = 0; index < queue->count; index++) {
+        if (count < room && queue->waiting[index].qp_num != queue->late)
+            out[count++] = hand_over(queue->waiting[index]);
+        else
+            queue->waiting[kept++] = queue->waiting[index];
     }
+    queue->count = kept;
+    count = queue->overrun ? -1 : count;
     pthread_mutex_unlock(&lock);
     return count;
 }
 
+/* As on mlx5, the entries of a shared receive queue are free again, and their ids are lost. */
 static void purge(completions *queue, uint32_t pair_number)
 {
     drain(queue);
@@ -131,8 +155,11 @@ static void purge(completions *queue, uint32_t pair_number)
     for (int index = 0; index < queue->count; index++) {
         if (queue->waiting[index].qp_num != pair_number)
             queue->waiting[kept++] = queue->waiting[index];
+        else
+            free_shared((struct slot *)(uintptr_t)queue->waiting[index].wr_id);
     }
     queue->count = kept;
+    queue->late = 0;
 }
 
 static struct ibv_cq *strict_create_cq(struct ibv_context *context, int size, void *user,
@@ -154,6 +181,21 @@ static struct ibv_cq *strict_create_cq(struct ibv_context *context, int size, vo
     return cq;
 }
 
+static int strict_resize_cq(struct ibv_cq *cq, int size)
+{
+    completions *queue = cq->cq_context;
+    if (has_fault("no_resize"))
+        return EOPNOTSUPP;
+    if (size > MAX_COMPLETIONS)
+        return VIOLATION(EINVAL, "a completion queue of %d is over max_cqe", size);
+    pthread_mutex_lock(&lock);
+    /* What has overrun already is not saved by this. */
+    drain(queue);
+    cq->cqe = queue->size = size;
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
 static int strict_destroy_cq(struct ibv_cq *cq)
 {
     completions *queue = cq->cq_context;
@@ -170,7 +212,7 @@ static int take_slot(queue *queue, uint32_t depth, const char *name, uint64_t *i
     if (queue->posted - queue->freed >= depth)
         return VIOLATION(ENOMEM, "the %s queue of %u is full", name, depth);
     struct slot *slot = &queue->slots[queue->posted % MAX_DEPTH];
-    *slot = (struct slot){queue, queue->posted, *id};
+    *slot = (struct slot){queue, NULL, queue->posted, *id};
     *id = (uintptr_t)slot;
     return 0;
 }
@@ -198,6 +240,8 @@ static int post_one_send(struct ibv_qp *qp, struct ibv_send_wr request)
 static int post_one_receive(struct ibv_qp *qp, struct ibv_recv_wr request)
 {
     pair *pair = qp->qp_context;
+    if (qp->srq)
+        return VIOLATION(EINVAL, "a queue pair with a shared receive queue has none of its own");
     if (request.num_sge > (int)pair->granted.max_recv_sge)
         return VIOLATION(EINVAL, "a receive has %d scatter entries", request.num_sge);
     struct ibv_recv_wr *refused;
@@ -224,6 +268,79 @@ static int strict_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *next, struct 
     int code = 0;
     pthread_mutex_lock(&lock);
     while (next && !(code = post_one_receive(qp, *next)))
+        next = next->next;
+    pthread_mutex_unlock(&lock);
+    *bad = next;
+    return code;
+}
+
+/* ---- Shared receive queues ---- */
+
+static bool has_shared_queues(const struct ibv_context *context)
+{
+    const char *without = getenv("STRICT_CARD_WITHOUT_SRQ");
+    return !has_fault("no_srq") && !(without && strcmp(without, context->device->name) == 0);
+}
+
+static struct ibv_srq *strict_create_srq(struct ibv_pd *domain, struct ibv_srq_init_attr *request)
+{
+    if (request->srq_context)
+        abort();
+    if (!has_shared_queues(domain->context)) {
+        VIOLATION(EOPNOTSUPP, "the card has no shared receive queues");
+        return NULL;
+    }
+    if (request->attr.max_wr > MAX_DEPTH || request->attr.max_sge > MAX_GATHER) {
+        VIOLATION(EINVAL, "a shared receive queue is over max_srq_wr or max_srq_sge");
+        return NULL;
+    }
+    shared_queue *queue = calloc(1, sizeof *queue);
+    queue->granted = request->attr;
+    struct ibv_srq *srq =
+        real.create_srq(domain, &(struct ibv_srq_init_attr){queue, request->attr});
+    if (!srq)
+        free(queue);
+    return srq;
+}
+
+static int strict_destroy_srq(struct ibv_srq *srq)
+{
+    shared_queue *queue = srq->srq_context;
+    int code = real.destroy_srq(srq);
+    if (!code)
+        free(queue);
+    return code;
+}
+
+static int post_one_shared(struct ibv_srq *srq, struct ibv_recv_wr request)
+{
+    shared_queue *queue = srq->srq_context;
+    if (request.num_sge > (int)queue->granted.max_sge)
+        return VIOLATION(EINVAL, "a receive has %d scatter entries", request.num_sge);
+    struct slot *unused = NULL;
+    for (struct slot *slot = queue->slots; slot < queue->slots + queue->granted.max_wr; slot++) {
+        bool same = slot->shared && slot->id == request.wr_id;
+        /* One that the card has passed may have gone with a queue pair, inside a message. */
+        if (same && slot->number > queue->last_taken)
+            return VIOLATION(EINVAL, "a shared receive is posted twice");
+        if (same || (!slot->shared && !unused))
+            unused = slot;
+    }
+    if (!unused)
+        return VIOLATION(ENOMEM, "the shared receive queue of %u is full", queue->granted.max_wr);
+    *unused = (struct slot){NULL, queue, ++queue->posted, request.wr_id};
+    struct ibv_recv_wr *refused;
+    request.wr_id = (uintptr_t)unused;
+    request.next = NULL;
+    return provider.post_srq_recv(srq, &request, &refused);
+}
+
+static int strict_post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *next,
+                                struct ibv_recv_wr **bad)
+{
+    int code = 0;
+    pthread_mutex_lock(&lock);
+    while (next && !(code = post_one_shared(srq, *next)))
         next = next->next;
     pthread_mutex_unlock(&lock);
     *bad = next;
@@ -260,6 +377,8 @@ static struct ibv_qp *strict_create_qp(struct ibv_pd *domain, struct ibv_qp_init
         return NULL;
     pair *pair = calloc(1, sizeof *pair);
     pair->granted = request->cap;
+    if (request->srq)
+        pair->granted.max_recv_wr = 0;
     /* The driver rounds the limits up in its copy, and the caller gets what it asked for. */
     struct ibv_qp_init_attr copy = *request;
     copy.qp_context = pair;
@@ -271,6 +390,9 @@ static struct ibv_qp *strict_create_qp(struct ibv_pd *domain, struct ibv_qp_init
     pthread_mutex_lock(&lock);
     promise(qp->send_cq, (int)pair->granted.max_send_wr);
     promise(qp->recv_cq, (int)pair->granted.max_recv_wr);
+    shared_queue *shared = qp->srq ? qp->srq->srq_context : NULL;
+    if (shared && shared->promised_to != qp->recv_cq)
+        promise(shared->promised_to = qp->recv_cq, (int)shared->granted.max_wr);
     pthread_mutex_unlock(&lock);
     return qp;
 }
@@ -309,6 +431,9 @@ static int strict_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *change, int m
     struct ibv_port_attr port = {0};
     if (change->qp_state == IBV_QPS_RESET && (has_fault("no_reset") || has_fault("unplugged")))
         return has_fault("unplugged") ? EIO : ETIMEDOUT;
+    /* Completions that are still on their way when the queue pair is destroyed. */
+    if (change->qp_state == IBV_QPS_ERR && has_fault("late_flush"))
+        ((completions *)qp->recv_cq->cq_context)->late = qp->qp_num;
     if (mask & IBV_QP_PATH_MTU) {
         strict_query_port(qp->context, change->ah_attr.port_num, (void *)&port);
         if (change->path_mtu > port.active_mtu)
@@ -337,7 +462,10 @@ static int strict_query_device(struct ibv_context *context, struct ibv_device_at
     int code = real.query_device(context, limits);
     limits->max_qp_wr = MAX_DEPTH;
     limits->max_cqe = MAX_COMPLETIONS;
-    limits->max_sge = MAX_GATHER;
+    limits->max_sge = limits->max_srq_sge = MAX_GATHER;
+    limits->max_srq_wr = MAX_DEPTH;
+    if (!has_shared_queues(context))
+        limits->max_srq = limits->max_srq_wr = limits->max_srq_sge = 0;
     return code;
 }
 
@@ -354,6 +482,7 @@ static struct ibv_context *strict_open_device(struct ibv_device *device)
     context->ops.poll_cq = strict_poll_cq;
     context->ops.post_send = strict_post_send;
     context->ops.post_recv = strict_post_recv;
+    context->ops.post_srq_recv = strict_post_srq_recv;
     return context;
 }
 
@@ -413,7 +542,10 @@ void *dlvsym(void *restrict library, const char *restrict symbol, const char *re
     WRAP(query_device)
     WRAP(query_port)
     WRAP(create_cq)
+    WRAP(resize_cq)
     WRAP(destroy_cq)
+    WRAP(create_srq)
+    WRAP(destroy_srq)
     WRAP(create_qp)
     WRAP(modify_qp)
     WRAP(destroy_qp)

@@ -27,6 +27,15 @@ OFFENCES = {
     "polling_after_teardown": [],
     "large_message": ["a message of 131072 bytes is over max_msg_sz"],
     "trusting_a_failed_opcode": [],
+    "growing_the_completion_queue_much": ["a completion queue of 1000 is over max_cqe"],
+    "deep_shared_queue": ["a shared receive queue is over max_srq_wr or max_srq_sge"],
+    "sharing_without_asking": ["the card has no shared receive queues"],
+    "overfilling_the_shared_queue": ["the shared receive queue of 8 is full"],
+    "posting_a_shared_receive_twice": ["a shared receive is posted twice"],
+    "overrunning_with_shared_receives": [
+        "a completion queue of 8 serves 16 slots",
+        "a completion queue of 8 overran",
+    ],
 }
 
 # Its arguments are Python, the launcher and the offences.

@@ -7,18 +7,30 @@
 
 enum {
     MAX_SRQ = 4095,
-    /* Once an interface's slots come to this, each further lane adds the least that it can. */
+    /* Once a worker's slots come to this, each further lane adds the least that it can. */
     BUDGET = 64 << 20,
     SHARE_OF_WHAT_IS_LEFT = 16,
 };
+
+static rt_verbs_interface *as_verbs(rt_list *node)
+{
+    rt_verbs_interface *interface = RT_OWNER(node, rt_verbs_interface, base.of_poller);
+    return interface->base.transport == &rt_verbs_transport ? interface : NULL;
+}
+
+static uint64_t budget_left(rt_poller *poller)
+{
+    uint64_t used = 0;
+    RT_EACH (node, &poller->interfaces)
+        used += as_verbs(node) ? (uint64_t)as_verbs(node)->slot_count * RT_VERBS_SLOT : 0;
+    return BUDGET - rt_min(used, BUDGET);
+}
 
 /* Each lane takes a share of what is left of the budget and of 'ulimit -l', so that many fit. */
 static void size_lane(rt_qp *qp, const rt_verbs_interface *interface, uint64_t lockable)
 {
     const struct ibv_device_attr *limits = &interface->device->limits;
-    uint64_t used = rt_min((uint64_t)interface->slot_count * RT_VERBS_SLOT, BUDGET);
-    uint64_t affordable =
-        rt_min(lockable, BUDGET - used) / SHARE_OF_WHAT_IS_LEFT / (2 * RT_VERBS_SLOT);
+    uint64_t affordable = lockable / SHARE_OF_WHAT_IS_LEFT / (2 * RT_VERBS_SLOT);
     uint64_t wanted = rt_min((uint64_t)qp->options.queue_depth,
                              rt_min((uint64_t)limits->max_qp_wr, (uint64_t)limits->max_cqe / 2));
     uint64_t share = rt_min(wanted, affordable);
@@ -66,10 +78,10 @@ static bool admit(rt_verbs_interface *interface, rt_qp *qp, uint64_t lockable)
     return true;
 }
 
-static void open_shared_queue(rt_verbs_interface *interface, uint64_t lockable)
+static void open_shared_queue(rt_verbs_interface *interface)
 {
     const struct ibv_device_attr *limits = &interface->device->limits;
-    uint64_t capacity = rt_min(rt_min(MAX_SRQ, lockable / RT_VERBS_SLOT),
+    uint64_t capacity = rt_min(rt_min(MAX_SRQ, rt_memlock_read().left / RT_VERBS_SLOT),
                                rt_min((uint64_t)limits->max_srq_wr, (uint64_t)limits->max_cqe / 2));
     struct ibv_srq_init_attr request = {.attr = {.max_wr = (uint32_t)capacity, .max_sge = 1}};
     if (limits->max_srq > 0 && capacity >= 2 * RT_VERBS_MIN_DEPTH &&
@@ -96,11 +108,10 @@ static void close_interface(rt_verbs_interface *interface)
 
 rt_status rt_qp_join(rt_qp *qp, rt_poller *poller, rt_device *device, rt_error *error)
 {
-    uint64_t lockable = rt_memlock_read().left;
+    uint64_t lockable = rt_min(rt_memlock_read().left, budget_left(poller));
     RT_EACH (node, &poller->interfaces) {
-        rt_verbs_interface *open = RT_OWNER(node, rt_verbs_interface, base.of_poller);
-        if (open->base.transport == &rt_verbs_transport && open->device == device &&
-            admit(open, qp, lockable))
+        rt_verbs_interface *open = as_verbs(node);
+        if (open && open->device == device && admit(open, qp, lockable))
             return RT_OK;
     }
     /* The device's first, or one more because the card's queues can grow no further. */
@@ -114,7 +125,7 @@ rt_status rt_qp_join(rt_qp *qp, rt_poller *poller, rt_device *device, rt_error *
     rt_list_init(&interface->posted);
     rt_list_append(&poller->interfaces, &interface->base.of_poller);
     rt_source_add(poller, &interface->base.source, &rt_verbs_source_ops);
-    open_shared_queue(interface, lockable);
+    open_shared_queue(interface);
     if ((interface->channel = rt_ibv.create_comp_channel(device->context)) &&
         fcntl(interface->channel->fd, F_SETFL, O_NONBLOCK) == 0 &&
         rt_source_watch(&interface->base.source, interface->channel->fd, EPOLLIN) &&
