@@ -8,7 +8,7 @@ from typing import Any
 
 from rdma_transport import _cancellation
 from rdma_transport._cluster.layout import ClusterSpec
-from rdma_transport._cluster.store import Store
+from rdma_transport._cluster.store_client import Store
 from rdma_transport._core import Scope, Transfer
 from rdma_transport._endpoint import Endpoint
 from rdma_transport._errors import ConfigError

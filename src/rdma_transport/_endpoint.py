@@ -14,7 +14,7 @@ from rdma_transport._cluster import control, generations, joining
 from rdma_transport._cluster.address_table import Joined
 from rdma_transport._cluster.layout import ClusterSpec
 from rdma_transport._cluster.network import Network
-from rdma_transport._cluster.store import Store
+from rdma_transport._cluster.store_client import Store
 from rdma_transport._errors import ConfigError, logger
 from rdma_transport._members import list_names
 from rdma_transport._settings import read_settings

@@ -6,11 +6,14 @@ import hmac
 import json
 import socket
 import struct
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from support import SLOWNESS, eventually
 
 ENTRY = {"stack": "elsewhere", "hosts": ["127.0.0.1"]}
+# Of the keys of a process's first check-in through a store.
+PREFIX = "rdma_transport//0/"
 
 
 def digest(lines):
@@ -37,6 +40,7 @@ def member_hello(rank, **changes):
         "transports": ["shm", "verbs", "tcp"],
         "peer_timeout": 30,
         "generation": 0,
+        "cpus": "00" * 128,
         **changes,
     }
 
@@ -115,6 +119,51 @@ def call(address):
             return socket.create_connection(("127.0.0.1", port_of(address)))
 
     return Talk(eventually(connect))
+
+
+class Plain:
+    """`get` raises for an absent key. Two with one dict are as two processes' clients."""
+
+    def __init__(self, values=None):
+        self.values = {} if values is None else values
+
+    def set(self, key, value):
+        self.values[key] = value
+
+    def get(self, key):
+        return self.values[key]
+
+
+class Blocking(Plain):
+    def __init__(self):
+        super().__init__()
+        self._changed = threading.Condition()
+
+    def set(self, key, value):
+        with self._changed:
+            self.values[key] = value
+            self._changed.notify_all()
+
+    def get(self, key):
+        with self._changed:
+            self._changed.wait_for(lambda: key in self.values, 30 * SLOWNESS)
+            return self.values[key]
+
+
+def await_record(store):
+    return json.loads(eventually(lambda: store.values.get(f"{PREFIX}root"), 20))
+
+
+def check_in_by_hand(record, rank, size, port):
+    """At the root that a store's record describes. Returns once the root has admitted it."""
+    job = digest([record["token"], "local" if record["local"] else "remote"])
+    talk = call(f":{record['port']}")
+    first = talk.say(check_in_hello(rank, size, port, job=job, secret=True))
+    talk.hear()
+    token = record["token"].encode()
+    talk.say({"type": "proof", "proof": proof(token, b"caller", first, talk.heard)})
+    assert [talk.hear()["type"] for _ in range(2)] == ["proof", "waiting"]
+    return talk
 
 
 def in_background(function, *arguments, **keywords):

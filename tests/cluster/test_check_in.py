@@ -8,11 +8,14 @@ import time
 
 import pytest
 from callers import (
-    ENTRY,
+    PREFIX,
+    Blocking,
+    Plain,
     assert_all_talk,
+    await_record,
     call,
+    check_in_by_hand,
     check_in_hello,
-    digest,
     in_background,
     member_hello,
     port_of,
@@ -20,9 +23,9 @@ from callers import (
 )
 
 import rdma_transport as rt
-from rdma_transport._cluster import address_table
 from rdma_transport._cluster import root as roots
 from rdma_transport._cluster import store as stores
+from rdma_transport._cluster import store_client
 from rdma_transport._members import Members
 from rdma_transport._settings import read_settings
 from support import SLOWNESS, eventually, free_ports
@@ -30,45 +33,16 @@ from support import SLOWNESS, eventually, free_ports
 PATIENT = 30 * SLOWNESS
 
 
-class Plain:
-    """`get` raises for an absent key. Two with one dict are as two processes' clients."""
-
-    def __init__(self, values=None):
-        self.values = {} if values is None else values
-
-    def set(self, key, value):
-        self.values[key] = value
-
-    def get(self, key):
-        return self.values[key]
-
-
 class Textual(Plain):
     def get(self, key):
         return self.values[key].decode() if key in self.values else None
-
-
-class Blocking(Plain):
-    def __init__(self):
-        super().__init__()
-        self._changed = threading.Condition()
-
-    def set(self, key, value):
-        with self._changed:
-            self.values[key] = value
-            self._changed.notify_all()
-
-    def get(self, key):
-        with self._changed:
-            self._changed.wait_for(lambda: key in self.values, PATIENT)
-            return self.values[key]
 
 
 class Distant(Plain):
     """Slower than a near store's `get` is given before it is held to be blocking."""
 
     def get(self, key):
-        time.sleep(1.2 * stores._SLOWEST_GET)
+        time.sleep(1.2 * store_client.SLOWEST_GET)
         return self.values[key]
 
 
@@ -210,20 +184,33 @@ def test_a_rank_that_is_still_checking_in_cannot_be_taken(start, place, caplog):
     assert_all_talk([it.result() for it in [*waiting, start(2, 3, **place)]])
 
 
-def test_of_two_that_claim_a_rank_in_a_store_at_once_one_yields(start):
+@pytest.mark.parametrize("size", [2, 3])
+def test_of_two_that_claim_a_rank_in_a_store_at_once_one_yields(start, size):
+    """With two members, the winner completes the cluster before the other is answered."""
+    values = {}
+    rivals = [start(1, size, store=Plain(values)) for _ in range(2)]
+    first = start(0, size, store=Plain(values))
+    loser = eventually(lambda: next((it for it in rivals if it.done() and it.exception()), 0), 20)
+    assert "another job seems to use" in str(loser.exception())
+    rivals.remove(loser)
+    rest = [start(rank, size, store=Plain(values)) for rank in range(2, size)]
+    assert_all_talk([it.result() for it in [first, *rivals, *rest]])
+
+
+def test_of_two_that_claim_rank_0_in_a_store_at_once_one_yields(start):
     values, together = {}, threading.Barrier(2)
 
     class Racing(Plain):
         def set(self, key, value):
-            if key.endswith("/here/1"):
+            if key.endswith("/root") and not json.loads(value)["formed"]:
                 together.wait(PATIENT)
             super().set(key, value)
 
-    rivals = [start(1, 2, store=Racing(values)) for _ in range(2)]
+    rivals = [start(0, 2, store=Racing(values)) for _ in range(2)]
     loser = eventually(lambda: next((it for it in rivals if it.done()), None), 20)
     assert "another job seems to use" in str(loser.exception())
     rivals.remove(loser)
-    assert_all_talk([start(0, 2, store=Plain(values)).result(), rivals[0].result()])
+    assert_all_talk([start(1, 2, store=Plain(values)).result(), rivals[0].result()])
 
 
 def test_a_rank_whose_check_in_was_cut_short_is_free(join, start):
@@ -467,20 +454,20 @@ def test_on_one_host_the_stores_key_admits_nobody(start, monkeypatch, known_from
     if known_from == "torchrun":
         for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
             monkeypatch.setenv(name, value)
-    prefix = "rdma_transport//0/"
-    stack = address_table.network_stack() if known_from == "the store" else "elsewhere"
-    names = digest(["worker:0", "worker:1"])
-    for topic in ("here", "entry", "done"):
-        message = {**ENTRY, "port": free_ports(1)[0], "names": names, "stack": stack}
-        store.set(f"{prefix}{topic}/1", json.dumps(message).encode())
     monkeypatch.setattr(
         stores, "listen_on_any_port", lambda **_: socket.create_server(("127.0.0.1", 0))
     )
-    start(0, 2, store=store).result()
-    key = json.loads(store.get(f"{prefix}here/0"))["key"].encode()
-    holder = json.loads(store.get(f"{prefix}holder/0"))
-    with call(f":{holder['port']}") as talk:
-        first = talk.say(member_hello(1, secret=True, cluster=holder["cluster"], to="worker:0"))
+    starting = start(0, 2, store=store)
+    record = await_record(store)
+    if known_from == "torchrun":
+        store.set(f"{PREFIX}{record['token']}/remote", b'{"remote": true}')
+        eventually(lambda: not await_record(store)["local"])
+        record = await_record(store)
+    check_in_by_hand(record, 1, 2, free_ports(1)[0]).__exit__()
+    starting.result()
+    key = record["key"].encode()
+    with call(f":{record['port']}") as talk:
+        first = talk.say(member_hello(1, secret=True, cluster=record["cluster"], to="worker:0"))
         talk.hear()
         talk.say({"type": "proof", "proof": proof(key, b"caller", first, talk.heard)})
         assert talk.hear()["cause"] == "secret"

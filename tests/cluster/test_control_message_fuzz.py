@@ -182,7 +182,7 @@ def test_damaged_answers_from_a_root(chance):
     entries = [{**ENTRY, "port": unused}] * 2
     hello = {"type": "hello", "version": 2, "nonce": "00" * 16, "secret": False}
     table = {"type": "address_table", "token": "44" * 16, "entries": entries}
-    waiting = {"type": "waiting", "absent": [0]}
+    waiting = {"type": "waiting", "absent": [0], "count": 1, "last": False}
     outcomes = set()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         root = f"127.0.0.1:{listener.getsockname()[1]}"

@@ -88,6 +88,8 @@ class Acceptor:
         self._name = name
         self._serve = serve
         self._calls: dict[BootstrapSocket, asyncio.Task[None]] = {}
+        # The calls that had not shaken hands when the latest came, oldest first.
+        self._strangers: list[BootstrapSocket] = []
         self._complaints: set[str] = set()
         self.last_refusal = ""
 
@@ -127,9 +129,10 @@ class Acceptor:
             loop.remove_reader(self._listener)
 
     def _take(self, sock: BootstrapSocket) -> None:
-        strangers = [call for other, call in self._calls.items() if not other.trusted]
-        for call in strangers[:-MOST_STRANGERS]:
-            call.cancel()
+        strangers = [it for it in self._strangers if not it.trusted and it in self._calls]
+        for oldest in strangers[:-MOST_STRANGERS]:
+            self._calls[oldest].cancel()
+        self._strangers = [*strangers[-MOST_STRANGERS:], sock]
 
         def hang_up(_: object) -> None:
             del self._calls[sock]

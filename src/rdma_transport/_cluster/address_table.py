@@ -2,14 +2,13 @@
 
 import collections
 import contextlib
+import functools
 import os
 import socket
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rdma_transport import _cancellation
 from rdma_transport._addresses import (
     Address,
     as_ip,
@@ -22,7 +21,7 @@ from rdma_transport._cluster.control import BootstrapSocket, ControlMessage, Gar
 from rdma_transport._cluster.handshake import Handshake, refuse
 from rdma_transport._cluster.keys import Keys
 from rdma_transport._cluster.layout import Layout, digest
-from rdma_transport._errors import ConfigError, TransferTimeoutError, logger
+from rdma_transport._errors import ConfigError
 from rdma_transport._members import Members, list_names
 from rdma_transport._settings import Settings
 
@@ -77,9 +76,22 @@ class Entry:
     def addresses(self) -> list[Address]:
         return [Address(host, self.port) for host in self.hosts]
 
+    def addresses_from_here(self) -> list[Address]:
+        """Without those that lead to this host instead, as docker0's may."""
+        if self.stack == network_stack():
+            return self.addresses()
+        own = {str(it.address) for it in interfaces()}
+        return [it for it in self.addresses() if it.host not in own] or self.addresses()
+
     def has_port_of(self, other: "Entry") -> bool:
         """Whether both name one port of one host, which two live processes cannot have."""
         return self.port == other.port and (self.stack == other.stack or self.hosts == other.hosts)
+
+    @classmethod
+    def of(cls, listener: socket.socket, settings: Settings, towards: Address | None) -> "Entry":
+        host, port = listener.getsockname()[:2]
+        bound = host not in ("::", "0.0.0.0")
+        return cls(network_stack(), [host] if bound else own_hosts(settings, towards), port)
 
     @classmethod
     def read(cls, message: ControlMessage) -> "Entry":
@@ -93,7 +105,11 @@ class Entry:
         return cls(message.text("stack")[:64], hosts, message.count("port", 65536))
 
 
-def lay_out(members: Members, entries: Sequence[Entry], job: str) -> Layout:
+def cluster_identity(members: Members, token: str) -> str:
+    return digest([token, *members.names])
+
+
+def lay_out(members: Members, entries: Sequence[Entry], token: str) -> Layout:
     # An address that two hosts both have, as docker0's, leads to neither from the other.
     stacks = collections.defaultdict(set)
     for entry in entries:
@@ -107,40 +123,7 @@ def lay_out(members: Members, entries: Sequence[Entry], job: str) -> Layout:
             hosts = [it for it in hosts if len(stacks[it]) == 1 and not is_loopback(it)] or hosts
         return [Address(host, entry.port) for host in hosts]
 
-    return Layout(members, list(map(reachable, entries)), digest([job, *members.names]))
-
-
-class Deadline:
-    """A check-in's time limit. Its warnings and its error say who is absent."""
-
-    def __init__(self, members: Members, settings: Settings, where: str) -> None:
-        self._members = members
-        self._where = where
-        self._limit = settings.connect_timeout
-        self._started = time.monotonic()
-        self._warn_after = settings.stall_warning
-        self.absent: Iterable[int] = members.others()
-        self.obstacle = ""
-
-    def _state(self) -> str:
-        names = [self._members.names[rank] for rank in self.absent]
-        verb = "has" if len(names) == 1 else "have"
-        obstacle = f" ({self.obstacle})" if self.obstacle else ""
-        return f"{list_names(names, 20)} {verb} not checked in {self._where}{obstacle}"
-
-    def check(self) -> None:
-        _cancellation.check()
-        waited = time.monotonic() - self._started
-        if waited >= self._limit:
-            first = next(iter(self.absent), None)
-            raise TransferTimeoutError(
-                f"{self._members.name} gave up after connect_timeout ({self._limit:g} s): "
-                f"{self._state()}. Was every member started?",
-                peer=None if first is None else self._members.names[first],
-            )
-        if waited >= self._warn_after:
-            logger.warning("%s has waited %.3g s: %s", self._members.name, waited, self._state())
-            self._warn_after = 2 * waited
+    return Layout(members, list(map(reachable, entries)), cluster_identity(members, token))
 
 
 @dataclass
@@ -152,8 +135,13 @@ class AddressTable:
     token: str
     entries: dict[int, Entry]
 
-    def absent(self) -> list[int]:
-        return [rank for rank in range(len(self.members.names)) if rank not in self.entries]
+    @functools.cached_property
+    def names_digest(self) -> str:
+        return digest(self.members.names)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return cluster_identity(self.members, self.token)
 
     def fields(self) -> dict[str, object]:
         entries = [self.entries[rank].fields() for rank in sorted(self.entries)]
@@ -181,7 +169,7 @@ class AddressTable:
             raise await refuse(sock, "stranger", "the root at that address is of another job")
         await handshake.answer(sock, hello)
         size = len(self.members.names)
-        if hello.text("names") != digest(self.members.names):
+        if hello.text("names") != self.names_digest:
             reason = (
                 f"rank 0 was given other jobs or another size: {list_names(self.members.names)}"
             )

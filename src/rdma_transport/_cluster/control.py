@@ -74,6 +74,12 @@ class ControlMessage(dict[str, Any]):
         return [ControlMessage(item) for item in items]
 
 
+def encode(kind: str, **fields: object) -> bytes:
+    """A control message as it travels, with its head."""
+    raw = json.dumps({"type": kind, **fields}).encode()
+    return _HEAD.pack(MAGIC, len(raw)) + raw
+
+
 def decode(raw: bytes) -> ControlMessage:
     try:
         fields = json.loads(raw)
@@ -113,9 +119,13 @@ class BootstrapSocket:
         self.same_host = here == there or bool(there and there.is_loopback)
 
     async def send(self, kind: str, **fields: object) -> bytes:
-        raw = json.dumps({"type": kind, **fields}).encode()
-        await self._loop.sock_sendall(self.socket, _HEAD.pack(MAGIC, len(raw)) + raw)
-        return raw
+        """Returns the JSON as it was sent."""
+        encoded = encode(kind, **fields)
+        await self.send_encoded(encoded)
+        return encoded[_HEAD.size :]
+
+    async def send_encoded(self, encoded: bytes) -> None:
+        await self._loop.sock_sendall(self.socket, encoded)
 
     async def receive(self, limit: int = MAX_MESSAGE) -> ControlMessage:
         magic, length = _HEAD.unpack(await self._read(_HEAD.size))

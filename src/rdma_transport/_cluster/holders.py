@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rdma_transport import _core
 from rdma_transport._addresses import Address
 from rdma_transport._cluster.control import BootstrapSocket, ControlMessage
-from rdma_transport._cluster.handshake import Refusal, expect
+from rdma_transport._cluster.handshake import Refusal, expect, refuse
 from rdma_transport._cluster.linking import LONGEST_DELAY, call_each_address
 
 # How long to wait for a holder where something else has shown, or will show, that it is gone.
@@ -25,6 +25,21 @@ def taken(name: str, where: str) -> str:
 async def _ask(cluster: str, name: str, sock: BootstrapSocket) -> ControlMessage:
     await sock.send("hello", version=_core.PROTOCOL_VERSION, probe=True, cluster=cluster, to=name)
     return await expect(sock, "holder")
+
+
+async def answer(
+    sock: BootstrapSocket,
+    hello: ControlMessage,
+    cluster: str,
+    name: str,
+    incarnation: str,
+    *,
+    closing: bool = False,
+) -> None:
+    """Answers a probe. It needs no key: a job with another must also learn that a rank is taken."""
+    if (hello.text("cluster"), hello.text("to")) != (cluster, name):
+        raise await refuse(sock, "stranger", f"that address leads to {name}")
+    await sock.send("holder", incarnation=incarnation, closing=closing)
 
 
 async def find(

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rdma_transport._addresses import Address, find_interfaces
-from rdma_transport._cluster import launchers, rdma, root, store, tf_config
+from rdma_transport._cluster import launchers, rdma, root, store, tf_config, torch_store
 from rdma_transport._cluster import layout as layouts
 from rdma_transport._cluster.address_table import Joined
 from rdma_transport._cluster.launchers import Launch
 from rdma_transport._cluster.layout import Layout
 from rdma_transport._cluster.listening import listen_as_member
-from rdma_transport._cluster.store import Store
+from rdma_transport._cluster.store_client import Store
 from rdma_transport._errors import ConfigError, warn_once
 from rdma_transport._members import Members
 from rdma_transport._settings import Settings
@@ -180,7 +180,7 @@ def _check_in(request: Request, settings: Settings) -> Joined:
         return _check_in_at(settings.root, "", members, settings)
     launch = launch or launchers.locate(members.rank, len(members.names))
     if launch.master and importlib.util.find_spec("torch"):
-        return store.check_in_with_torch(launch, launch.master, members, settings)
+        return torch_store.check_in(launch, launch.master, members, settings)
     if launch.one_host:
         return root.check_in(members, settings, f"{launch.launcher} {launch.job}", None)
     if launch.root_host:

@@ -179,7 +179,10 @@ class Network(Linker):
         async with asyncio.timeout(self._handshake_time):
             hello = await self._handshake.hear(sock)
         if "probe" in hello:
-            return await self._answer_probe(sock, hello)
+            me, cluster = self._me, self._layout.identity
+            return await holders.answer(
+                sock, hello, cluster, me.name, me.incarnation, closing=self._leaving
+            )
         if "job" in hello:
             return await self._check_in_again(sock, hello)
         async with asyncio.timeout(self._handshake_time):
@@ -187,12 +190,6 @@ class Network(Linker):
             await self._handshake.answer(sock, hello, **self._me.fields())
         sock.trusted = True
         await self._admit(rank, sock, hello)
-
-    async def _answer_probe(self, sock: BootstrapSocket, hello: ControlMessage) -> None:
-        """Needs no key: a job with another key must also learn that this rank is taken."""
-        if (hello.text("cluster"), hello.text("to")) != (self._layout.identity, self._me.name):
-            raise await refuse(sock, "stranger", f"that address leads to {self._me.name}")
-        await sock.send("holder", incarnation=self._me.incarnation, closing=self._leaving)
 
     async def _check_in_again(self, sock: BootstrapSocket, hello: ControlMessage) -> None:
         table = self._joined.table

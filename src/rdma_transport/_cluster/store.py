@@ -1,262 +1,95 @@
-"""Check-in through a key-value store: the user's, or torchrun's."""
+"""Check-in where a key-value store, the user's or torchrun's, says where the root is.
+
+The root listens on loopback alone until a member on another host asks for more. Once all have
+checked in it leaves their entries in the store, so that any of them, itself too, can restart.
+"""
 
 import asyncio
 import collections
 import contextlib
-import datetime
-import importlib
-import json
 import os
 import secrets
 import socket
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 
-from rdma_transport._addresses import Address, is_loopback
-from rdma_transport._cluster import address_table, holders, keys
-from rdma_transport._cluster.acceptor import run_to_end
-from rdma_transport._cluster.address_table import Deadline, Entry, Joined
-from rdma_transport._cluster.control import ControlMessage, Garbled, decode
-from rdma_transport._cluster.launchers import Launch
-from rdma_transport._cluster.layout import digest
+from rdma_transport._addresses import Address
+from rdma_transport._cluster import address_table, holders, keys, version_1
+from rdma_transport._cluster.address_table import AddressTable, Entry, Joined
+from rdma_transport._cluster.check_in import Client, Meeting, Root
+from rdma_transport._cluster.control import BootstrapSocket, ControlMessage, Garbled
+from rdma_transport._cluster.deadline import Deadline, first_of
+from rdma_transport._cluster.handshake import Refusal
+from rdma_transport._cluster.layout import Layout, digest
 from rdma_transport._cluster.listening import listen_on_any_port
+from rdma_transport._cluster.store_client import Store, StoreClient, poll_delays
 from rdma_transport._errors import ConfigError
 from rdma_transport._members import Members
 from rdma_transport._settings import Settings
 
-_Result = TypeVar("_Result")
-_SLICE = 0.02
-# Without `check`, a `get` that is this much slower than usual is held to await an absent key.
-_SLOWEST_GET = 0.5
-# A member that is checking in answers no calls yet, so it writes heartbeats to the store.
-_HEARTBEAT_INTERVAL = 0.4
-_HEARTBEAT_TIMEOUT = 2.0
+_SHARED = "this store, or this MASTER_ADDR:MASTER_PORT"
 
 # Endpoints made through one store, one after another, must not read each other's keys.
-_rounds: collections.Counter[tuple[object, int]] = collections.Counter()
+_rounds: collections.Counter[tuple[int, int]] = collections.Counter()
 # A store that this process serves must outlive the check-in, and an id must not be reused.
-_stores: dict[object, object] = {}
+_stores: dict[int, Store] = {}
 
 
-class Store(Protocol):
-    def set(self, key: str, value: Any, /) -> object: ...
-    def get(self, key: str, /) -> Any: ...
+@dataclass(frozen=True)
+class _Record:
+    """What the root publishes in the store."""
 
+    token: str
+    key: str
+    names: str
+    size: int
+    cluster: str
+    name: str
+    entry: Entry
+    # Whether members listen on loopback alone.
+    local: bool
+    formed: bool = False
 
-def _in_thread(call: Callable[[], _Result]) -> Future[_Result]:
-    """A store's calls may block beyond the reach of Ctrl-C and of our time-outs."""
-    future: Future[_Result] = Future()
+    def fields(self) -> dict[str, object]:
+        fields = asdict(self)
+        return {**fields.pop("entry"), **fields}
 
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="rdma_transport store", daemon=True).start()
-    return future
-
-
-def _await(future: Future[_Result], deadline: Deadline) -> _Result:
-    while not wait([future], _SLICE).done:
-        deadline.check()
-    return future.result()
-
-
-def _decode(value: object) -> ControlMessage | None:
-    if not isinstance(value, str | bytes | bytearray | None):
-        raise Garbled(f"its get returned {value!r:.40}, which is neither bytes nor text")
-    if not value:
-        return None
-    return decode(value.encode() if isinstance(value, str) else bytes(value))
-
-
-class _PrefixStore:
-    """This round's part of a store."""
-
-    def __init__(self, store: Store, prefix: str, deadline: Deadline) -> None:
-        self._store: Any = store
-        self.prefix = prefix
-        self.deadline = deadline
-        self._reads: dict[str, Future[Any]] = {}
-        self._delay = _SLICE / 4
-        self.on_look: Callable[[], None] = lambda: None
-
-    def post(self, key: str, fields: dict[str, object]) -> None:
-        value = json.dumps(fields).encode()
-        _await(_in_thread(lambda: self._store.set(self.prefix + key, value)), self.deadline)
-
-    def _get_if_there(self, key: str) -> Any:
-        return self._store.get(key) if self._store.check([key]) else None
-
-    def _get_patiently(self, key: str) -> Any:
-        try:
-            return self._store.get(key)
-        except (LookupError, TimeoutError):
-            return None
-
-    def look(self, key: str) -> ControlMessage | None:
-        """None while it is not there, whether `get` then blocks, raises or returns None."""
-        self.on_look()
-        whole = self.prefix + key
-        if hasattr(self._store, "check"):
-            value = _await(_in_thread(lambda: self._get_if_there(whole)), self.deadline)
-        else:
-            if whole not in self._reads:
-                self._reads[whole] = _in_thread(lambda: self._get_patiently(whole))
-                wait([self._reads[whole]], _SLICE)
-            value = self._reads.pop(whole).result() if self._reads[whole].done() else None
-        return _decode(value)
-
-    def read(self, key: str) -> ControlMessage | None:
-        """The present value of a key that is known to be set."""
-        return _decode(
-            _await(_in_thread(lambda: self._get_patiently(self.prefix + key)), self.deadline)
+    @classmethod
+    def read(cls, value: ControlMessage) -> "_Record":
+        return cls(
+            token=value.text("token"),
+            key=value.text("key"),
+            names=value.text("names"),
+            size=value.count("size"),
+            cluster=value.text("cluster"),
+            name=value.text("name"),
+            entry=Entry.read(value),
+            local=value.field("local", bool),
+            formed=value.field("formed", bool),
         )
 
-    def recall(self, key: str) -> ControlMessage | None:
-        """As `look`, where absence counts, so that a slow `get` must not pass for a blocked one."""
-        message = self.look(key)
-        if (read := self._reads.get(self.prefix + key)) is None:
-            return message
-        started, probe = time.monotonic(), f"probe/{key}"
-        self.post(probe, {"probe": True})
-        _await(_in_thread(lambda: self._get_patiently(self.prefix + probe)), self.deadline)
-        # Slices are counted, so that a pause of this whole process uses up only one.
-        for _ in range(round((time.monotonic() - started + _SLOWEST_GET) / _SLICE)):
-            if wait([read], _SLICE).done:
-                break
-            self.deadline.check()
-        return self.look(key)
+    @property
+    def remote_key(self) -> str:
+        return f"{self.token}/remote"
 
-    def await_more(self, absent: list[int]) -> None:
-        self.deadline.absent = absent
-        self.deadline.check()
-        time.sleep(self._delay)
-        self._delay = min(1.5 * self._delay, 0.25)
+    def member_key(self, rank: int) -> str:
+        return f"{self.token}/member/{rank}"
 
-    def arrivals(self, topic: str, ranks: Iterable[int]) -> Iterator[tuple[int, ControlMessage]]:
-        absent = list(ranks)
-        self._delay = _SLICE / 4
-        while True:
-            found = {rank: message for rank in absent if (message := self.look(f"{topic}/{rank}"))}
-            yield from found.items()
-            absent = [rank for rank in absent if rank not in found]
-            if not absent:
-                return
-            self.await_more(absent)
-
-    def gather(self, topic: str, ranks: Iterable[int]) -> dict[int, ControlMessage]:
-        return dict(self.arrivals(topic, ranks))
+    def meeting(self, members: Members, settings: Settings) -> Meeting:
+        """The token is the key of the check-in alone. Links prove the job's key."""
+        proved = keys.Keys((self.token.encode(),), "the token in the store")
+        job = digest([self.token, "local" if self.local else "remote"])
+        return Meeting(members, settings, job, proved, _SHARED)
 
 
 def rank_taken(members: Members) -> ConfigError:
-    reason = holders.taken(members.name, "this store, or this MASTER_ADDR:MASTER_PORT")
-    return ConfigError(f"{members.name} cannot check in: {reason}")
+    return ConfigError(f"{members.name} cannot check in: {holders.taken(members.name, _SHARED)}")
 
 
-async def _answers(holder: ControlMessage, deadline: Deadline, patience: float) -> bool:
-    addresses, cluster, name = (
-        Entry.read(holder).addresses(),
-        holder.text("cluster"),
-        holder.text("name"),
+def _other_names(who: str, than: str) -> ConfigError:
+    return ConfigError(
+        f"{who} was given other jobs or another size than {than}, or another job uses this store"
     )
-    finding = asyncio.ensure_future(holders.find(addresses, cluster, name, patience))
-    try:
-        while not (await asyncio.wait([finding], timeout=_SLICE))[0]:
-            deadline.check()
-        return bool(finding.result())
-    finally:
-        finding.cancel()
-        await asyncio.wait([finding])
-
-
-def _require_free(
-    prefixed: _PrefixStore, key: str, members: Members, patience: float
-) -> ControlMessage | None:
-    """Raises if the holder that `key` tells of is alive. Returns its last message."""
-    holder = first = prefixed.recall(key)
-    prefixed.deadline.obstacle = f"asking whether an earlier {members.name} is alive"
-    until = time.monotonic() + _HEARTBEAT_TIMEOUT
-    while first and holder and "cluster" not in holder and time.monotonic() < until:
-        if holder.text("heartbeat") != first.text("heartbeat"):
-            raise rank_taken(members)
-        time.sleep(5 * _SLICE)
-        prefixed.deadline.check()
-        holder = prefixed.read(key)
-    if holder and "cluster" in holder and run_to_end(_answers(holder, prefixed.deadline, patience)):
-        raise rank_taken(members)
-    prefixed.deadline.obstacle = ""
-    return holder
-
-
-def require_free(store: Store, members: Members, settings: Settings) -> None:
-    """Raises if a live process has this rank from its first check-in through `store`."""
-    prefixed = _PrefixStore(store, _prefix("", 0), Deadline(members, settings, "through the store"))
-    _require_free(prefixed, f"holder/{members.rank}", members, holders.BRIEF_TIME)
-
-
-class _Claim:
-    """This process's hold on its rank while it checks in.
-
-    A store has no atomic update, so of two that claim a rank at once, the one overwritten yields.
-    """
-
-    def __init__(self, prefixed: _PrefixStore, members: Members, here: ControlMessage) -> None:
-        self._prefixed = prefixed
-        self._members = members
-        self._id = secrets.token_hex(16)
-        self._beat()
-        prefixed.post(f"here/{members.rank}", {**here, "claim": self._id})
-        prefixed.on_look = self._renew
-
-    def _beat(self) -> None:
-        self._prefixed.post(f"holder/{self._members.rank}", {"heartbeat": secrets.token_hex(8)})
-        self._due = time.monotonic() + _HEARTBEAT_INTERVAL
-
-    def _renew(self) -> None:
-        if time.monotonic() >= self._due:
-            self.verify()
-            self._beat()
-
-    def verify(self) -> None:
-        here = self._prefixed.read(f"here/{self._members.rank}")
-        if here and here.get("claim") != self._id:
-            raise rank_taken(self._members)
-
-    def finish(self, entry: Entry, cluster: str) -> None:
-        """From now on, the endpoint answers for itself."""
-        fields = {"name": self._members.name, "cluster": cluster, **entry.fields()}
-        self._prefixed.post(f"holder/{self._members.rank}", fields)
-
-
-def _agree_on_attempt(prefixed: _PrefixStore, members: Members) -> str:
-    """A name that no earlier run has used, for a store that outlives restarts of the whole job."""
-    latest = f"attempt/{len(members.names)}"
-    if last := prefixed.recall(latest):
-        holder = f"{last.text('token')}/holder/{members.rank}"
-        _require_free(prefixed, holder, members, holders.BRIEF_TIME)
-    if members.rank == 0:
-        attempt = secrets.token_hex(16)
-        prefixed.post(latest, {"token": attempt})
-        prefixed.gather(f"{attempt}/seen", members.others())
-        prefixed.post(f"{attempt}/go", {"go": True})
-        return attempt
-    answered = ""
-    absent: list[int] = []
-    while True:
-        attempt = message.text("token") if (message := prefixed.look(latest)) else ""
-        # If this rank has answered it before, that was an earlier process in an earlier run.
-        if attempt not in ("", answered) and not prefixed.look(f"{attempt}/seen/{members.rank}"):
-            prefixed.post(f"{attempt}/seen/{members.rank}", {"seen": True})
-            answered, absent = attempt, members.others()[1:]
-        if answered and prefixed.look(f"{answered}/go"):
-            return answered
-        absent = [rank for rank in absent if not prefixed.look(f"{answered}/seen/{rank}")]
-        prefixed.await_more(absent or [0])
 
 
 def _launched_on_one_host(members: Members) -> bool:
@@ -267,61 +100,289 @@ def _launched_on_one_host(members: Members) -> bool:
     return place == [str(members.rank), str(len(members.names)), str(len(members.names))]
 
 
-def _exchange(
-    prefixed: _PrefixStore, members: Members, settings: Settings, towards: Address | None
-) -> Joined:
-    # Whether to listen beyond loopback is known only once everyone has said where they are.
-    stack, names = address_table.network_stack(), digest(members.names)
-    before, holder = prefixed.recall(f"here/{members.rank}"), None
-    if before:
-        holder = _require_free(prefixed, f"holder/{members.rank}", members, settings.peer_timeout)
-    token = before.text("token") if before else secrets.token_hex(16)
-    here = ControlMessage(stack=stack, names=names, token=token)
-    if members.rank == 0:
-        here["key"] = before.text("key") if before and "key" in before else keys.new_key()
-    claim = _Claim(prefixed, members, here)
-    places = {members.rank: here}
-    for rank, place in prefixed.arrivals("here", members.others()):
-        places[rank] = place
-        if place.text("names") != names:
-            raise ConfigError(
-                f"rank {rank} was given other jobs or another size than {members.name}, or another "
-                "job uses this store"
-            )
-    local = all(place.text("stack") == stack for place in places.values())
-    # A restart must not change which key a running cluster uses.
-    if holder and "hosts" in holder:
-        earlier = Entry.read(holder)
-        local = local and earlier.stack == stack and is_loopback(earlier.hosts[0])
-    # Other users of a host can read its store.
-    on_one_host = local or _launched_on_one_host(members)
-    chosen = keys.choose(settings, None if on_one_host else places[0].text("key"))
+class _PublishedRoot(Root):
+    """A root that keeps its record in the store."""
 
-    with contextlib.ExitStack() as on_failure:
-        listener = on_failure.enter_context(
-            listen_on_any_port(this_host_only=local, ports=settings.ports)
+    def __init__(
+        self,
+        store: StoreClient,
+        key: str,
+        record: _Record,
+        meeting: Meeting,
+        deadline: Deadline,
+        watch: version_1.Watch,
+    ) -> None:
+        super().__init__(meeting, record.entry, record.token, deadline)
+        self._store = store
+        self._key = key
+        self._watch = watch
+        self._record = record
+        self._mismatch: ConfigError | None = None
+
+    async def _await_everyone(self) -> None:
+        store, record, members = self._store, self._record, self._meeting.members
+        await store.set(self._key, record.fields())
+        await first_of(self._poll_until_complete(), self._watch.run(lambda: self._absent))
+        self._deadline.obstacle = "the store has not taken the members' addresses"
+        for rank, entry in self._table.entries.items():
+            await store.set(record.member_key(rank), _holder(members.names[rank], entry))
+        await store.set(self._key, replace(record, formed=True).fields())
+
+    async def _poll_until_complete(self) -> None:
+        store, record = self._store, self._record
+        for delay in poll_delays():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(delay):
+                    await self._complete.wait()
+            # A store has no atomic update, so of two roots, the one overwritten yields.
+            if (await store.wait_for(self._key)).text("token") != record.token:
+                raise _Overwritten
+            if self._complete.is_set():
+                return
+            if self._mismatch:
+                raise self._mismatch
+            if record.local and (await store.wait_for(record.remote_key)).field("remote", bool):
+                raise _RemoteMember
+
+    def _on_call_for_link(self) -> None:
+        """Only a root that has no store cannot restart."""
+
+    async def _identify(self, sock: BootstrapSocket, hello: ControlMessage) -> tuple[int, Entry]:
+        try:
+            return await super()._identify(sock, hello)
+        except Refusal as refusal:
+            # That member gives up, so if it is one of the absent, waiting would be in vain.
+            if refusal.cause == "config" and (rank := hello.count("rank")) in self._absent:
+                self._mismatch = _other_names(f"rank {rank}", self._meeting.members.name)
+            raise
+
+
+class _RemoteMember(Exception):
+    """A member is on another host than the root, which listens on loopback."""
+
+
+class _Overwritten(Exception):
+    """Another process has published itself as the root."""
+
+
+def _holder(name: str, entry: Entry) -> dict[str, object]:
+    return {"name": name, **entry.fields()}
+
+
+class _CheckIn:
+    """One member's check-in. With `all_restart`, a formed cluster is of an earlier run."""
+
+    def __init__(
+        self,
+        store: StoreClient,
+        members: Members,
+        settings: Settings,
+        towards: Address | None = None,
+        all_restart: bool = False,
+    ) -> None:
+        self._store = store
+        self._members = members
+        self._settings = settings
+        self._towards = towards
+        self._all_restart = all_restart
+        # An elastic job's size changes from one run to the next.
+        self._record_key = f"root/{len(members.names)}" if all_restart else "root"
+        self._stack = address_table.network_stack()
+        self._listener: socket.socket | None = None
+        self._client: Client | None = None
+        self._watch = version_1.Watch(store, members, torchrun=all_restart)
+        # How long a silent member of a formed cluster keeps its rank.
+        self.patience = holders.BRIEF_TIME if all_restart else settings.peer_timeout
+        self.deadline = Deadline(members, settings, "through the store")
+
+    async def run(self) -> Joined:
+        if self._members.rank == 0:
+            return await self._join_as_root()
+        return await first_of(self._join_as_client(), self._watch.run(self._awaited_root))
+
+    def _awaited_root(self) -> list[int]:
+        return [] if self._client and self._client.admitted else [0]
+
+    def close_listener(self) -> None:
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+
+    def _listen(self, local: bool) -> tuple[socket.socket, Entry]:
+        """Keeps its port if it listens already, since `ports` may have none to spare."""
+        kept = [self._listener.getsockname()[1]] if self._listener else None
+        self.close_listener()
+        if kept:
+            with contextlib.suppress(ConfigError):
+                self._listener = listen_on_any_port(this_host_only=local, ports=kept)
+        if not self._listener:
+            self._listener = listen_on_any_port(this_host_only=local, ports=self._settings.ports)
+        return self._listener, Entry.of(self._listener, self._settings, self._towards)
+
+    def _joined(
+        self, record: _Record, layout: Layout, mine: Entry, *, returning: bool = False
+    ) -> Joined:
+        # Other users of a host can read its store.
+        on_one_host = self._is_local(record) or _launched_on_one_host(self._members)
+        chosen = keys.choose(self._settings, None if on_one_host else record.key)
+        return Joined(layout, self._listener, mine, returning=returning, keys=chosen)
+
+    def _is_local(self, record: _Record) -> bool:
+        return record.local and record.entry.stack == self._stack
+
+    async def _read_record(self) -> _Record:
+        return _Record.read(await self._store.wait_for(self._record_key))
+
+    async def require_free(self) -> _Record | None:
+        """Raises if a live process has this rank. Returns the store's record, if it has one."""
+        value = await self._store.get_if_set(self._record_key)
+        record = _Record.read(value) if value else None
+        while record:
+            await self._probe_holder(record)
+            # A root does not answer for a moment whenever it changes its record.
+            if record == (record := await self._read_record()):
+                break
+        return record
+
+    async def _probe_holder(self, record: _Record) -> None:
+        rank = self._members.rank
+        if record.formed and rank < record.size:
+            holder = await self._store.wait_for(record.member_key(rank))
+            name, entry = holder.text("name"), Entry.read(holder)
+        elif rank == 0:
+            name, entry = record.name, record.entry
+        else:
+            return
+        patience = self.patience if record.formed else holders.BRIEF_TIME
+        self.deadline.obstacle = f"asking whether an earlier {self._members.name} is alive"
+        if await holders.find(entry.addresses(), record.cluster, name, patience):
+            raise rank_taken(self._members)
+        self.deadline.obstacle = ""
+
+    async def _join_as_root(self) -> Joined:
+        members = self._members
+        earlier = await self.require_free()
+        if earlier and earlier.formed and not self._all_restart:
+            return await self._rejoin(earlier)
+        token = secrets.token_hex(16)
+        listener, mine = self._listen(local=True)
+        record = _Record(
+            token=token,
+            key=keys.new_key(),
+            names=digest(members.names),
+            size=len(members.names),
+            cluster=address_table.cluster_identity(members, token),
+            name=members.name,
+            entry=mine,
+            local=True,
         )
-        host, port = listener.getsockname()[:2]
-        mine = Entry(stack, [host] if local else address_table.own_hosts(settings, towards), port)
-        claim.verify()
-        prefixed.post(f"entry/{members.rank}", mine.fields())
-        messages = prefixed.gather("entry", members.others())
-        entries = [
-            Entry.read(messages[rank]) if rank in messages else mine for rank in sorted(places)
-        ]
-        layout = address_table.lay_out(members, entries, places[0].text("token"))
-        # Rank 0 often serves the store, which must last until all have read it.
-        if members.rank == 0:
-            prefixed.gather("done", members.others())
-        with contextlib.suppress(Exception):
-            claim.finish(mine, layout.identity)
-            prefixed.post(f"done/{members.rank}", {"done": True})
-        on_failure.pop_all()
-    return Joined(layout, listener, mine, returning=before is not None, keys=chosen)
+        # Set beforehand, since reading an absent key may block.
+        await self._store.set(record.remote_key, {"remote": False})
+        while True:
+            meeting = record.meeting(members, self._settings)
+            root = _PublishedRoot(
+                self._store, self._record_key, record, meeting, self.deadline, self._watch
+            )
+            try:
+                return self._joined(record, (await root.run(listener)).layout(), mine)
+            except _RemoteMember:
+                listener, mine = self._listen(local=False)
+                record = replace(record, entry=mine, local=False)
+            except _Overwritten:
+                raise rank_taken(members) from None
+
+    async def _join_as_client(self) -> Joined:
+        record = await self._read_record()
+        while True:
+            if record.formed:
+                # The holder's port may have become this process's own.
+                self.close_listener()
+                await self._probe_holder(record)
+                if not self._all_restart:
+                    return await self._rejoin(record)
+                record = await self._next_record(record)
+            elif record.local and not self._is_local(record):
+                await self._store.set(record.remote_key, {"remote": True})
+                record = await self._next_record(record)
+            else:
+                _, mine = self._listen(record.local)
+                outcome = await self._call_root(record, mine)
+                if isinstance(outcome, AddressTable):
+                    return self._joined(record, outcome.layout(), mine)
+                record = outcome
+
+    async def _call_root(self, record: _Record, mine: Entry) -> AddressTable | _Record:
+        """Until the root sends the table, or the store has a newer record."""
+        meeting = record.meeting(self._members, self._settings)
+        addresses = record.entry.addresses_from_here()
+        self._client = client = Client(meeting, mine, addresses, self.deadline)
+        outcome: tuple[AddressTable, bool] | _Record = await first_of(
+            client.run(), self._next_record(record, client)
+        )
+        return outcome if isinstance(outcome, _Record) else outcome[0]
+
+    async def _next_record(self, record: _Record, client: Client | None = None) -> _Record:
+        delays = poll_delays()
+        while True:
+            await asyncio.sleep(next(delays))
+            if client and client.admitted:
+                continue
+            latest = await self._read_record()
+            # The table may be on its way, on a call that is in progress.
+            awaited = client and client.calling and latest == replace(record, formed=True)
+            if latest != record and not awaited:
+                return latest
+
+    async def _rejoin(self, record: _Record) -> Joined:
+        """Takes an ended member's place, without the root, which may be the one that has ended.
+
+        It writes before it reads, so of two that restart at once, one at least finds the other.
+        """
+        members = self._members
+        if record.names != digest(members.names):
+            raise _other_names(members.name, "rank 0")
+        self.deadline.set_absent([])
+        self.deadline.obstacle = "the store has not given the members' addresses"
+        _, mine = self._listen(self._is_local(record))
+        await self._store.set(record.member_key(members.rank), _holder(members.name, mine))
+        entries = {
+            rank: Entry.read(await self._store.wait_for(record.member_key(rank)))
+            for rank in [*members.others(), members.rank]
+        }
+        # Of two that take one place at once, the one overwritten yields.
+        if entries[members.rank] != mine:
+            raise rank_taken(members)
+        layout = AddressTable(members, "", record.token, entries).layout()
+        return self._joined(record, layout, mine, returning=True)
 
 
 def _prefix(job: str, count: int) -> str:
     return f"rdma_transport/{job}/{count}/"
+
+
+@contextlib.contextmanager
+def _open(store: Store, prefix: str, members: Members) -> Iterator[StoreClient]:
+    with contextlib.closing(StoreClient(store, prefix)) as client:
+        try:
+            yield client
+        except (Garbled, RuntimeError) as error:
+            raise ConfigError(
+                f"{members.name} cannot check in through the store: {error}"
+            ) from error
+        # The caller may close the store next, and a last read may be in progress.
+        client.close(holders.BRIEF_TIME)
+
+
+def require_free(store: Store, members: Members, settings: Settings) -> bool:
+    """Raises if a live process has this rank from its first check-in through `store`.
+
+    False if that cluster has not formed, so that only its root could be asked.
+    """
+    with _open(store, _prefix("", 0), members) as client:
+        earlier = _CheckIn(client, members, settings)
+        earlier.patience = holders.BRIEF_TIME
+        record = earlier.deadline.run(earlier.require_free)
+    return bool(record and record.formed)
 
 
 def check_in(
@@ -329,7 +390,6 @@ def check_in(
     members: Members,
     settings: Settings,
     *,
-    identity: object = None,
     job: str = "",
     towards: Address | None = None,
     all_restart: bool = False,
@@ -337,74 +397,14 @@ def check_in(
     """With `all_restart`, members only ever start together, as they do under torchrun."""
     if not (callable(getattr(store, "set", None)) and callable(getattr(store, "get", None))):
         raise ConfigError(f"a store needs the methods set and get, which {store!r:.80} lacks")
-    identity = identity or id(store)
+    identity = id(store)
     _stores[identity] = store
     prefix = _prefix(job, _rounds[identity, members.rank])
-    prefixed = _PrefixStore(store, prefix, Deadline(members, settings, "through the store"))
-    try:
-        if all_restart:
-            prefixed.prefix += f"{_agree_on_attempt(prefixed, members)}/"
-        joined = _exchange(prefixed, members, settings, towards)
-    except (Garbled, RuntimeError) as error:
-        raise ConfigError(f"{members.name} cannot check in through the store: {error}") from error
+    with contextlib.ExitStack() as on_failure:
+        with _open(store, prefix, members) as client:
+            attempt = _CheckIn(client, members, settings, towards, all_restart)
+            on_failure.callback(attempt.close_listener)
+            joined = attempt.deadline.run(attempt.run)
+        on_failure.pop_all()
     _rounds[identity, members.rank] += 1
     return joined
-
-
-# ---- torch's store ----
-
-
-def _await_master(master: Address, deadline: Deadline) -> None:
-    """torch would retry too, but with pages of C++ warnings and no word of who is missing."""
-
-    def knock() -> str:
-        try:
-            socket.create_connection(master, timeout=5).close()
-        except OSError as error:
-            return str(error)
-        return ""
-
-    while obstacle := _await(_in_thread(knock), deadline):
-        deadline.obstacle = obstacle
-        deadline.check()
-        time.sleep(5 * _SLICE)
-
-
-def check_in_with_torch(
-    launch: Launch, master: Address, members: Members, settings: Settings
-) -> Joined:
-    distributed = importlib.import_module("torch.distributed")
-    serving = launch.rank == 0 and not launch.master_is_served
-    deadline = Deadline(members, settings, f"at MASTER_ADDR:MASTER_PORT, {master}")
-    deadline.absent = [0]
-
-    def connect() -> Any:
-        # With multi_tenant, init_process_group can share the server, before us or after.
-        return distributed.TCPStore(
-            *master,
-            is_master=serving,
-            timeout=datetime.timedelta(seconds=min(settings.connect_timeout, 1e6)),
-            wait_for_workers=False,
-            multi_tenant=True,
-        )
-
-    if master not in _stores:
-        if not serving:
-            _await_master(master, deadline)
-        try:
-            _stores[master] = _await(_in_thread(connect), deadline)
-        except RuntimeError as error:
-            busy = "another job seems to use that address: " if "EADDRINUSE" in str(error) else ""
-            raise ConfigError(
-                f"torch's store at {master} cannot be joined: {busy}{error}"
-            ) from error
-    store: Any = _stores[master]
-    return check_in(
-        store,
-        members,
-        settings,
-        identity=master,
-        job=launch.job,
-        towards=master,
-        all_restart=launch.master_is_served,
-    )

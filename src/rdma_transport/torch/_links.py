@@ -54,16 +54,22 @@ def _fresh_part(store: Any, rank: int, size: int, timeout: float) -> Any:
     """
     members = Members([f"rank:{index}" for index in range(size)], rank)
     last = _last_part(store, rank)
-    if last and last not in _own_parts:
-        stores.require_free(dist.PrefixStore(last, store), members, read_settings({}))
+
+    def require_free() -> bool:
+        return stores.require_free(dist.PrefixStore(last, store), members, read_settings({}))
+
+    is_free = not last or last in _own_parts or require_free()
     token = secrets.token_hex(16)
 
     def unanswered() -> list[int]:
+        nonlocal is_free
         overtaken = _last_part(store, rank) != last
         if store.check([f"answer/{token}"]):
             return []
         if overtaken:
             raise stores.rank_taken(members)
+        # A holder that was still checking in can be asked once its cluster has formed.
+        is_free = is_free or require_free()
         return [0]
 
     if rank:
