@@ -208,7 +208,8 @@ static const char *keep_early(rt_link *link, uint64_t key, bool ends_grant)
 
 const char *rt_link_on_put(rt_mover *mover, rt_link *link, uint32_t immediate)
 {
-    rt_rdesc *rdesc = rt_protocol_rdesc(&mover->protocol, link->peer, immediate >> RT_PUT_TAG_SHIFT);
+    rt_rdesc *rdesc =
+        rt_protocol_rdesc(&mover->protocol, link->peer, immediate >> RT_PUT_TAG_SHIFT);
     bool moving = rdesc && rdesc->state == RT_RDESC_MOVING;
     /* A put may overtake its TENSOR_WRITE. */
     bool exposed = rdesc && (rdesc->state == RT_RDESC_OFFERED || rdesc->state == RT_RDESC_AWAITED ||

@@ -57,8 +57,8 @@ rt_next rt_buffered_step(rt_pipeline *pipeline)
     }
     pipeline->buffered += length;
     pipeline->task.memory = NULL;
-    pipeline->task.copy =
-        (rt_gpu_copy){&send->op.layout, offset, length, pipeline->buffer->buffer.data + offset, true};
+    pipeline->task.copy = (rt_gpu_copy){&send->op.layout, offset, length,
+                                        pipeline->buffer->buffer.data + offset, true};
     return rt_pipeline_task(pipeline, RT_TASK_COPY, rt_pipeline_check_gpu);
 }
 

@@ -179,7 +179,8 @@ rt_fragment *rt_fragment_prepare(rt_pipeline *pipeline, rt_rbuf rbuf, uint64_t l
     return fragment;
 }
 
-/* A lost peer's write to a chunk cannot be revoked, but its offset in the heap is never used again. */
+/* A lost peer's write to a chunk cannot be revoked, but its offset in the heap is never used again.
+ */
 rt_next rt_fragment_free(rt_pipeline *pipeline, bool exposed)
 {
     rt_mover *mover = pipeline->mover;

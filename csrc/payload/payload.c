@@ -1,4 +1,5 @@
-/* Joins this layer to the protocol, and sees transfers from its verdict until their memory is free. */
+/* Joins this layer to the protocol, and sees transfers from its verdict until their memory is free.
+ */
 #include <stdlib.h>
 
 #include "payload/pipeline.h"

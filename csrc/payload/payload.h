@@ -1,6 +1,7 @@
 /*
  * Moves the payloads of the tensors that the protocol has matched, on the host and on GPUs. It has
- * no I/O, threads or clock: it talks to lanes through their table, and hands slow work out as tasks.
+ * no I/O, threads or clock: it talks to lanes through their table, and hands slow work out as
+ * tasks.
  */
 #ifndef RT_PAYLOAD_PAYLOAD_H
 #define RT_PAYLOAD_PAYLOAD_H
@@ -87,7 +88,8 @@ struct rt_mover {
 
 bool rt_mover_init(rt_mover *mover);
 void rt_mover_free(rt_mover *mover);
-/* Gives the link the next peer's index, which the protocol gains if need be. False without memory. */
+/* Gives the link the next peer's index, which the protocol gains if need be. False without memory.
+ */
 bool rt_mover_add_link(rt_mover *mover, rt_link *link, int peer);
 
 void rt_link_attach(rt_link *link, rt_lane *lane);
@@ -130,7 +132,8 @@ bool rt_payload_can_buffer(const rt_payload *send);
 /* Copies it, so that it is `promised`, or else `must_borrow`. That may go on while `buffering`. */
 void rt_payload_buffer(rt_mover *mover, rt_payload *send, uint64_t cost);
 
-/* For a cancelled transfer whose peer has stalled. False if it will not end unless the link is cut. */
+/* For a cancelled transfer whose peer has stalled. False if it will not end unless the link is cut.
+ */
 bool rt_payload_stop(rt_mover *mover, rt_payload *payload);
 /* How much of a streamed receive's `out` must first be copied to a pool buffer, or 0. */
 uint64_t rt_payload_to_redirect(const rt_payload *receive);

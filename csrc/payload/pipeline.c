@@ -104,8 +104,8 @@ void rt_mover_poll_gpu(rt_mover *mover)
 static rt_task_queue queue_for(const rt_pipeline *pipeline)
 {
     const rt_task *task = &pipeline->task;
-    bool imports = task->kind == RT_TASK_MAP_CHUNK ||
-                   (task->kind == RT_TASK_RELEASE && task->memory->import);
+    bool imports =
+        task->kind == RT_TASK_MAP_CHUNK || (task->kind == RT_TASK_RELEASE && task->memory->import);
     return rt_pipeline_gpu(pipeline) || imports ? RT_GPU_TASKS : RT_HOST_TASKS;
 }
 

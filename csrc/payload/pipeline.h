@@ -8,11 +8,11 @@
 #include "payload/payload.h"
 
 enum {
-    RT_WINDOW = 16,         /* a pipeline's fragments under way, and its unfilled grants */
-    RT_BOUNCE = 512 << 10,  /* the longest fragment that is copied on the host */
-    RT_SEGMENT = 4 << 20,   /* the usual length of one that is registered */
+    RT_WINDOW = 16,              /* a pipeline's fragments under way, and its unfilled grants */
+    RT_BOUNCE = 512 << 10,       /* the longest fragment that is copied on the host */
+    RT_SEGMENT = 4 << 20,        /* the usual length of one that is registered */
     RT_COPY_AT_ONCE = 256 << 10, /* a copy that is not worth a task */
-    RT_WELCOMES_IPC = 1,    /* the rkey of a PACED buffer */
+    RT_WELCOMES_IPC = 1,         /* the rkey of a PACED buffer */
 
     /* A put's immediate is its buffer's tag, a flag, and its number among the payload's puts. */
     RT_PUT_NUMBERS = 1 << 9,
@@ -38,8 +38,8 @@ typedef struct rt_fragment {
     rt_rbuf rbuf;
     rt_memory memory;
     const rt_mr *mr;
-    bool staged;     /* `memory` is not the tensor's own, so it is copied */
-    bool is_chunk;   /* a bounce buffer that a GPU and a peer on this host can reach */
+    bool staged;   /* `memory` is not the tensor's own, so it is copied */
+    bool is_chunk; /* a bounce buffer that a GPU and a peer on this host can reach */
     bool unregistrable;
     bool ends_grant;
     uint64_t charge; /* against the limits on bounce buffers */
@@ -58,8 +58,8 @@ struct rt_pipeline {
     rt_next (*step)(rt_pipeline *);
     void (*resume)(rt_pipeline *); /* reads the results of its task */
     rt_next waits_for;
-    rt_list queue; /* one of the mover's */
-    rt_list turn;  /* one of the link's */
+    rt_list queue;       /* one of the mover's */
+    rt_list turn;        /* one of the link's */
     rt_payload *payload; /* held. One that serves a receive descriptor has it only during a task. */
     rt_link *link;       /* these three once it is bound to a lane, which it holds */
     rt_lane *lane;

@@ -50,7 +50,8 @@ static bool put(rt_pipeline *pipeline, rt_fragment *fragment)
     uint64_t left = fragment->length - fragment->moved;
     rt_put put = {
         .data = fragment->memory.data + fragment->moved,
-        .length = (uint32_t)rt_min(left, fragment->mr ? lane->can.max_put : lane->can.max_copied_put),
+        .length =
+            (uint32_t)rt_min(left, fragment->mr ? lane->can.max_put : lane->can.max_copied_put),
         .mr = fragment->mr,
         .address = fragment->rbuf.address + fragment->moved,
         .rkey = fragment->rbuf.rkey,
@@ -82,7 +83,8 @@ void rt_on_put_done(void *context)
 }
 
 /* `take` is the lane's `stream` or `copy_chunk`. */
-static bool stream(rt_pipeline *pipeline, rt_fragment *fragment, bool (*take)(rt_lane *, rt_stream *))
+static bool stream(rt_pipeline *pipeline, rt_fragment *fragment,
+                   bool (*take)(rt_lane *, rt_stream *))
 {
     rt_layout bounce = rt_layout_flat(fragment->memory.data, fragment->length);
     uint64_t start = fragment->staged ? 0 : fragment->offset;

@@ -1,7 +1,8 @@
 /*
  * The pipeline of a receive with `out`. Where it paces the sender, that moves only what it has been
  * granted, so the lane never waits for a bounce buffer, a registration or a kernel. The protocol
- * ends the receive when the last byte has arrived, and the pipeline holds it until the last copy has.
+ * ends the receive when the last byte has arrived, and the pipeline holds it until the last copy
+ * has.
  */
 #include "payload/pipeline.h"
 
@@ -35,7 +36,9 @@ static rt_next grant_next(rt_pipeline *pipeline)
 {
     const rt_capabilities *can = &pipeline->lane->can;
     uint64_t left = rt_pipeline_op(pipeline)->layout.size - pipeline->offset;
-    rt_rbuf rbuf = {can->puts ? RT_PATH_WRITE : can->shares_heap ? RT_PATH_MAP : RT_PATH_STREAM};
+    rt_rbuf rbuf = {.path = can->puts          ? RT_PATH_WRITE
+                            : can->shares_heap ? RT_PATH_MAP
+                                               : RT_PATH_STREAM};
     rt_next next = RT_NEXT_KICK;
     rt_fragment *fragment = left ? rt_fragment_prepare(pipeline, rbuf, left, &next) : NULL;
     if (!fragment)
@@ -119,8 +122,9 @@ static rt_next copy_in(rt_pipeline *pipeline, bool wanted)
         /* Also for a failed receive: a card's write must not surface after it has ended. */
         if (pipeline->path == RT_GPU_DIRECT)
             return rt_pipeline_task(pipeline, RT_TASK_FLUSH, rt_pipeline_check_gpu);
-        return fragment->staged && wanted && !pipeline->failed ? rt_pipeline_copy(pipeline, fragment)
-                                                               : RT_NEXT_AT_ONCE;
+        return fragment->staged && wanted && !pipeline->failed
+                   ? rt_pipeline_copy(pipeline, fragment)
+                   : RT_NEXT_AT_ONCE;
     }
     if (pipeline->freed == pipeline->copied)
         return RT_NEXT_KICK;

@@ -189,8 +189,8 @@ static rt_next get_step(rt_pipeline *pipeline)
         return RT_NEXT_KICK;
     rt_rdesc *rdesc = rt_target_of(pipeline);
     rt_layout target;
-    if (rdesc &&
-        (pipeline->offset || advance(pipeline->lane, rdesc, RT_CLAIM_PUBLISHED, RT_CLAIM_READING))) {
+    if (rdesc && (pipeline->offset ||
+                  advance(pipeline->lane, rdesc, RT_CLAIM_PUBLISHED, RT_CLAIM_READING))) {
         if (pipeline->offset < rdesc->size && rt_rdesc_target(rdesc, &target))
             return get_slice(pipeline, rdesc, target.flat);
         if (advance(pipeline->lane, rdesc, RT_CLAIM_READING, RT_CLAIM_DELIVERED))

@@ -21,7 +21,8 @@ bool rt_cork_wanted(rt_engine *engine, const rt_peer *peer, double now)
     rt_cork *cork = &engine->cork;
     cork->burst = now - cork->last_call < burst_gap ? cork->burst + 1 : 0;
     cork->last_call = now;
-    return cork->burst >= SENT_AT_ONCE && peer->link.lane && peer->link.lane->can.batches && !engine->callers.polling;
+    return cork->burst >= SENT_AT_ONCE && peer->link.lane && peer->link.lane->can.batches &&
+           !engine->callers.polling;
 }
 
 void rt_cork_hold(rt_engine *engine, rt_transfer *send)

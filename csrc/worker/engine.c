@@ -31,18 +31,18 @@ static void warn(rt_mover *mover, int peer, const char *text)
     rt_notify(rt_engine_of(mover), RT_NOTICE_WARNING, peer, text);
 }
 
-static const rt_mover_ops ops = {rt_transfer_ended, changed, pushable, fail, warn, rt_gpu_thread_serve};
+static const rt_mover_ops ops = {rt_transfer_ended,  changed, pushable, fail, warn,
+                                 rt_gpu_thread_serve};
 
 /* ---- Opening ---- */
 
 static bool init_fields(rt_engine *engine, const rt_options *options)
 {
     pthread_mutex_init(&engine->lock, NULL);
-    rt_list *lists[] = {&engine->of_process,      &engine->dirty,
-                        &engine->unfinished,      &engine->failing,
-                        &engine->pending,         &engine->notices,
-                        &engine->callers.waiters, &engine->callers.listeners,
-                        &engine->cork.sends};
+    rt_list *lists[] = {
+        &engine->of_process, &engine->dirty,   &engine->unfinished,      &engine->failing,
+        &engine->pending,    &engine->notices, &engine->callers.waiters, &engine->callers.listeners,
+        &engine->cork.sends};
     for (size_t index = 0; index < sizeof lists / sizeof *lists; index++)
         rt_list_init(lists[index]);
     engine->next_tick = engine->next_beat = INFINITY;

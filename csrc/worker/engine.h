@@ -1,4 +1,5 @@
-/* The worker's state. One lock guards all of it. docs/architecture.md says which thread does what. */
+/* The worker's state. One lock guards all of it. docs/architecture.md says which thread does what.
+ */
 #ifndef RT_WORKER_ENGINE_H
 #define RT_WORKER_ENGINE_H
 

@@ -23,7 +23,8 @@ static void after_fork_in_parent(void)
 
 void rt_close_descriptors(rt_engine *engine)
 {
-    int *descriptors[] = {&engine->background.eventfd, &engine->notice_eventfd, &engine->cork.timer};
+    int *descriptors[] = {&engine->background.eventfd, &engine->notice_eventfd,
+                          &engine->cork.timer};
     for (size_t index = 0; index < sizeof descriptors / sizeof *descriptors; index++) {
         if (*descriptors[index] >= 0)
             close(*descriptors[index]);

@@ -41,8 +41,8 @@ static bool serve_round(rt_gpu_thread *self)
     rt_task *task;
     rt_mover_poll_gpu(&engine->mover);
     rt_flush(engine);
-    for (int count = 0; count < TASKS_PER_ROUND &&
-                        (task = rt_mover_take_task(&engine->mover, RT_GPU_TASKS, NULL));
+    for (int count = 0;
+         count < TASKS_PER_ROUND && (task = rt_mover_take_task(&engine->mover, RT_GPU_TASKS, NULL));
          count++) {
         rt_unlock(engine);
         run_task(self, task);

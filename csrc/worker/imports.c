@@ -1,4 +1,5 @@
-/* Keeps a peer's chunks, and the GPU allocations that it has lent, mapped from one use to the next. */
+/* Keeps a peer's chunks, and the GPU allocations that it has lent, mapped from one use to the next.
+ */
 #include <math.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -68,7 +69,8 @@ rt_status rt_import_open(rt_imports *imports, rt_task *task)
         .gpu = by_ipc ? gpu : NULL,
         .memory.capacity = RT_GPU_CHUNK,
     };
-    rt_import *import = task->memory->import = find(imports, &wanted) ?: add(imports, &wanted, task);
+    rt_import *import = task->memory->import =
+        find(imports, &wanted) ?: add(imports, &wanted, task);
     if (!import)
         return RT_UNAVAILABLE;
     import->users++;

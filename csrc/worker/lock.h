@@ -12,7 +12,8 @@ void rt_yield_lock(rt_engine *engine);
 /* Comes before whatever may block or take long. With or without the lock. */
 void rt_expect_delay(void);
 
-/* Sleeps in a list, without the lock, until woken or `deadline`. With `only`, for that one's end. */
+/* Sleeps in a list, without the lock, until woken or `deadline`. With `only`, for that one's end.
+ */
 void rt_sleep_in(rt_engine *engine, rt_list *sleepers, const rt_transfer *only, double deadline);
 void rt_wake(rt_list *sleepers, const rt_transfer *ended);
 void rt_wake_first(rt_list *sleepers);

@@ -116,7 +116,8 @@ static rt_status admit(rt_engine *engine, rt_payload *payload, const rt_gpu_tens
         return status;
     if (engine->mover.closed)
         return rt_fail(error, RT_CLOSED, "the endpoint is closed");
-    if (!rt_gpu_thread_serve(&engine->mover) || !rt_payload_adopt_gpu(&engine->mover, payload, found))
+    if (!rt_gpu_thread_serve(&engine->mover) ||
+        !rt_payload_adopt_gpu(&engine->mover, payload, found))
         return rt_fail(error, RT_NO_MEMORY, "no thread can be started for GPU tensors");
     return RT_OK;
 }
@@ -145,7 +146,8 @@ static rt_transfer *open_transfer(rt_engine *engine, bool sending, int peer, con
 static void begin(rt_engine *engine, rt_transfer *transfer)
 {
     rt_list_append(&engine->pending, &transfer->queue);
-    atomic_store_explicit(&engine->background.posts, engine->background.posts + 1, memory_order_relaxed);
+    atomic_store_explicit(&engine->background.posts, engine->background.posts + 1,
+                          memory_order_relaxed);
     if (engine->trace.on)
         rt_trace_transfer(engine, transfer, RT_PENDING);
 }
@@ -232,7 +234,8 @@ rt_transfer *rt_gpu_send(rt_engine *engine, int index, const rt_key *key, const 
     if (peer->link.lane && !rt_protocol_fits_eager(&engine->mover.protocol, &transfer->payload.op))
         poll_now(engine, peer, transfer->started);
     begin(engine, transfer);
-    if (rt_cork_wanted(engine, peer, transfer->started) && goes_whole(engine, &transfer->payload.op)) {
+    if (rt_cork_wanted(engine, peer, transfer->started) &&
+        goes_whole(engine, &transfer->payload.op)) {
         transfer->payload.holds++;
         rt_protocol_send(&engine->mover.protocol, &transfer->payload.op);
         rt_cork_hold(engine, transfer);
@@ -306,7 +309,8 @@ rt_status rt_abort(rt_engine *engine, rt_bytes scope, uint64_t step, rt_bytes re
     rt_status status = RT_CLOSED;
     rt_lock(engine);
     if (!engine->mover.protocol.closing)
-        status = rt_protocol_abort(&engine->mover.protocol, scope, step, reason) ? RT_OK : RT_NO_MEMORY;
+        status =
+            rt_protocol_abort(&engine->mover.protocol, scope, step, reason) ? RT_OK : RT_NO_MEMORY;
     rt_flush_and_unlock(engine);
     return status;
 }
@@ -328,7 +332,8 @@ rt_status rt_cancel(rt_transfer *transfer)
     if (status != RT_PENDING)
         return status == RT_CANCELLED ? RT_CANCELLED : RT_OK;
     rt_lock(engine);
-    rt_status outcome = rt_protocol_cancel(&engine->mover.protocol, &transfer->payload.op, RT_CANCELLED);
+    rt_status outcome =
+        rt_protocol_cancel(&engine->mover.protocol, &transfer->payload.op, RT_CANCELLED);
     /* An earlier call may have won, while a task still holds the memory. */
     if (transfer->payload.op.status == RT_CANCELLED)
         outcome = RT_CANCELLED;

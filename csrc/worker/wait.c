@@ -130,8 +130,8 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
         }
         if (now - began > short_call)
             rt_expect_delay();
-        bool waking =
-            spun && !active && !isinf(engine->mover.options.spin) && awaits_waking(engine, now, deadline);
+        bool waking = spun && !active && !isinf(engine->mover.options.spin) &&
+                      awaits_waking(engine, now, deadline);
         last_active = active || waking ? now : last_active;
         last_yield = waking ? last_yield : now;
         if (now - last_yield > yield_interval) {
