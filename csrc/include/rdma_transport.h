@@ -208,6 +208,7 @@ typedef struct rt_attachment {
     int lead;              /* endpoints that its process has closed at its address, less ours */
     uint64_t headers_seen; /* by the peer, of ours */
     rt_bytes cpus;         /* a bit for each CPU on which it may run; empty if not known */
+    uint32_t credits_kept; /* by the peer, for what our earlier links left there */
 } rt_attachment;
 
 rt_engine *rt_engine_open(const rt_options *options, rt_error *error);
@@ -361,6 +362,7 @@ typedef struct rt_peer_stats {
     uint64_t bytes_staged;
     uint64_t buffered_bytes;
     uint64_t headers_seen;
+    uint32_t credits_kept; /* between links, for what the earlier ones left here */
     uint64_t sent[RT_MESSAGE_TYPES];
     uint64_t received[RT_MESSAGE_TYPES];
     uint64_t gpu_bytes[RT_GPU_PATHS]; /* from or to this process's GPUs */

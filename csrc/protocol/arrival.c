@@ -75,70 +75,60 @@ static const char *write_into_offer(rt_protocol *protocol, rt_channel *channel,
     return NULL;
 }
 
-static const char *announce(rt_protocol *protocol, rt_channel *channel, const rt_message *header,
-                            rt_rdesc **made)
+/* Queues an announcement, a tombstone or an eager tensor. NULL without memory. */
+static rt_rdesc *enqueue(rt_protocol *protocol, rt_channel *channel, const rt_message *header)
 {
-    rt_rdesc *rdesc =
-        rt_rdesc_new(protocol, channel, header->lost ? RT_RDESC_LOST : RT_RDESC_ANNOUNCED);
+    bool eager = rt_message_is_eager(header);
+    rt_rdesc_state state = eager          ? RT_RDESC_ARRIVED
+                           : header->lost ? RT_RDESC_LOST
+                                          : RT_RDESC_ANNOUNCED;
+    rt_rdesc *rdesc = rt_rdesc_new(protocol, channel, state);
     if (!rdesc)
-        return rt_out_of_memory;
-    if (!rt_rdesc_describe(protocol, rdesc, header)) {
+        return NULL;
+    if (!rt_rdesc_describe(protocol, rdesc, header) ||
+        (eager && !(rdesc->buffer = protocol->ops->allocate(protocol, header->size)))) {
         rt_rdesc_free(protocol, rdesc);
-        return rt_out_of_memory;
-    }
-    rt_rdesc_enqueue(protocol, rdesc);
-    *made = rdesc;
-    return NULL;
-}
-
-static const char *accept_eager(rt_protocol *protocol, rt_channel *channel,
-                                const rt_message *header, bool wanted)
-{
-    rt_member *member = rt_member_at(protocol, channel->peer);
-    uint32_t credits = rt_credit_cost(&header->key, header->description, header->size);
-    member->credits_taken += credits;
-    if (member->credits_taken - member->credits_released > protocol->credits)
-        return "more eager tensors than there is room for";
-    bool is_next = wanted && rt_list_empty(&channel->unexpected);
-    rt_op *receive = is_next ? rt_oldest_receive(channel) : NULL;
-    if (!wanted || (receive && rt_receive_take_eager(protocol, receive, channel->peer, header))) {
-        rt_credits_release(protocol, channel->peer, credits);
         return NULL;
     }
-
-    rt_rdesc *rdesc;
-    if (announce(protocol, channel, header, &rdesc))
-        return rt_out_of_memory;
-    if (!(rdesc->buffer = protocol->ops->allocate(protocol, header->size))) {
-        /* As if the link had been cut just before. Left queued, it would never be matched. */
-        rt_rdesc_free(protocol, rdesc);
-        return rt_out_of_memory;
-    }
-    if (header->size)
+    if (eager && header->size)
         memcpy(rdesc->buffer->data, header->payload, header->size);
-    rdesc->state = RT_RDESC_ARRIVED;
-    rdesc->credits = credits;
-    return NULL;
+    rt_rdesc_enqueue(protocol, rdesc);
+    return rdesc;
+}
+
+static bool take_expected(rt_protocol *protocol, rt_channel *channel, const rt_message *header)
+{
+    bool is_next = rt_message_is_eager(header) && rt_list_empty(&channel->unexpected);
+    rt_op *receive = is_next ? rt_oldest_receive(channel) : NULL;
+    return receive && rt_receive_take_eager(protocol, receive, channel->peer, header);
 }
 
 static const char *take_header(rt_protocol *protocol, rt_channel *channel, const rt_message *header,
                                bool wanted)
 {
+    if (header->ask && !channel->asked)
+        return "a header that was not asked for";
     if (header->offered)
         return write_into_offer(protocol, channel, header, wanted);
     /* Rule 3. */
     rt_offer_void(protocol, channel);
-    if (rt_message_is_eager(header))
-        return accept_eager(protocol, channel, header, wanted);
-    rt_rdesc *rdesc;
-    return wanted ? announce(protocol, channel, header, &rdesc) : NULL;
+    uint32_t credits;
+    if (!rt_credits_take(protocol, channel->peer, header, &credits))
+        return "more headers than there is room for";
+    bool kept = wanted && !take_expected(protocol, channel, header);
+    rt_rdesc *rdesc = kept ? enqueue(protocol, channel, header) : NULL;
+    if (rdesc)
+        rdesc->credits = credits;
+    else
+        rt_credits_release(protocol, channel->peer, credits);
+    return kept && !rdesc ? rt_out_of_memory : NULL;
 }
 
 const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *message)
 {
     rt_member *member = rt_member_at(protocol, peer);
-    if (member->state != RT_MEMBER_LINKED || message->number != member->headers_seen + 1)
-        return "a header out of order or after GOODBYE";
+    if (message->number != member->headers_seen + 1)
+        return "a header out of order";
     rt_channel *channel = rt_channel_open(protocol, &message->key, peer);
     if (!channel)
         return rt_out_of_memory;
@@ -159,7 +149,10 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     if (++member->headers_seen - member->headers_reported >= RT_HEADERS_PER_ACK)
         rt_protocol_heartbeat(protocol, peer);
     rt_hint_record(protocol, channel, message->size);
+    channel->asked &= !message->ask;
     rt_channel_match(protocol, channel);
+    if (message->ask || member->state != RT_MEMBER_LINKED)
+        rt_channel_give_up(protocol, channel);
     if (served_any_source) {
         rt_topic_progress(protocol, channel->topic);
     } else {

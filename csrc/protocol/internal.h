@@ -25,6 +25,7 @@ struct rt_topic {
 /* A peer's offer, kept by the sender. */
 typedef struct rt_held_offer {
     rt_rbuf rbuf;
+    uint32_t cost;
     uint64_t capacity;
     size_t description_length;
     char description[];
@@ -40,7 +41,11 @@ struct rt_channel {
     rt_list unexpected;
     rt_list rdescs; /* all, whatever their state */
     rt_rdesc *offer;
+    bool asked; /* and not yet answered (rule 16) */
     rt_held_offer *held;
+    size_t tombstones; /* the backlog: these, and then the sends */
+    rt_list sends;
+    rt_list of_backlog;
 };
 
 typedef struct rt_aborted {
@@ -67,19 +72,52 @@ void rt_topic_progress(rt_protocol *protocol, rt_topic *topic);
 
 /* protocol.c */
 void rt_emit(rt_protocol *protocol, int peer, rt_message *message, const rt_layout *payload);
+/* Emits an ACK with a name: a notice of a backlog, or the answer that there is none. */
+void rt_acknowledge(rt_protocol *protocol, int peer, const rt_key *key, bool asked);
 void rt_op_set_cancel_reason(rt_op *op, rt_status cancel_reason, const char *detail);
 void rt_op_end(rt_protocol *protocol, rt_op *op, rt_status status, const char *detail);
 /* Ends a new operation if the protocol is closing or its step is aborted. */
 bool rt_op_refused(rt_protocol *protocol, rt_op *op);
 void rt_report_discarded(rt_protocol *protocol, int peer, const rt_key *key);
-uint32_t rt_credit_cost(const rt_key *key, rt_bytes description, uint64_t size);
 /* Copies into `small` if it fits there, and otherwise onto the heap. */
 bool rt_keep(rt_bytes *kept, rt_bytes bytes, char *small, size_t small_size);
 void rt_unkeep(rt_bytes *kept, const char *small);
 
 /* member.c */
 const char *rt_member_loss(const rt_member *member);
+void rt_member_set_backlogged(rt_protocol *protocol, rt_member *member, bool backlogged);
+/* Fails the receives that only a backlog could have served, unless they are being asked for. */
+void rt_channel_give_up(rt_protocol *protocol, rt_channel *channel);
 void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message);
+
+/* credits.c */
+uint32_t rt_credit_cost(const rt_key *key, rt_bytes description, uint64_t payload);
+/* Whether a header of this cost would leave at most so many quarters of the credits in use. */
+bool rt_credits_allow(const rt_protocol *protocol, int peer, uint32_t cost, unsigned quarters);
+/* The sender's and the receiver's charge for a header. False if there are too few credits. */
+bool rt_credits_spend(rt_protocol *protocol, int peer, const rt_message *header);
+bool rt_credits_take(rt_protocol *protocol, int peer, const rt_message *header, uint32_t *cost);
+void rt_credits_release(rt_protocol *protocol, int peer, uint32_t credits);
+
+/* backlog.c. Adding is false without memory. */
+bool rt_backlog_add(rt_protocol *protocol, rt_op *send);
+/* Prunes. Harmless on a send that is in no backlog. */
+void rt_backlog_remove(rt_protocol *protocol, rt_op *send);
+bool rt_backlog_add_tombstone(rt_protocol *protocol, int peer, const rt_key *key);
+/* Those that are still owed go back into the journal. */
+void rt_backlog_drop_tombstones(rt_protocol *protocol, rt_channel *channel, bool owed);
+/* These two send what the credits allow: on a new link, and when some have come back. */
+void rt_backlog_start(rt_protocol *protocol, int peer);
+void rt_backlog_resume(rt_protocol *protocol, int peer);
+void rt_on_ask(rt_protocol *protocol, int peer, const rt_message *ask);
+
+/* ask.c */
+/* Asks if a receive waits, and the peer has a backlog. */
+void rt_channel_ask(rt_protocol *protocol, rt_channel *channel);
+/* The same of every peer, for a receive from any source. False without memory. */
+bool rt_topic_ask(rt_protocol *protocol, rt_topic *topic);
+bool rt_topic_is_asked(const rt_topic *topic);
+const char *rt_on_named_ack(rt_protocol *protocol, int peer, const rt_message *ack);
 
 /* journal.c */
 /* False without memory. What is reserved is later either added or given up. */
@@ -89,15 +127,18 @@ void rt_journal_give_up(rt_member *member, const rt_key *key);
 uint64_t rt_journal_add(rt_member *member, const rt_key *key);
 /* False if the receiver cannot have seen exactly so many. */
 bool rt_journal_confirm(rt_member *member, uint64_t seen);
-void rt_journal_replay(rt_protocol *protocol, int peer);
+/* Moves the headers that were never seen to the backlog, as tombstones. False without memory. */
+bool rt_journal_replay(rt_protocol *protocol, int peer);
 void rt_journal_restart(rt_member *member);
 
 /* sender.c */
-uint64_t *rt_last_header(rt_member *member, const rt_key *key);
-void rt_send_start(rt_protocol *protocol, rt_op *send);
+/* Numbers a header whose record is reserved, and emits it. */
+void rt_emit_header(rt_protocol *protocol, int peer, rt_message *header, const rt_layout *payload);
+/* Emits the header of a send that is next on its channel. False if there are no credits for it. */
+bool rt_send_start(rt_protocol *protocol, rt_op *send, bool asked);
 rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send);
 void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail);
-/* Takes an announced send back to where it waits for a link. */
+/* Takes a send that is announced or queued to the end of its backlog, to wait for a link. */
 void rt_send_requeue(rt_protocol *protocol, rt_op *send);
 void rt_held_offer_drop(rt_protocol *protocol, rt_channel *channel);
 const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_message *message);
@@ -125,7 +166,6 @@ void rt_rdesc_drop_buffer(rt_protocol *protocol, rt_rdesc *rdesc);
 /* Frees an unwanted receive descriptor, now or when its payload has been absorbed. */
 void rt_rdesc_abandon(rt_protocol *protocol, rt_rdesc *rdesc);
 void rt_rdesc_free(rt_protocol *protocol, rt_rdesc *rdesc);
-void rt_credits_release(rt_protocol *protocol, int peer, uint32_t credits);
 
 /* match.c */
 rt_op *rt_oldest_receive(const rt_channel *channel);
@@ -175,6 +215,17 @@ static inline bool rt_member_is_linked(const rt_member *member)
 static inline bool rt_member_is_absent(const rt_member *member)
 {
     return member->state == RT_MEMBER_LOST || member->state == RT_MEMBER_LEAVING;
+}
+
+static inline bool rt_channel_has_backlog(const rt_channel *channel)
+{
+    return !rt_list_empty(&channel->of_backlog);
+}
+
+/* A peer that releases credits and sends no ACK must not make the journal grow. */
+static inline bool rt_journal_is_full(const rt_journal *journal)
+{
+    return journal->end - journal->start > RT_CREDITS;
 }
 
 static inline bool rt_key_is_internal(const rt_key *key)

@@ -88,23 +88,17 @@ bool rt_journal_confirm(rt_member *member, uint64_t seen)
     return true;
 }
 
-void rt_journal_replay(rt_protocol *protocol, int peer)
+bool rt_journal_replay(rt_protocol *protocol, int peer)
 {
-    static const char dead[8] = {RT_DEAD};
     rt_member *member = rt_member_at(protocol, peer);
-    const rt_journal *journal = &member->journal;
-    uint64_t number = journal->confirmed;
-    for (size_t position = journal->start; position < journal->end;) {
-        rt_message tombstone = {
-            .type = RT_BUFFER_REQUEST,
-            .lost = true,
-            .key = read_key(journal, &position),
-            .number = ++number,
-            .description = {dead, sizeof dead},
-        };
-        *rt_last_header(member, &tombstone.key) = number;
-        rt_emit(protocol, peer, &tombstone, NULL);
+    rt_journal *journal = &member->journal;
+    for (; member->headers_sent > journal->confirmed; member->headers_sent--) {
+        rt_key key = read_key(journal, &(size_t){journal->start});
+        if (!rt_backlog_add_tombstone(protocol, peer, &key))
+            return false;
+        journal->start += record_length(&key);
     }
+    return true;
 }
 
 void rt_journal_restart(rt_member *member)

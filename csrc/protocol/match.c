@@ -182,6 +182,7 @@ void rt_channel_match(rt_protocol *protocol, rt_channel *channel)
             return;
         match(protocol, receive, RT_FIRST(&channel->unexpected, rt_rdesc, channel_queue));
     }
+    rt_channel_ask(protocol, channel);
 }
 
 /* The first that no older receive is about to get. */
@@ -204,7 +205,11 @@ static void receive_from_any(rt_protocol *protocol, rt_op *receive)
         rt_channel *channel = rdesc->channel;
         match(protocol, receive, rdesc);
         rt_channel_prune(protocol, channel);
-    } else if (protocol->size > 1 && protocol->absent == protocol->size - 1) {
+    } else if (!rt_topic_ask(protocol, topic)) {
+        rt_receive_end(protocol, receive, RT_NO_MEMORY, NULL);
+        rt_topic_prune(protocol, topic);
+    } else if (protocol->size > 1 && protocol->absent == protocol->size - 1 &&
+               !rt_topic_is_asked(topic)) {
         const rt_member *first_other = rt_member_at(protocol, protocol->rank == 0);
         rt_receive_end(protocol, receive, RT_PEER_LOST, rt_member_loss(first_other));
         rt_topic_prune(protocol, topic);
@@ -215,12 +220,14 @@ static void receive_from(rt_protocol *protocol, rt_op *receive, rt_channel *chan
 {
     rt_member *member = rt_member_at(protocol, channel->peer);
     rt_list_append(&channel->receives, &receive->queue);
-    if (!rt_list_empty(&channel->unexpected))
+    if (!rt_list_empty(&channel->unexpected)) {
         rt_channel_match(protocol, channel);
-    else if (rt_member_is_absent(member))
-        rt_receive_end(protocol, receive, RT_PEER_LOST, rt_member_loss(member));
-    else
+    } else {
         rt_offer_make(protocol, channel);
+        rt_channel_ask(protocol, channel);
+        if (rt_member_is_absent(member) && !channel->asked)
+            rt_receive_end(protocol, receive, RT_PEER_LOST, rt_member_loss(member));
+    }
     rt_channel_prune(protocol, channel);
 }
 

@@ -25,6 +25,12 @@ static void set_state(rt_protocol *protocol, int peer, rt_member_state state)
         protocol->absent += rt_member_is_absent(member) - was_absent;
 }
 
+void rt_member_set_backlogged(rt_protocol *protocol, rt_member *member, bool backlogged)
+{
+    protocol->backlogged += backlogged - member->backlogged;
+    member->backlogged = backlogged;
+}
+
 static void say_goodbye(rt_protocol *protocol, int peer, bool last)
 {
     rt_message goodbye = {.type = RT_GOODBYE,
@@ -37,7 +43,7 @@ static void say_goodbye(rt_protocol *protocol, int peer, bool last)
 static bool awaits_our_successor(const rt_member *member)
 {
     return member->lead > member->matched_lead && !member->headers_sent &&
-           rt_list_empty(&member->sends);
+           rt_list_empty(&member->sends) && !member->holding;
 }
 
 /* ---- Arriving ---- */
@@ -60,23 +66,14 @@ void rt_protocol_forget(rt_protocol *protocol, int peer, bool drop_all)
     }
     rt_journal_restart(member);
     member->headers_seen = 0;
-}
-
-/* Each link has credits of its own, against which tensors from an earlier one do not count. */
-static void reset_credits(rt_member *member)
-{
-    RT_EACH (of_member, &member->channels) {
-        RT_EACH (node, &RT_OWNER(of_member, rt_channel, of_member)->unexpected)
-            RT_OWNER(node, rt_rdesc, channel_queue)->credits = 0;
-    }
-    member->credits_used = member->credits_returned = 0;
-    member->credits_taken = member->credits_released = member->credits_reported = 0;
+    if (drop_all)
+        member->credits_taken = member->credits_released = 0;
 }
 
 bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uint64_t seen)
 {
     rt_member *member = rt_member_at(protocol, peer);
-    if (!rt_journal_confirm(member, seen) ||
+    if (!rt_journal_confirm(member, seen) || !rt_journal_replay(protocol, peer) ||
         !(member->last_header = calloc(RT_HEADER_SLOTS, sizeof *member->last_header)))
         return false;
     free(member->loss);
@@ -84,16 +81,17 @@ bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uin
     member->eager_limit = eager_limit;
     member->unreachable = member->finished = false;
     member->headers_reported = member->headers_seen;
-    reset_credits(member);
+    member->credits_used = peer == protocol->rank ? member->credits_taken : member->kept_by_peer;
+    member->credits_returned = member->credits_reported = 0;
     set_state(protocol, peer, RT_MEMBER_LINKED);
 
     RT_EACH (node, &protocol->aborts_by_age)
         rt_aborted_tell(protocol, peer, RT_OWNER(node, rt_aborted, by_age));
-    rt_journal_replay(protocol, peer);
+    /* What was received between the links may be due an ACK. */
+    rt_credits_release(protocol, peer, 0);
+    rt_backlog_start(protocol, peer);
     RT_EACH (node, &member->channels)
         rt_offer_make(protocol, RT_OWNER(node, rt_channel, of_member));
-    RT_EACH (node, &member->sends)
-        rt_send_start(protocol, RT_OWNER(node, rt_op, queue));
     member->told_reopening = protocol->closing && awaits_our_successor(member);
     if (protocol->closing)
         say_goodbye(protocol, peer, false);
@@ -112,12 +110,30 @@ static bool all_others_gone(const rt_protocol *protocol)
     return protocol->size > 1;
 }
 
+static void fail_receives(rt_protocol *protocol, rt_list *receives, rt_status status,
+                          const char *reason)
+{
+    RT_EACH (node, receives)
+        rt_receive_end(protocol, RT_OWNER(node, rt_op, queue), status, reason);
+}
+
+void rt_channel_give_up(rt_protocol *protocol, rt_channel *channel)
+{
+    const rt_member *member = rt_member_at(protocol, channel->peer);
+    rt_topic *topic = channel->topic;
+    if (rt_member_is_absent(member) && !channel->asked)
+        fail_receives(protocol, &channel->receives, RT_PEER_LOST, rt_member_loss(member));
+    if (!rt_list_empty(&topic->any_source) && all_others_gone(protocol) &&
+        !rt_topic_is_asked(topic))
+        fail_receives(protocol, &topic->any_source, RT_PEER_LOST, left);
+}
+
 static void fail_any_source(rt_protocol *protocol, rt_status status, const char *reason)
 {
     RT_EACH (of_protocol, &protocol->all_topics) {
         rt_topic *topic = RT_OWNER(of_protocol, rt_topic, of_protocol);
-        RT_EACH (node, &topic->any_source)
-            rt_receive_end(protocol, RT_OWNER(node, rt_op, queue), status, reason);
+        if (!rt_topic_is_asked(topic))
+            fail_receives(protocol, &topic->any_source, status, reason);
         rt_topic_progress(protocol, topic);
     }
 }
@@ -127,26 +143,32 @@ static void end_traffic(rt_protocol *protocol, rt_channel *channel)
 {
     rt_held_offer_drop(protocol, channel);
     rt_offer_void(protocol, channel);
-    if (!rt_member_is_linked(rt_member_at(protocol, channel->peer)))
+    rt_backlog_drop_tombstones(protocol, channel, true);
+    if (!rt_member_is_linked(rt_member_at(protocol, channel->peer))) {
+        channel->asked = false;
         rt_channel_lose(protocol, channel);
+    }
     rt_channel_match(protocol, channel);
 }
 
-/* For a peer that will send no more headers and take no more tensors. */
+/* For a peer that will take no more tensors, and send no more headers than its backlog. */
 static void stop_waiting(rt_protocol *protocol, int peer, rt_status status, const char *reason)
 {
     rt_member *member = rt_member_at(protocol, peer);
     bool linked = rt_member_is_linked(member);
     RT_EACH (node, &member->sends) {
         rt_op *send = RT_OWNER(node, rt_op, queue);
-        if (!linked || send->state == RT_OP_ANNOUNCED)
+        if (!linked || send->state == RT_OP_ANNOUNCED || send->state == RT_OP_QUEUED)
             rt_send_fail(protocol, send, peer == protocol->rank ? RT_CLOSED : status, reason);
     }
     RT_EACH (of_member, &member->channels) {
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
+        bool asked = channel->asked;
         end_traffic(protocol, channel);
-        RT_EACH (node, &channel->receives)
-            rt_receive_end(protocol, RT_OWNER(node, rt_op, queue), status, reason);
+        if (!channel->asked)
+            fail_receives(protocol, &channel->receives, status, reason);
+        if (asked && !is_other_rank(protocol, peer))
+            rt_channel_give_up(protocol, channel);
         rt_channel_prune(protocol, channel);
     }
     if (is_other_rank(protocol, peer) && all_others_gone(protocol))
@@ -160,11 +182,12 @@ static void await_successor(rt_protocol *protocol, int peer, const char *reason)
     bool linked = rt_member_is_linked(member);
     RT_EACH (node, &member->sends) {
         rt_op *send = RT_OWNER(node, rt_op, queue);
-        if (send->state == RT_OP_ANNOUNCED)
+        if (send->state == RT_OP_ANNOUNCED || send->state == RT_OP_QUEUED)
             rt_send_requeue(protocol, send);
-        else if (!linked && send->state != RT_OP_QUEUED)
+        else if (!linked)
             rt_send_fail(protocol, send, RT_PEER_LOST, reason);
     }
+    member->holding = false;
     RT_EACH (of_member, &member->channels) {
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
         end_traffic(protocol, channel);
@@ -193,6 +216,12 @@ void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const c
     rt_member *member = rt_member_at(protocol, peer);
     free(member->last_header);
     member->last_header = NULL;
+    rt_member_set_backlogged(protocol, member, false);
+    /* What stays queued counts against the next link too, or each link would add as much again. */
+    if (rt_member_is_linked(member)) {
+        member->credits_taken -= member->credits_released;
+        member->credits_released = 0;
+    }
     if (member->state == RT_MEMBER_REOPENING && status == RT_PEER_LOST) {
         set_state(protocol, peer, RT_MEMBER_UNLINKED);
         await_successor(protocol, peer, reason);

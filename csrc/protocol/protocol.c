@@ -5,7 +5,7 @@ const char rt_out_of_memory[] = "a message for which this process has no memory"
 
 bool rt_protocol_init(rt_protocol *protocol, const rt_protocol_ops *ops, int size, int rank)
 {
-    *protocol = (rt_protocol){.ops = ops, .size = size, .rank = rank, .credits = RT_EAGER_CREDITS};
+    *protocol = (rt_protocol){.ops = ops, .size = size, .rank = rank, .credits = RT_CREDITS};
     rt_list_init(&protocol->all_topics);
     rt_list_init(&protocol->unexpected);
     rt_list_init(&protocol->topics_by_step.unhashed);
@@ -35,6 +35,7 @@ int rt_protocol_add_member(rt_protocol *protocol)
     if (!member)
         return -1;
     rt_list_init(&member->channels);
+    rt_list_init(&member->backlog);
     rt_list_init(&member->sends);
     return protocol->count++;
 }
@@ -73,11 +74,6 @@ void rt_report_discarded(rt_protocol *protocol, int peer, const rt_key *key)
 {
     if (!rt_key_is_internal(key))
         protocol->ops->discarded(protocol, peer, key);
-}
-
-uint32_t rt_credit_cost(const rt_key *key, rt_bytes description, uint64_t size)
-{
-    return (uint32_t)(RT_EAGER_OVERHEAD + rt_key_length(key) + description.length + size);
 }
 
 /* ---- Operations ---- */
@@ -150,6 +146,7 @@ void rt_emit(rt_protocol *protocol, int peer, rt_message *message, const rt_layo
         return;
     member->credits_reported = member->credits_released;
     message->released = member->credits_released;
+    message->backlog = member->holding;
     protocol->ops->emit(protocol, peer, message, payload);
 }
 
@@ -158,11 +155,17 @@ void rt_protocol_tell(rt_protocol *protocol, int peer, rt_message *message)
     rt_emit(protocol, peer, message, NULL);
 }
 
-void rt_protocol_heartbeat(rt_protocol *protocol, int peer)
+void rt_acknowledge(rt_protocol *protocol, int peer, const rt_key *key, bool asked)
 {
     rt_member *member = rt_member_at(protocol, peer);
     member->headers_reported = member->headers_seen;
-    rt_emit(protocol, peer, &(rt_message){.type = RT_ACK, .number = member->headers_seen}, NULL);
+    rt_message ack = {.type = RT_ACK, .ask = asked, .key = *key, .number = member->headers_seen};
+    rt_emit(protocol, peer, &ack, NULL);
+}
+
+void rt_protocol_heartbeat(rt_protocol *protocol, int peer)
+{
+    rt_acknowledge(protocol, peer, &(rt_key){0}, false);
 }
 
 /* No buffer has the id 0. */
@@ -171,19 +174,16 @@ void rt_protocol_ping(rt_protocol *protocol, int peer)
     rt_emit(protocol, peer, &(rt_message){.type = RT_CANCEL}, NULL);
 }
 
-const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message)
+static const char *dispatch(rt_protocol *protocol, int peer, const rt_message *message)
 {
-    rt_member *member = rt_member_at(protocol, peer);
-    if (message->released - member->credits_returned >
-        member->credits_used - member->credits_returned)
-        return "credit for more than it was sent";
-    member->credits_returned = message->released;
-
     if (rt_message_is_header(message))
         return rt_on_header(protocol, peer, message);
     switch (message->type) {
     case RT_TENSOR_REQUEST:
-        return rt_on_tensor_request(protocol, peer, message);
+        if (!message->ask)
+            return rt_on_tensor_request(protocol, peer, message);
+        rt_on_ask(protocol, peer, message);
+        break;
     case RT_BUFFER_RESPONSE:
         return rt_on_buffer_response(protocol, peer, message);
     case RT_TENSOR_WRITE:
@@ -204,9 +204,9 @@ const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message
         rt_on_goodbye(protocol, peer, message);
         break;
     case RT_ACK:
-        return rt_journal_confirm(member, message->number)
-                   ? NULL
-                   : "an ACK that goes back, or beyond what it was sent";
+        if (!rt_journal_confirm(rt_member_at(protocol, peer), message->number))
+            return "an ACK that goes back, or beyond what it was sent";
+        return message->key.text.length ? rt_on_named_ack(protocol, peer, message) : NULL;
     case RT_BUFFER_REQUEST:
     case RT_READY:
     case RT_GRANT:
@@ -214,4 +214,23 @@ const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message
         break;
     }
     return NULL;
+}
+
+const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message)
+{
+    rt_member *member = rt_member_at(protocol, peer);
+    uint32_t returned = message->released - member->credits_returned;
+    if (returned > member->credits_used - member->credits_returned)
+        return "credit for more than it was sent";
+    member->credits_returned = message->released;
+    if (member->state != RT_MEMBER_LINKED && rt_message_is_header(message) &&
+        !(member->state == RT_MEMBER_LEAVING && member->backlogged))
+        return "a header after GOODBYE";
+    if (member->backlogged != message->backlog)
+        rt_member_set_backlogged(protocol, member, message->backlog);
+
+    const char *protocol_error = dispatch(protocol, peer, message);
+    if (member->holding && !protocol_error && (returned || message->type == RT_ACK))
+        rt_backlog_resume(protocol, peer);
+    return protocol_error;
 }

@@ -12,10 +12,10 @@
 #include "protocol/wire.h"
 
 enum {
-    RT_EAGER_CREDITS = 16 << 20, /* for one peer's unexpected eager tensors */
-    RT_EAGER_OVERHEAD = 256,     /* charged for each beyond its bytes */
-    RT_HEADER_SLOTS = 1024,      /* rule 2 */
-    RT_SIZE_HINTS = 8192,        /* keys whose last size is remembered */
+    RT_CREDITS = 16 << 20,     /* for the headers of one peer that have not been received */
+    RT_HEADER_OVERHEAD = 1024, /* charged for each beyond its bytes: our records of it */
+    RT_HEADER_SLOTS = 1024,    /* rule 2 */
+    RT_SIZE_HINTS = 8192,      /* keys whose last size is remembered */
     RT_HINT_WAYS = 4,
     RT_CLAIMED_SETS = 2048,
     RT_CLAIMED_WAYS = 8,
@@ -28,7 +28,7 @@ typedef struct rt_rdesc rt_rdesc;
 typedef struct rt_topic rt_topic;
 
 typedef enum rt_op_state {
-    RT_OP_QUEUED,    /* a send whose peer is not linked yet */
+    RT_OP_QUEUED,    /* a send in the backlog: it waits for a link, or for credits */
     RT_OP_ANNOUNCED, /* a send that waits for BUFFER_RESPONSE */
     RT_OP_MOVING,    /* a send whose payload the engine is pushing */
     RT_OP_PUBLISHED, /* a send whose payload the receiver may read */
@@ -63,7 +63,10 @@ typedef struct rt_op {
     uint64_t number;         /* a send's header; a receive's place in line */
     rt_rbuf rbuf;
     rt_list queue;
-    rt_entry by_number;
+    union {
+        rt_entry by_number; /* of a send with a header */
+        rt_list of_backlog; /* of one without */
+    };
     rt_step_entry by_step; /* of a send */
     rt_topic *topic;
     rt_channel *channel;
@@ -124,7 +127,7 @@ typedef struct rt_journal {
     char *bytes;
     size_t start;
     size_t end;
-    size_t reserved; /* beyond the end, for the sends that have no header yet */
+    size_t reserved; /* beyond the end, for the backlog */
     size_t capacity;
 } rt_journal;
 
@@ -149,14 +152,18 @@ typedef struct rt_member {
     rt_journal journal;
     uint32_t credits_used; /* cumulative, and wraps */
     uint32_t credits_returned;
-    size_t held_offers;
+    uint32_t kept_by_peer; /* its `credits_taken` as a link begins; the engine sets it */
+    size_t held_offers;    /* their cost, as for headers */
+    rt_list backlog;       /* of channels */
+    bool holding;          /* it has been told of that backlog */
     rt_list sends;
     rt_table sends_by_number;
 
     /* As a receiver. */
     uint64_t headers_seen;
     uint64_t headers_reported;
-    uint32_t credits_taken;
+    bool backlogged;        /* it says that it holds headers back */
+    uint32_t credits_taken; /* between links: the cost of what the last one left here */
     uint32_t credits_released;
     uint32_t credits_reported;
     size_t cancel_pending;
@@ -204,9 +211,10 @@ struct rt_protocol {
     int size;  /* of the cluster */
     int count; /* of members: the cluster's, and then the guests */
     int rank;
-    uint32_t credits; /* RT_EAGER_CREDITS, except in tests */
+    uint32_t credits; /* RT_CREDITS, except in tests */
     bool closing;
-    int absent; /* other members of the cluster that are lost or leaving */
+    int absent;     /* other members of the cluster that are lost or leaving */
+    int backlogged; /* members that are */
     rt_member **members;
     uint64_t last_ticket;
     uint64_t last_id;

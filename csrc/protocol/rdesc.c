@@ -137,14 +137,6 @@ void rt_rdesc_drop_buffer(rt_protocol *protocol, rt_rdesc *rdesc)
     rdesc->buffer = NULL;
 }
 
-void rt_credits_release(rt_protocol *protocol, int peer, uint32_t credits)
-{
-    rt_member *member = rt_member_at(protocol, peer);
-    member->credits_released += credits;
-    if (member->credits_released - member->credits_reported > protocol->credits / 8)
-        rt_protocol_heartbeat(protocol, peer);
-}
-
 void rt_rdesc_free(rt_protocol *protocol, rt_rdesc *rdesc)
 {
     rt_member *member = member_of(protocol, rdesc);

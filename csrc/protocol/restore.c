@@ -66,6 +66,8 @@ bool rt_protocol_inherit(rt_protocol *protocol, rt_protocol *predecessor)
             return false;
         rdesc->arrival = ++protocol->last_arrival;
         rdesc->lead = old->lead - 1;
+        rdesc->credits = old->credits;
+        rt_member_at(protocol, channel->peer)->credits_taken += old->credits;
         rt_rdesc_enqueue(protocol, rdesc);
         old->buffer = NULL;
         rt_rdesc_free(predecessor, old);

@@ -8,6 +8,7 @@ static void end_send(rt_protocol *protocol, rt_op *send, rt_status status, const
         rt_table_remove(&member->sends_by_number, &send->by_number);
     else if (!send->number)
         rt_journal_give_up(member, &send->key);
+    rt_backlog_remove(protocol, send);
     rt_list_remove(&send->queue);
     rt_steps_remove(&protocol->sends_by_step, &send->by_step);
     rt_op_end(protocol, send, status, detail);
@@ -24,7 +25,7 @@ rt_op *rt_protocol_sending(rt_protocol *protocol, int peer, uint64_t number)
     return send_by_number(rt_member_at(protocol, peer), number);
 }
 
-uint64_t *rt_last_header(rt_member *member, const rt_key *key)
+static uint64_t *last_header(rt_member *member, const rt_key *key)
 {
     return &member->last_header[rt_key_hash(key) % RT_HEADER_SLOTS];
 }
@@ -34,7 +35,7 @@ uint64_t *rt_last_header(rt_member *member, const rt_key *key)
 void rt_held_offer_drop(rt_protocol *protocol, rt_channel *channel)
 {
     if (channel->held)
-        rt_member_at(protocol, channel->peer)->held_offers--;
+        rt_member_at(protocol, channel->peer)->held_offers -= channel->held->cost;
     free(channel->held);
     channel->held = NULL;
 }
@@ -50,7 +51,14 @@ const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_messa
         return NULL;
     }
     /* Rule 2: a header that the receiver had not seen may be about to void this offer. */
-    if (*rt_last_header(member, &message->key) > message->number)
+    if (*last_header(member, &message->key) > message->number)
+        return NULL;
+    /* It crossed our GOODBYE, which voids it. */
+    if (protocol->closing)
+        return NULL;
+    /* An offer only saves time, so those beyond our limits are dropped. */
+    uint32_t cost = rt_credit_cost(&message->key, message->description, 0);
+    if (member->held_offers + cost > protocol->credits / 2 || rt_journal_is_full(&member->journal))
         return NULL;
 
     rt_held_offer *held = malloc(sizeof *held + message->description.length);
@@ -64,7 +72,7 @@ const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_messa
     held->capacity = message->size;
     held->description_length = rt_bytes_put(&cursor, message->description).length;
     channel->held = held;
-    member->held_offers++;
+    member->held_offers += held->cost = cost;
     return NULL;
 }
 
@@ -87,22 +95,6 @@ static bool offer_fits(const rt_held_offer *held, const rt_op *send)
         return send->layout.size <= held->capacity && send->layout.size >= held->capacity / 4;
     return rt_description_equal((rt_bytes){held->description, held->description_length},
                                 send->description);
-}
-
-/* Rule 3: the send's header consumes or voids the offer. True if it can use it. */
-static bool take_offer(rt_protocol *protocol, rt_op *send)
-{
-    rt_member *member = rt_member_at(protocol, send->peer);
-    rt_channel *channel =
-        member->held_offers ? rt_channel_find(protocol, &send->key, send->peer) : NULL;
-    if (!channel || !channel->held)
-        return false;
-    bool usable = send->layout.size > member->eager_limit && offer_fits(channel->held, send);
-    if (usable)
-        send->rbuf = channel->held->rbuf;
-    rt_held_offer_drop(protocol, channel);
-    rt_channel_prune(protocol, channel);
-    return usable;
 }
 
 /* ---- Headers and payloads ---- */
@@ -136,8 +128,11 @@ static void note_claimed(rt_protocol *protocol, const rt_op *send)
     marks[0] = mark;
 }
 
-/* Half the credits are kept for keys known to be claimed, so that a backlog does not slow them. */
-bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
+/*
+ * A backlog must not slow the keys that are known to be claimed. So other eager tensors stop at
+ * half of the credits, and announcements at three quarters.
+ */
+static bool may_be_eager(const rt_protocol *protocol, const rt_op *send)
 {
     const rt_member *member = rt_member_at(protocol, send->peer);
     if (send->layout.size > member->eager_limit || send->layout.on_gpu)
@@ -145,10 +140,29 @@ bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
     /* Rule 15: it would reach the peer's successor before those that must be announced again. */
     if (member->behind && member->sends_by_number.count)
         return false;
-    uint32_t needed = member->credits_used - member->credits_returned +
-                      rt_credit_cost(&send->key, send->description, send->layout.size);
-    return needed <= protocol->credits / 2 ||
-           (needed <= protocol->credits && was_claimed(protocol, send));
+    uint32_t cost = rt_credit_cost(&send->key, send->description, send->layout.size);
+    return rt_credits_allow(protocol, send->peer, cost, 2) ||
+           (rt_credits_allow(protocol, send->peer, cost, 4) && was_claimed(protocol, send));
+}
+
+static bool is_behind_backlog(const rt_protocol *protocol, const rt_op *send)
+{
+    if (!rt_member_at(protocol, send->peer)->holding)
+        return false;
+    const rt_channel *channel = rt_channel_find((rt_protocol *)protocol, &send->key, send->peer);
+    return channel && rt_channel_has_backlog(channel);
+}
+
+bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
+{
+    return may_be_eager(protocol, send) && !is_behind_backlog(protocol, send);
+}
+
+void rt_emit_header(rt_protocol *protocol, int peer, rt_message *header, const rt_layout *payload)
+{
+    rt_member *member = rt_member_at(protocol, peer);
+    header->number = *last_header(member, &header->key) = rt_journal_add(member, &header->key);
+    rt_emit(protocol, peer, header, payload);
 }
 
 static void write_payload(rt_protocol *protocol, rt_op *send, rt_message *message)
@@ -159,40 +173,53 @@ static void write_payload(rt_protocol *protocol, rt_op *send, rt_message *messag
     message->number = send->number;
     message->size = send->layout.size;
     message->rbuf = send->rbuf;
-    rt_emit(protocol, send->peer, message, NULL);
+    if (message->offered)
+        rt_emit_header(protocol, send->peer, message, NULL);
+    else
+        rt_emit(protocol, send->peer, message, NULL);
     if (send->state == RT_OP_MOVING)
         protocol->ops->push(protocol, send);
 }
 
 /* Rule 1. */
-void rt_send_start(rt_protocol *protocol, rt_op *send)
+bool rt_send_start(rt_protocol *protocol, rt_op *send, bool asked)
 {
     rt_member *member = rt_member_at(protocol, send->peer);
-    send->number = rt_journal_add(member, &send->key);
-    bool offered = take_offer(protocol, send);
-    *rt_last_header(member, &send->key) = send->number;
+    rt_channel *channel =
+        member->held_offers ? rt_channel_find(protocol, &send->key, send->peer) : NULL;
+    const rt_held_offer *held = channel ? channel->held : NULL;
+    bool eager = !asked && may_be_eager(protocol, send);
     rt_message header = {
+        .type = eager ? RT_TENSOR_WRITE : RT_BUFFER_REQUEST,
+        .offered = held && send->layout.size > member->eager_limit && offer_fits(held, send),
+        .ask = asked,
         .key = send->key,
-        .number = send->number,
         .size = send->layout.size,
         .description = send->description,
-        .offered = offered,
     };
-    if (rt_protocol_fits_eager(protocol, send)) {
-        member->credits_used += rt_credit_cost(&send->key, send->description, header.size);
-        header.type = RT_TENSOR_WRITE;
-        rt_emit(protocol, send->peer, &header, &send->layout);
+    if (!rt_credits_spend(protocol, send->peer, &header))
+        return false;
+    if (header.offered)
+        send->rbuf = held->rbuf;
+    /* Rule 3: the header consumes or voids the offer. */
+    if (held) {
+        rt_held_offer_drop(protocol, channel);
+        rt_channel_prune(protocol, channel);
+    }
+    rt_backlog_remove(protocol, send);
+    send->number = member->headers_sent + 1;
+    if (eager) {
+        rt_emit_header(protocol, send->peer, &header, &send->layout);
         end_send(protocol, send, RT_OK, NULL);
-        return;
+        return true;
     }
     rt_table_insert(&member->sends_by_number, &send->by_number, send->number);
-    if (offered) {
+    send->state = RT_OP_ANNOUNCED;
+    if (header.offered)
         write_payload(protocol, send, &header);
-    } else {
-        send->state = RT_OP_ANNOUNCED;
-        header.type = RT_BUFFER_REQUEST;
-        rt_emit(protocol, send->peer, &header, NULL);
-    }
+    else
+        rt_emit_header(protocol, send->peer, &header, NULL);
+    return true;
 }
 
 void rt_protocol_send(rt_protocol *protocol, rt_op *send)
@@ -212,8 +239,11 @@ void rt_protocol_send(rt_protocol *protocol, rt_op *send)
     }
     rt_list_append(&member->sends, &send->queue);
     rt_steps_add(&protocol->sends_by_step, &send->by_step, &send->key);
-    if (member->state == RT_MEMBER_LINKED)
-        rt_send_start(protocol, send);
+    if (member->state == RT_MEMBER_LINKED && !is_behind_backlog(protocol, send) &&
+        rt_send_start(protocol, send, false))
+        return;
+    if (!rt_backlog_add(protocol, send))
+        end_send(protocol, send, RT_NO_MEMORY, NULL);
 }
 
 const char *rt_on_buffer_response(rt_protocol *protocol, int peer, const rt_message *message)
@@ -287,19 +317,26 @@ void rt_protocol_withdraw(rt_protocol *protocol, rt_op *send)
 void rt_send_requeue(rt_protocol *protocol, rt_op *send)
 {
     rt_member *member = rt_member_at(protocol, send->peer);
-    if (!rt_journal_reserve(member, &send->key)) {
-        end_send(protocol, send, RT_NO_MEMORY, NULL);
+    if (send->state == RT_OP_QUEUED) {
+        rt_list_remove(&send->of_backlog);
+        rt_list_append(&send->channel->sends, &send->of_backlog);
         return;
     }
-    rt_table_remove(&member->sends_by_number, &send->by_number);
-    send->state = RT_OP_QUEUED;
-    send->number = 0;
+    if (rt_journal_reserve(member, &send->key)) {
+        rt_table_remove(&member->sends_by_number, &send->by_number);
+        send->state = RT_OP_QUEUED;
+        send->number = 0;
+        if (rt_backlog_add(protocol, send))
+            return;
+    }
+    end_send(protocol, send, RT_NO_MEMORY, NULL);
 }
 
 void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail)
 {
     /* Rule 13: should the peer turn up after all, it must not take the next tensor for this. */
-    if (send->state == RT_OP_QUEUED && send->promised)
+    if (send->state == RT_OP_QUEUED &&
+        (send->promised || rt_member_at(protocol, send->peer)->holding))
         send->number = rt_journal_add(rt_member_at(protocol, send->peer), &send->key);
     /* The payload may have been read although BUFFER_IDLE never came. */
     if (send->state == RT_OP_PUBLISHED && protocol->ops->retract(protocol, send, true) == RT_OK)

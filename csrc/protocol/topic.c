@@ -96,6 +96,8 @@ rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer)
     rt_list_init(&channel->receives);
     rt_list_init(&channel->unexpected);
     rt_list_init(&channel->rdescs);
+    rt_list_init(&channel->sends);
+    rt_list_init(&channel->of_backlog);
     rt_list_append(&topic->channels, &channel->of_topic);
     rt_list_append(&rt_member_at(protocol, peer)->channels, &channel->of_member);
     return channel;
@@ -103,7 +105,8 @@ rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer)
 
 static bool free_if_unused(rt_channel *channel)
 {
-    if (channel->held || !rt_list_empty(&channel->receives) || !rt_list_empty(&channel->rdescs))
+    if (channel->held || channel->asked || rt_channel_has_backlog(channel) ||
+        !rt_list_empty(&channel->receives) || !rt_list_empty(&channel->rdescs))
         return false;
     rt_list_remove(&channel->of_topic);
     rt_list_remove(&channel->of_member);

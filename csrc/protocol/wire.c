@@ -9,7 +9,9 @@ enum {
     FLAG_LAST = 4,
     FLAG_LOST = 8,
     FLAG_REOPENING = 16,
-    ALL_FLAGS = 31,
+    FLAG_BACKLOG = 32,
+    FLAG_ASK = 64,
+    ALL_FLAGS = 127,
 };
 
 static const char wrong_length[] = "a message whose parts do not add up to its length";
@@ -39,7 +41,8 @@ void rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE])
 {
     unsigned flags = (message->key.has_step ? FLAG_STEP : 0) |
                      (message->offered ? FLAG_OFFERED : 0) | (message->last ? FLAG_LAST : 0) |
-                     (message->lost ? FLAG_LOST : 0) | (message->reopening ? FLAG_REOPENING : 0);
+                     (message->lost ? FLAG_LOST : 0) | (message->reopening ? FLAG_REOPENING : 0) |
+                     (message->backlog ? FLAG_BACKLOG : 0) | (message->ask ? FLAG_ASK : 0);
     rt_store(head, 1, message->type);
     rt_store(head + 1, 1, flags);
     rt_store(head + 2, 1, message->rbuf.path);
@@ -70,6 +73,8 @@ static const char *decode_head(const char *head, rt_message *message)
         .last = flags & FLAG_LAST,
         .lost = flags & FLAG_LOST,
         .reopening = flags & FLAG_REOPENING,
+        .backlog = flags & FLAG_BACKLOG,
+        .ask = flags & FLAG_ASK,
         .key.has_step = flags & FLAG_STEP,
         .rbuf.path = (rt_path)path,
         .key.scope.length = rt_load(head + 3, 1),
@@ -93,15 +98,18 @@ static const char *decode_head(const char *head, rt_message *message)
 static const char *check_fields(const rt_message *message)
 {
     bool header = rt_message_is_header(message);
-    bool offer = message->type == RT_TENSOR_REQUEST;
+    bool offer = message->type == RT_TENSOR_REQUEST && !message->ask;
     bool eager_path = message->rbuf.path == RT_PATH_EAGER;
     if (message->offered && (message->type != RT_TENSOR_WRITE || eager_path))
         return "a misplaced OFFERED flag";
     if (message->lost && message->type != RT_BUFFER_REQUEST)
         return "a misplaced LOST flag";
+    if (message->ask && !message->offered && message->type != RT_TENSOR_REQUEST &&
+        message->type != RT_BUFFER_REQUEST && message->type != RT_ACK)
+        return "a misplaced ASK flag";
     if ((offer || message->type == RT_BUFFER_RESPONSE) && eager_path)
         return "a buffer without a path";
-    if ((header || offer) && message->key.text.length == 0)
+    if ((header || offer || message->ask) && message->key.text.length == 0)
         return "an empty key";
     if ((header || (offer && message->description.length)) &&
         !rt_description_check(message->description, message->size))

@@ -32,6 +32,8 @@ typedef struct rt_message {
     bool last;      /* the GOODBYE after which nothing follows */
     bool lost;      /* a BUFFER_REQUEST that stands for a tensor lost with an earlier link */
     bool reopening; /* a GOODBYE from an endpoint that expects a successor (rule 15) */
+    bool backlog;   /* its sender holds headers back (rule 16) */
+    bool ask;       /* a TENSOR_REQUEST for one of those, or the header or ACK that answers */
     uint32_t released;
     rt_key key;
     uint64_t number; /* of a header; in a TENSOR_REQUEST or ACK, the last one seen */

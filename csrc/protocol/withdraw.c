@@ -107,6 +107,8 @@ void rt_topic_clear(rt_protocol *protocol, rt_topic *topic, rt_status cancel_rea
                 drop_unexpected(protocol, rdesc, cancel_reason);
         }
         rt_held_offer_drop(protocol, channel);
+        if (cancel_reason == RT_ABORTED)
+            rt_backlog_drop_tombstones(protocol, channel, false);
     }
     rt_topic_progress(protocol, topic);
 }

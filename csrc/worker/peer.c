@@ -38,6 +38,7 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_link *link,
         rt_member_of(engine, peer)->lead = terms->lead > 0 ? (uint32_t)terms->lead : 0;
         rt_member_of(engine, peer)->behind = terms->lead < 0;
     }
+    rt_member_of(engine, peer)->kept_by_peer = terms->credits_kept;
     if (terms->restarted)
         rt_protocol_forget(&engine->protocol, peer->index, terms->reassigned);
     link->holds = 1;

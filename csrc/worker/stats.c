@@ -11,6 +11,7 @@ void rt_engine_peer_stats(rt_engine *engine, int index, rt_peer_stats *stats)
     *stats = peer->stats;
     stats->linked = rt_member_of(engine, peer)->state == RT_MEMBER_LINKED;
     stats->headers_seen = rt_member_of(engine, peer)->headers_seen;
+    stats->credits_kept = rt_member_of(engine, peer)->credits_taken;
     /* A live peer speaks at least four times in each time-out. */
     double silence = rt_now() - peer->last_heard;
     if (peer->link && silence > 0.3 * engine->options.peer_timeout)

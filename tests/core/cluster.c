@@ -119,10 +119,14 @@ void link_engines(int rank, int peer)
     (over_shm ? open_shm_links : open_tcp_links)(links);
     int ranks[] = {rank, peer};
     uint64_t seen[] = {stats_of(peer, rank).headers_seen, stats_of(rank, peer).headers_seen};
+    uint32_t kept[] = {stats_of(peer, rank).credits_kept, stats_of(rank, peer).credits_kept};
     for (int end = 0; end < 2; end++) {
         rt_error error;
         /* A short time-out is claimed, so that heartbeats mingle with the traffic. */
-        rt_attachment terms = {.peer_timeout = 0.1, .same_host = true, .headers_seen = seen[end]};
+        rt_attachment terms = {.peer_timeout = 0.1,
+                               .same_host = true,
+                               .headers_seen = seen[end],
+                               .credits_kept = kept[end]};
         rt_status status =
             rt_engine_attach(engines[ranks[end]], ranks[!end], links[end], &terms, &error);
         CHECK(status == RT_OK, "%s", error.text);

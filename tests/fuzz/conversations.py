@@ -8,7 +8,7 @@ SEND, RECEIVE, CANCEL_OWN, ABORT_OWN, CLOSE, RELINK, HABITS, WORK = range(0xF0, 
 SCRIBBLE_ON_OURS, SCRIBBLE_ON_THEIRS, FLICKER, AWAIT_READY, AWAIT_END = range(0xF8, 0xFD)
 TENSOR_REQUEST, BUFFER_REQUEST, BUFFER_RESPONSE, TENSOR_WRITE, BUFFER_IDLE, ACK = range(1, 7)
 CANCEL, CANCEL_ACK, WITHDRAW, ABORT, GOODBYE, READY, GRANT, FILLED = range(7, 15)
-STEP, OFFERED, LAST, LOST = 1, 2, 4, 8
+STEP, OFFERED, LAST, LOST, BACKLOG, ASK = 1, 2, 4, 8, 32, 64
 EAGER, STREAM, WRITE, READ, MAP, PACED, IPC = range(7)
 FLOAT32 = 10
 DEAD = struct.pack("<II", 2, 0)
@@ -126,6 +126,14 @@ def honest(shape):
         "announced": (announce(POOL) + write + chunks(3), {2}),
         "withdrawn": (announce(POOL) + message(WITHDRAW, number=1), set()),
         "tombstone": (tombstone + frame(small(POOL, 2)), set()),
+        "backlog": (
+            message(ACK, POOL, flags=BACKLOG)
+            + message(BUFFER_REQUEST, POOL, array(shape), flags=ASK, number=1, size=size)
+            + write
+            + chunks(3),
+            {2},
+        ),
+        "ask": (message(TENSOR_REQUEST, UNAWAITED, flags=ASK), set()),
         "responses": (respond(1) + respond(3) + message(ACK, number=3, released=300), None),
         "offer": (
             offer + message(CANCEL, FLAT_OUT, buffer=9) + message(CANCEL_ACK, buffer=1),

@@ -13,6 +13,7 @@ static void shake_hands(int rank, int peer, link_kind kind)
     end->severed = false;
     end->seen =
         end_of(peer, rank)->reincarnated ? 0 : rt_member_at(protocol_of(peer), rank)->headers_seen;
+    end->kept = rt_member_at(protocol_of(peer), rank)->credits_taken;
 }
 
 void dial(int rank, int peer, link_kind kind)
@@ -53,6 +54,7 @@ void attach(int rank, int peer)
             count(SENT_BEFORE_THE_LINK);
         }
     }
+    rt_member_at(protocol_of(rank), peer)->kept_by_peer = end->kept;
     if (rt_protocol_link(protocol_of(rank), peer, EAGER_LIMIT, end->seen))
         return;
     CHECK(world.starved, "%d refuses the honest count of %d", rank, peer);

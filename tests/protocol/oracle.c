@@ -126,6 +126,26 @@ static void judge_aborts_heard(int rank, int peer)
     }
 }
 
+/* Whichever link it came by, each header that is kept is paid for, or was called for by a receive.
+ */
+static void judge_credits(int rank, int peer)
+{
+    const rt_protocol *protocol = protocol_of(rank);
+    const rt_member *other = rt_member_at(protocol, peer);
+    uint32_t charged = 0;
+    int uncharged = 0;
+    RT_EACH (node, &protocol->unexpected) {
+        const rt_rdesc *rdesc = RT_OWNER(node, rt_rdesc, protocol_queue);
+        charged += rdesc->channel->peer == peer ? rdesc->credits : 0;
+        uncharged += rdesc->channel->peer == peer && !rdesc->credits;
+    }
+    EACH_TRANSFER (each)
+        uncharged -= !each->sending && each->rank == rank;
+    CHECK(charged <= protocol->credits && uncharged <= 0, "%d keeps too much of %d", rank, peer);
+    EXPECT(charged == other->credits_taken - other->credits_released);
+    EXPECT(other->held_offers <= protocol->credits / 2);
+}
+
 void judge_quiescence(void)
 {
     EACH_TRANSFER (each) {
@@ -134,8 +154,10 @@ void judge_quiescence(void)
     }
     for (int rank = 0; rank < world.size; rank++) {
         rt_protocol_unexpected(protocol_of(rank), SIZE_MAX, judge_unexpected, &rank);
-        for (int peer = 0; peer < world.size; peer++)
+        for (int peer = 0; peer < world.size; peer++) {
             judge_aborts_heard(rank, peer);
+            judge_credits(rank, peer);
+        }
     }
 }
 
@@ -151,6 +173,7 @@ void judge_nothing_left(void)
         for (int peer = 0; peer < world.size; peer++) {
             const rt_member *other = rt_member_at(protocol, peer);
             EXPECT(!rt_protocol_busy(protocol, peer) && other->held_offers == 0);
+            EXPECT(!other->holding && rt_list_empty(&other->backlog));
             EXPECT(other->journal.reserved == 0 && other->arriving == 0);
             EXPECT(other->sends_by_number.count == 0 && other->rdescs_by_id.count == 0 &&
                    other->rdescs_by_number.count == 0);

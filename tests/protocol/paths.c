@@ -28,6 +28,12 @@ static void count_header(int from, int to, const rt_message *header)
 {
     bool announced = header->type == RT_BUFFER_REQUEST && !header->lost;
     count_if(header->lost, TOMBSTONE_TAKEN);
+    if (header->ask)
+        count(announced      ? ASK_ANSWERED_BY_ANNOUNCEMENT
+              : header->lost ? ASK_ANSWERED_BY_TOMBSTONE
+                             : ASK_ANSWERED_BY_WRITE);
+    if (end_of(to, from)->heard_goodbye)
+        count(header->ask ? ASK_ANSWERED_AFTER_GOODBYE : BACKLOG_SENT_AFTER_GOODBYE);
     count_if(from == to, SENT_TO_SELF);
     count_if(announced && header->size <= EAGER_LIMIT, EAGER_ANNOUNCED_FOR_CREDITS);
     count_if(announced && header->size == 0, EMPTY_ANNOUNCED);
@@ -65,7 +71,7 @@ void count_message(int from, int to, const rt_message *message)
     rt_member *other = rt_member_at(protocol_of(to), from);
     if (rt_message_is_header(message)) {
         count_header(from, to, message);
-    } else if (message->type == RT_TENSOR_REQUEST) {
+    } else if (message->type == RT_TENSOR_REQUEST && !message->ask) {
         count_offer(from, to, message);
     } else if (message->type == RT_WITHDRAW) {
         count_withdrawal(other, message->number);
@@ -79,6 +85,8 @@ void count_message(int from, int to, const rt_message *message)
                  ANSWER_ENDED_A_RECALL);
     } else if (message->type == RT_ACK) {
         count_if(message->released != other->credits_returned, CREDITS_RETURNED_ALONE);
+        if (message->key.text.length)
+            count(message->ask ? ASK_ANSWERED_BY_NOTHING : BACKLOG_NOTICED);
     }
 }
 

@@ -9,6 +9,13 @@
     PATH(SENT_TO_SELF)                                                                             \
     PATH(EAGER_ANNOUNCED_FOR_CREDITS)                                                              \
     PATH(EMPTY_ANNOUNCED)                                                                          \
+    PATH(BACKLOG_NOTICED)                                                                          \
+    PATH(ASK_ANSWERED_BY_ANNOUNCEMENT)                                                             \
+    PATH(ASK_ANSWERED_BY_WRITE)                                                                    \
+    PATH(ASK_ANSWERED_BY_TOMBSTONE)                                                                \
+    PATH(ASK_ANSWERED_BY_NOTHING)                                                                  \
+    PATH(ASK_ANSWERED_AFTER_GOODBYE)                                                               \
+    PATH(BACKLOG_SENT_AFTER_GOODBYE)                                                               \
     PATH(CREDITS_RETURNED_ALONE)                                                                   \
     PATH(OFFER_CROSSED_A_HEADER)                                                                   \
     PATH(OFFER_VOIDED_BY_COLLISION)                                                                \

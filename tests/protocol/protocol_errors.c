@@ -91,7 +91,7 @@ static void head_with_unknown_values(void)
     expect_protocol_error(feed_altered(announcement(), TYPE_AT, 1, 0), "unknown type");
     expect_protocol_error(feed_altered(announcement(), TYPE_AT, 1, RT_MESSAGE_TYPES),
                           "unknown type");
-    expect_protocol_error(feed_altered(announcement(), FLAGS_AT, 1, 32), "unknown flags");
+    expect_protocol_error(feed_altered(announcement(), FLAGS_AT, 1, 128), "unknown flags");
     expect_protocol_error(feed_altered(announcement(), PATH_AT, 1, RT_PATH_IPC + 1),
                           "unknown path");
 }
@@ -244,12 +244,34 @@ static void header_or_offer_after_goodbye(void)
 
 static void more_eager_tensors_than_it_has_credits_for(void)
 {
-    protocol_of(RECEIVER)->credits = 500;
+    protocol_of(RECEIVER)->credits = 2 * RT_HEADER_OVERHEAD;
     rt_message message = announcement();
     message.type = RT_TENSOR_WRITE;
     EXPECT(!feed(RECEIVER, message));
     message.number++;
     expect_protocol_error(feed(RECEIVER, message), "room");
+}
+
+static void more_announcements_or_tombstones_than_it_has_credits_for(void)
+{
+    protocol_of(RECEIVER)->credits = 2 * RT_HEADER_OVERHEAD;
+    rt_message message = announcement();
+    EXPECT(!feed(RECEIVER, message));
+    message.number++;
+    expect_protocol_error(feed(RECEIVER, message), "room");
+    message.lost = true;
+    expect_protocol_error(feed(RECEIVER, message), "room");
+}
+
+static void answer_without_an_ask(void)
+{
+    rt_message message = announcement();
+    message.ask = true;
+    expect_protocol_error(feed(RECEIVER, message), "not asked");
+    message.type = RT_TENSOR_WRITE;
+    expect_protocol_error(feed(RECEIVER, message), "ASK");
+    message = (rt_message){.type = RT_ACK, .ask = true, .key = message.key};
+    expect_protocol_error(feed(RECEIVER, message), "not asked");
 }
 
 static void write_into_an_offer_that_does_not_allow_it(void)
@@ -276,7 +298,8 @@ static void write_into_an_offer_that_does_not_allow_it(void)
 
 static rt_message write_after_response(tensor_kind kind)
 {
-    protocol_of(SENDER)->credits = 0;
+    /* Enough for an announcement, and not for an eager tensor. */
+    protocol_of(SENDER)->credits = 2 * RT_HEADER_OVERHEAD;
     send_one(kind);
     take(RECEIVER, RT_BUFFER_REQUEST);
     receive_one(POOL);
@@ -315,9 +338,24 @@ static void withdraw_of_a_tensor_that_is_being_written(void)
 static void credit_for_more_than_was_sent(void)
 {
     send_one(SMALL);
-    expect_protocol_error(feed(SENDER, (rt_message){.type = RT_ACK, .released = 1000}), "credit");
+    expect_protocol_error(feed(SENDER, (rt_message){.type = RT_ACK, .released = 2000}), "credit");
     expect_protocol_error(feed(SENDER, (rt_message){.type = RT_ACK, .released = UINT32_MAX}),
                           "credit");
+}
+
+static void receiver_that_releases_credits_and_sends_no_ack_gets_no_more_headers(void)
+{
+    rt_member *receiver = rt_member_at(protocol_of(SENDER), RECEIVER);
+    static const char text[RT_MAX_KEY];
+    rt_key key = {.text = {text, sizeof text}};
+    for (int sent = 0; sent < RT_CREDITS / RT_MAX_KEY; sent++) {
+        EXPECT(rt_journal_reserve(receiver, &key));
+        rt_journal_add(receiver, &key);
+    }
+    transfer *send = send_one(SMALL);
+    EXPECT(send->status == RT_PENDING);
+    EXPECT(!feed(SENDER, (rt_message){.type = RT_ACK, .number = receiver->headers_sent}));
+    EXPECT(send->status == RT_OK);
 }
 
 static void ack_that_goes_back_or_beyond_what_was_sent(void)
@@ -374,6 +412,9 @@ const scenario protocol_errors[] = {
     SCENARIO(header_out_of_order, ON_TCP),
     SCENARIO(header_or_offer_after_goodbye, ON_TCP),
     SCENARIO(more_eager_tensors_than_it_has_credits_for, ON_TCP),
+    SCENARIO(more_announcements_or_tombstones_than_it_has_credits_for, ON_TCP),
+    SCENARIO(answer_without_an_ask, ON_TCP),
+    SCENARIO(receiver_that_releases_credits_and_sends_no_ack_gets_no_more_headers, ON_TCP),
     SCENARIO(write_into_an_offer_that_does_not_allow_it, ON_ALL),
     SCENARIO(write_that_differs_from_its_announcement_or_is_repeated, ON_ALL),
     SCENARIO(empty_tensor_that_is_not_streamed, ON_VERBS | ON_SHM),

@@ -37,6 +37,7 @@ void trace_message(const char *verb, int from, int to, const rt_message *message
         fprintf(stderr, " buffer %llu", (unsigned long long)message->rbuf.buffer);
     if (message->type == RT_TENSOR_WRITE || message->rbuf.path != RT_PATH_EAGER)
         fprintf(stderr, " (%s)", paths[message->rbuf.path]);
-    fprintf(stderr, "%s%s%s\n", message->offered ? " offered" : "", message->last ? " last" : "",
-            message->lost ? " lost" : "");
+    fprintf(stderr, "%s%s%s%s%s\n", message->offered ? " offered" : "",
+            message->last ? " last" : "", message->lost ? " lost" : "", message->ask ? " ask" : "",
+            message->backlog ? " backlog" : "");
 }

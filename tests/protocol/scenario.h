@@ -29,6 +29,7 @@ typedef struct scenario {
 extern const scenario races[];
 extern const scenario relinking[];
 extern const scenario restoring[];
+extern const scenario backlog[];
 extern const scenario protocol_errors[];
 
 static inline transfer *send_one(tensor_kind kind)

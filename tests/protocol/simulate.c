@@ -67,7 +67,7 @@ static void make_plan(void)
 
 static void make_members(void)
 {
-    uint32_t credits = chance(40) ? 300 + below(700) : RT_EAGER_CREDITS;
+    uint32_t credits = chance(50) ? below(8 * RT_HEADER_OVERHEAD) : RT_CREDITS;
     for (int rank = 0; rank < world.size; rank++) {
         protocol_of(rank)->credits = credits;
         /* Tags, the low halves of ids, wrap. */

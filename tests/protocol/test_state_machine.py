@@ -9,8 +9,12 @@ from support.c_programs import build_with_world, cases_in, run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 HERE = Path(__file__).resolve().parent
-CASES = [HERE / name for name in ("races.c", "relinking.c", "restoring.c", "protocol_errors.c")]
-RACES, RELINKING, RESTORING, PROTOCOL_ERRORS = (cases_in(source, "SCENARIO") for source in CASES)
+CASES = [
+    HERE / f"{stem}.c" for stem in ("races", "relinking", "restoring", "backlog", "protocol_errors")
+]
+RACES, RELINKING, RESTORING, BACKLOG, PROTOCOL_ERRORS = (
+    cases_in(source, "SCENARIO") for source in CASES
+)
 
 
 @pytest.fixture
@@ -35,6 +39,11 @@ def test_linking_again(scenario, name):
 
 @pytest.mark.parametrize("name", RESTORING)
 def test_restoring(scenario, name):
+    run(scenario, name)
+
+
+@pytest.mark.parametrize("name", BACKLOG)
+def test_backlog(scenario, name):
     run(scenario, name)
 
 

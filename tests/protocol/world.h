@@ -104,6 +104,7 @@ typedef struct link_end {
     bool reincarnated;            /* the next link is to a new one */
     bool resumed;                 /* it has linked to this one more than once */
     uint64_t seen;                /* what the peer said in the handshake */
+    uint32_t kept;                /* likewise */
     bool severed;                 /* this link was cut, rather than closed in good order */
     bool broken[MAX_GENERATIONS]; /* so was some link of that generation */
     bool heard_goodbye;

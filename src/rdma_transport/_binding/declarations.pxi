@@ -141,6 +141,7 @@ cdef extern from "rdma_transport.h" nogil:
         int lead
         uint64_t headers_seen
         rt_bytes cpus
+        uint32_t credits_kept
 
     rt_engine *rt_engine_open(const rt_options *, rt_error *)
     rt_status rt_engine_inherit(rt_engine *, rt_engine *predecessor)
@@ -219,6 +220,7 @@ cdef extern from "rdma_transport.h" nogil:
         uint64_t bytes_staged
         uint64_t buffered_bytes
         uint64_t headers_seen
+        uint32_t credits_kept
         uint64_t sent[RT_MESSAGE_TYPES]
         uint64_t received[RT_MESSAGE_TYPES]
         uint64_t gpu_bytes[3]

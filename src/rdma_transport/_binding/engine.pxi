@@ -134,11 +134,11 @@ cdef class Engine:
 
     def attach(self, int peer, Link link not None, *, double peer_timeout, bint same_host,
                bytes cpus not None, bint restarted, uint64_t headers_seen,
-               bint reassigned=False, int lead=0):
+               bint reassigned=False, int lead=0, uint32_t credits_kept=0):
         cdef rt_link *handle = link.opened()
         cdef rt_attachment terms = rt_attachment(
             peer_timeout, same_host, restarted, reassigned, lead, headers_seen,
-            rt_bytes(cpus, len(cpus)))
+            rt_bytes(cpus, len(cpus)), credits_kept)
         cdef rt_error error
         cdef rt_status status
         link.handle = NULL
@@ -225,6 +225,7 @@ cdef class Engine:
             "bytes_staged": stats.bytes_staged,
             "buffered_bytes": stats.buffered_bytes,
             "headers_seen": stats.headers_seen,
+            "credits_kept": stats.credits_kept,
             "sent": count_messages(stats.sent),
             "received": count_messages(stats.received),
             "gpu": gpu_traffic(&stats),

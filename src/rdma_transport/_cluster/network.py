@@ -300,10 +300,13 @@ class Network(Linker):
         restarted = self._incarnations.get(rank, "") not in ("", peer.incarnation)
         if rank in self._reopening and not restarted:
             raise Refusal("busy", "it is still closing its last endpoint")
-        seen = 0 if restarted else self.engine.peer_stats(rank)["headers_seen"]
+        counts = self.engine.peer_stats(rank)
+        seen = 0 if restarted else counts["headers_seen"]
         async with asyncio.timeout(self._linking_time):
-            await sock.send("resume", seen=seen)
-            seen_by_peer = (await expect(sock, "resume")).count("seen")
+            await sock.send("resume", seen=seen, kept=counts["credits_kept"])
+            resume = await expect(sock, "resume")
+            seen_by_peer = resume.count("seen")
+            kept_by_peer = resume.count("kept", 2**32) if "kept" in resume else 0
             kind, link = await self._negotiate(sock, peer, calling)
         self._incarnations[rank] = peer.incarnation
         self.engine.attach(
@@ -315,6 +318,7 @@ class Network(Linker):
             restarted=restarted,
             lead=peer.generation - self._me.generation,
             headers_seen=seen_by_peer,
+            credits_kept=kept_by_peer,
         )
         self._linked.add(rank)
         self._reopening.discard(rank)
