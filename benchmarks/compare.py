@@ -17,16 +17,16 @@ from harness.rows import ROWS, STREAMS, title
 
 from rdma_transport.bench._errors import BenchError
 
-# How many times faster than the better of Open MPI and UCXX, on shm and on tcp.
+# How many times as fast as the best of Open MPI's settings and UCXX, pinned or not.
 TARGETS = {
-    "8B": {"shm": 1.0, "tcp": 1.5},
-    "4KiB": {"shm": 1.5, "tcp": 1.5},
-    "64KiB": {"shm": 1.0, "tcp": 1.3},
-    "1MiB": {"shm": 1.2, "tcp": 1.0},
+    "8B": {"shm": 1.2, "tcp": 1.2},
+    "4KiB": {"shm": 1.2, "tcp": 1.2},
+    "64KiB": {"shm": 1.1, "tcp": 1.2},
+    "1MiB": {"shm": 1.1, "tcp": 1.0},
     "16MiB": {"shm": 1.3, "tcp": 1.0},
     "256MiB": {"shm": 1.3, "tcp": 1.0},
-    "resnet": {"shm": 1.3, "tcp": 1.1},
-    "small": {"shm": 1.3, "tcp": 1.3},
+    "resnet": {"shm": 1.2, "tcp": 1.1},
+    "small": {"shm": 1.2, "tcp": 2.0},
 }
 RESNET_AGAINST_GRPC = {"shm": 5.5, "tcp": 3.0}
 
@@ -71,14 +71,19 @@ def link_used(contender: str, link: str) -> str | None:
 
 
 def find_ratios(runs: scores.Runs, link: str, names: dict[str, str]) -> list[scores.Ratio]:
-    def ratio(row: str, rivals: list[str], target: float | None) -> list[scores.Ratio]:
+    def ratio(ours: str, row: str, rivals: list[str], target: float | None) -> list[scores.Ratio]:
         present = [names[rival] for rival in rivals if rival in names]
-        ours = names.get("ours", "")
-        return scores.against_best(runs, link, title(ROWS[row]), ours, present, target)
+        group = link if ours == "ours" else f"{link}, pinned"
+        mine = names.get(ours, "")
+        return scores.against_best(runs, group, title(ROWS[row]), mine, present, target)
 
-    ratios = [it for row in ROWS for it in ratio(row, ["mpi", "ucxx"], TARGETS[row].get(link))]
-    ratios += [it for row in ROWS for it in ratio(row, ["mpi-copy"], None)]
-    return ratios + ratio("resnet", ["grpc"], RESNET_AGAINST_GRPC.get(link))
+    ratios = [
+        it
+        for ours in ("ours", "ours-pinned")
+        for row in ROWS
+        for it in ratio(ours, row, ["mpi", "mpi-copy", "ucxx"], TARGETS[row].get(link))
+    ]
+    return ratios + ratio("ours", "resnet", ["grpc"], RESNET_AGAINST_GRPC.get(link))
 
 
 def main() -> None:

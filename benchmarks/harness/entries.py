@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ Entry = Callable[[Sequence[Workload], float], list[Result]]
 LINKS = ("shm", "tcp", "veth")
 LABELS = {
     "ours": "rdma_transport",
+    "ours-pinned": "rdma_transport, pinned",
     "mpi": "Open MPI",
     "mpi-copy": "Open MPI, no CMA",
     "ucxx": "UCXX",
@@ -77,6 +79,16 @@ def ours(link: str, idiom: type[Ours] = Ours) -> Pair:
     return Pair(functools.partial(idiom.connect, "tcp" if link == "veth" else link), link)
 
 
+def pinned(pair: Pair) -> Pair:
+    """Each rank on a CPU of its own, as mpirun and srun start them."""
+    cpus = sorted(os.sched_getaffinity(0))
+
+    def pin(*commands: Command) -> list[Command]:
+        return [["taskset", "-c", str(cpus[-rank]), *it] for rank, it in enumerate(commands)]
+
+    return dataclasses.replace(pair, launcher=pin)
+
+
 def open_mpi(link: str, peers: Path, **settings: str) -> Pair:
     mpirun = functools.partial(mpi.mpirun, peers, {**mpi.SETTINGS[link], **settings})
     return Pair(mpi.OpenMPI, link, mpi.environment(peers, link), lambda *both: [mpirun(*both)])
@@ -105,6 +117,8 @@ def make(contender: str, link: str, peers: Path) -> Entry:
     match contender:
         case "ours":
             return ours(link)
+        case "ours-pinned":
+            return pinned(ours(link))
         case "mpi":
             return open_mpi(link, peers)
         case "mpi-copy":
