@@ -59,6 +59,7 @@ test-torch-suite: $(VENV)/frameworks.done
 test-verbs: tools test-packages
 	@$(BIN)/python -m compileall -q src tests
 	@PYTHONDONTWRITEBYTECODE= $(PYTEST) -m verbs --collect-only -qq >/dev/null
+	@$(BIN)/python tests/transport/verbs_suite.py
 	@if $(SOFTROCE) --check; then \
 	    set -x; $(SOFTROCE) -- sh -c '$(VERBS_SUITE) && $(AS_ON_A_REAL_CARD) $(VERBS_SUITE)'; \
 	else \

@@ -38,6 +38,12 @@ def core_sources():
     return [*others, verbs / "absent.c"]
 
 
+def transport_sources():
+    """Those of them up to the transports, which use nothing above."""
+    layers = ("base", "memory", "transport")
+    return [path for path in core_sources() if path.relative_to(CORE).parts[0] in layers]
+
+
 def cases_in(source, macro):
     """The first arguments of a macro that lists a C file's cases."""
     names = re.findall(rf"^\s+{macro}\(\s*(\w+)", source.read_text(), re.MULTILINE)

@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "support/check.h"
+#include "support/lanes.h"
 #include "transport/shm/shm.h"
 
 enum {
@@ -13,42 +13,51 @@ enum {
 };
 
 typedef struct pair {
-    rt_link *ours;
-    rt_link *theirs;
+    rt_lane *ours;
+    rt_lane *theirs;
 } pair;
+
+static rt_poller poller;
+static const char *cookie_address;
+
+/* The cookie's address follows the token in the message that passes a segment. */
+ssize_t __real_sendmsg(int socket, const struct msghdr *message, int flags);
+ssize_t __wrap_sendmsg(int socket, const struct msghdr *message, int flags)
+{
+    rt_store((char *)message->msg_iov->iov_base + RT_SHM_TOKEN, 8, (uintptr_t)cookie_address);
+    return __real_sendmsg(socket, message, flags);
+}
 
 static pair connect_with_cookie_at(const char *cookie)
 {
-    int ends[2];
+    const rt_transport *shm = rt_transport_find("shm");
+    rt_lane *lanes[] = {open_lane(shm, &poller, (rt_lane_options){.socket = -1}),
+                        open_lane(shm, &poller, (rt_lane_options){.socket = -1, .calling = true})};
     rt_error error;
-    rt_shm_address mine;
-    rt_shm_address theirs;
-    EXPECT(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-    pair links = {rt_shm_open(ends[0], &mine, &error), rt_shm_open(ends[1], &theirs, &error)};
-    CHECK(links.ours && links.theirs, "%s", error.text);
-    /* With zeros, the readable half passes for the whole. */
-    rt_shm_of(links.theirs)->out->cookie = 0;
-    theirs.cookie_address = (uintptr_t)cookie;
-    theirs.segment = dup(theirs.segment);
-    theirs.heap = dup(theirs.heap);
-    CHECK(rt_shm_connect(links.ours, &theirs, &error) == RT_OK, "%s", error.text);
-    return links;
+    cookie_address = cookie;
+    for (rt_address addresses[2] = {0}; !addresses[0].last;) {
+        CHECK(step_lanes(lanes, addresses, &error) == RT_OK, "%s", error.text);
+        /* With zeros, the readable half passes for the whole. */
+        if (rt_shm_of(lanes[1])->out)
+            rt_shm_of(lanes[1])->out->cookie = 0;
+    }
+    return (pair){lanes[0], lanes[1]};
 }
 
-static void close_both(pair links)
+static void close_both(pair lanes)
 {
-    rt_link_close(links.ours);
-    rt_link_close(links.theirs);
+    close_lane(lanes.ours);
+    close_lane(lanes.theirs);
 }
 
-static int read_greeting(rt_link *link)
+static int read_greeting(rt_lane *lane)
 {
     static const char greeting[] = "hello";
     char target[sizeof greeting] = "";
-    rt_read read = {.rbuf = {.path = RT_PATH_READ, .address = (uintptr_t)greeting},
-                    .target = target,
-                    .length = sizeof greeting};
-    int code = link->table->pull->read(link, &read);
+    rt_get get = {.rbuf = {.path = RT_PATH_READ, .address = (uintptr_t)greeting},
+                  .target = target,
+                  .length = sizeof greeting};
+    int code = lane->transport->get(lane, &get);
     EXPECT(strcmp(target, code ? "" : greeting) == 0);
     return code;
 }
@@ -56,13 +65,14 @@ static int read_greeting(rt_link *link)
 int main(void)
 {
     alarm(PATIENCE);
+    EXPECT(rt_poller_open(&poller));
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     char *pages = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     EXPECT(pages != MAP_FAILED);
     const char *cookie = pages + page - 4;
 
     pair early = connect_with_cookie_at(cookie);
-    int refusal = rt_shm_read_refusal(early.ours);
+    int refusal = early.ours->get_refusal;
     /* A container may refuse every read. */
     EXPECT(refusal == 0 || refusal == EPERM || refusal == ENOSYS);
     EXPECT(read_greeting(early.ours) == refusal);
@@ -70,9 +80,10 @@ int main(void)
     EXPECT(mprotect(pages + page, page, PROT_NONE) == 0);
     EXPECT(read_greeting(early.ours) != 0);
     pair late = connect_with_cookie_at(cookie);
-    EXPECT(rt_shm_read_refusal(late.ours) != 0);
+    EXPECT(late.ours->get_refusal != 0);
 
     close_both(early);
     close_both(late);
+    rt_poller_close(&poller);
     return 0;
 }

@@ -1,0 +1,30 @@
+"""States of one transport's lanes, or of a poller, that the common suite cannot reach."""
+
+from pathlib import Path
+
+import pytest
+
+from support.c_programs import build, run, transport_sources
+
+pytestmark = pytest.mark.slow
+
+
+def program(name, *wrap):
+    source = Path(__file__).with_name(f"{name}.c")
+    return build(name, "address", source, *transport_sources(), wrap=wrap)
+
+
+def test_a_tcp_lane_that_is_full_to_the_last_byte_lets_its_thread_sleep():
+    run(program("stalled_tcp"))
+
+
+def test_a_peer_whose_cookie_is_half_readable_is_not_read():
+    run(program("torn_cookie", "sendmsg"))
+
+
+def test_shm_gives_no_memory_to_a_peer_that_fails_a_check():
+    run(program("shm_connecting", "sendmsg", "geteuid"))
+
+
+def test_idle_sources_among_many_are_armed_and_still_heard():
+    run(program("many_sources"))
