@@ -1,8 +1,6 @@
 #include "cluster.h"
 
 #include <dirent.h>
-#include <fcntl.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "support/loopback.h"
@@ -82,28 +80,25 @@ void open_engines(int count)
     }
 }
 
-static void open_tcp_links(rt_link *links[2])
+static void connect_lanes(const int ranks[2], rt_lane *lanes[2])
 {
-    int ends[2];
-    connect_on_loopback(ends);
+    int sockets[2];
     rt_error error;
-    for (int end = 0; end < 2; end++)
-        CHECK(links[end] = rt_tcp_open(ends[end], &error), "%s", error.text);
-}
-
-static void open_shm_links(rt_link *links[2])
-{
-    int ends[2];
-    rt_shm_address addresses[2];
-    rt_error error;
-    EXPECT(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    connect_on_loopback(sockets);
     for (int end = 0; end < 2; end++) {
-        CHECK(links[end] = rt_shm_open(ends[end], &addresses[end], &error), "%s", error.text);
-        addresses[end].segment = dup(addresses[end].segment);
-        addresses[end].heap = dup(addresses[end].heap);
+        rt_lane_options options = {.socket = sockets[end], .calling = end};
+        lanes[end] = rt_lane_open(engines[ranks[end]], over_shm ? "shm" : "tcp", &options, &error);
+        CHECK(lanes[end], "%s", error.text);
     }
-    for (int end = 0; end < 2; end++)
-        CHECK(rt_shm_connect(links[end], &addresses[!end], &error) == RT_OK, "%s", error.text);
+    for (rt_address addresses[2] = {0}; !addresses[0].last;) {
+        const rt_address said[] = {addresses[0], addresses[1]};
+        for (int end = 0; end < 2; end++) {
+            rt_bytes theirs = {said[!end].bytes, said[!end].length};
+            rt_status status =
+                rt_lane_connect(engines[ranks[end]], lanes[end], theirs, &addresses[end], &error);
+            CHECK(status == RT_OK, "%s", error.text);
+        }
+    }
 }
 
 static rt_peer_stats stats_of(int rank, int peer)
@@ -115,9 +110,9 @@ static rt_peer_stats stats_of(int rank, int peer)
 
 void link_engines(int rank, int peer)
 {
-    rt_link *links[2];
-    (over_shm ? open_shm_links : open_tcp_links)(links);
+    rt_lane *lanes[2];
     int ranks[] = {rank, peer};
+    connect_lanes(ranks, lanes);
     uint64_t seen[] = {stats_of(peer, rank).headers_seen, stats_of(rank, peer).headers_seen};
     uint32_t kept[] = {stats_of(peer, rank).credits_kept, stats_of(rank, peer).credits_kept};
     for (int end = 0; end < 2; end++) {
@@ -128,7 +123,7 @@ void link_engines(int rank, int peer)
                                .headers_seen = seen[end],
                                .credits_kept = kept[end]};
         rt_status status =
-            rt_engine_attach(engines[ranks[end]], ranks[!end], links[end], &terms, &error);
+            rt_engine_attach(engines[ranks[end]], ranks[!end], lanes[end], &terms, &error);
         CHECK(status == RT_OK, "%s", error.text);
     }
 }

@@ -12,7 +12,7 @@ enum {
 };
 
 /* fake_transport.c: the fake peer's end of the link, written from docs/protocol.md. */
-rt_link *transport_open(bool shm);
+rt_lane *transport_open(bool shm);
 void transport_say(const input *frame);
 bool transport_flickers(void);
 void transport_hang_up(void);

@@ -4,11 +4,14 @@
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "fake_peer.h"
 
 enum {
+    NAME = 16,
+    TOKEN = 16,
     COOKIE_AT = 384,
     CLAIMS_AT = 4096,
     CLAIMS = 16,
@@ -49,29 +52,82 @@ static char *map_segment(int file)
     return segment;
 }
 
-static rt_link *open_shm(int socket, rt_error *error)
+static rt_address step(rt_lane *lane)
 {
-    rt_shm_address victim;
-    rt_shm_address liar = {make_file(SEGMENT), make_file(HEAP), (uintptr_t)&cookie};
-    rt_link *link = rt_shm_open(socket, &victim, error);
-    CHECK(link, "%s", error->text);
-    transport.ours = map_segment(liar.segment);
-    transport.theirs = map_segment(victim.segment);
+    rt_address address;
+    rt_error error;
+    CHECK(rt_lane_connect(engines[VICTIM], lane, (rt_bytes){0}, &address, &error) == RT_OK, "%s",
+          error.text);
+    return address;
+}
+
+static void call_victim(const char *name)
+{
+    struct sockaddr_un address = {AF_UNIX, "\0rdma_transport."};
+    char *end = strchr(address.sun_path + 1, '\0');
+    for (int index = 0; index < NAME; index++)
+        end += sprintf(end, "%02x", (unsigned char)name[index]);
+    close(transport.socket);
+    transport.socket = socket(AF_UNIX, SOCK_STREAM, 0);
+    EXPECT(connect(transport.socket, (void *)&address, (socklen_t)(end - (char *)&address)) == 0);
+}
+
+/* Sends a token, the cookie's address and two files, or receives the victim's in their place. */
+static void pass_files(bool sending, const char *token, int files[2])
+{
+    char bytes[TOKEN + 8];
+    memcpy(bytes, token, TOKEN);
+    memcpy(bytes + TOKEN, &(uint64_t){(uintptr_t)&cookie}, 8);
+    union {
+        char space[CMSG_SPACE(2 * sizeof(int))];
+        struct cmsghdr head;
+    } rights = {{0}};
+    rights.head = (struct cmsghdr){CMSG_LEN(2 * sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+    memcpy(CMSG_DATA(&rights.head), files, 2 * sizeof(int));
+    struct msghdr message = {.msg_iov = &(struct iovec){bytes, sizeof bytes},
+                             .msg_iovlen = 1,
+                             .msg_control = &rights,
+                             .msg_controllen = sizeof rights};
+    EXPECT((sending ? sendmsg(transport.socket, &message, 0)
+                    : recvmsg(transport.socket, &message, 0)) == sizeof bytes);
+    EXPECT(memcmp(bytes, token, TOKEN) == 0);
+    memcpy(files, CMSG_DATA(&rights.head), 2 * sizeof(int));
+}
+
+/* The first three of the four steps, with the victim as the answerer. */
+static void swap_segments(rt_lane *lane)
+{
+    int ours[] = {make_file(SEGMENT), make_file(HEAP)}, theirs[] = {-1, -1};
+    transport.ours = map_segment(ours[0]);
     memcpy(transport.ours + COOKIE_AT, &cookie, sizeof cookie);
     /* Each claim is published for the header of its own number. */
     for (uint64_t number = 0; number < CLAIMS; number++)
         memcpy(transport.ours + CLAIMS_AT + 8 * number, &(uint64_t){4 * number + 1}, 8);
-    CHECK(rt_shm_connect(link, &liar, error) == RT_OK, "%s", error->text);
-    return link;
+    rt_address invitation = step(lane);
+    EXPECT(invitation.length == NAME + TOKEN);
+    call_victim(invitation.bytes);
+    pass_files(true, invitation.bytes + NAME, ours);
+    step(lane);
+    step(lane);
+    pass_files(false, invitation.bytes + NAME, theirs);
+    transport.theirs = map_segment(theirs[0]);
+    for (int index = 0; index < 2; index++)
+        EXPECT(close(ours[index]) == 0 && close(theirs[index]) == 0);
 }
 
-rt_link *transport_open(bool shm)
+rt_lane *transport_open(bool shm)
 {
     int ends[2];
     rt_error error;
     EXPECT(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
     transport = (struct transport){.socket = ends[0]};
-    return shm ? open_shm(ends[1], &error) : rt_tcp_open(ends[1], &error);
+    rt_lane_options options = {.socket = ends[1]};
+    rt_lane *lane = rt_lane_open(engines[VICTIM], shm ? "shm" : "tcp", &options, &error);
+    CHECK(lane, "%s", error.text);
+    if (shm)
+        swap_segments(lane);
+    EXPECT(step(lane).last);
+    return lane;
 }
 
 /* False at the end of the stream. */
