@@ -265,6 +265,8 @@ static rt_status qp_connect(rt_lane *lane, rt_bytes theirs, rt_address *mine, rt
 {
     rt_qp *qp = rt_qp_of(lane);
     *mine = (rt_address){.last = qp->state >= RT_QP_READY_TO_SEND};
+    if (theirs.length && qp->state != RT_QP_ADDRESS_GIVEN)
+        return rt_malformed_address(error);
     if (qp->state == RT_QP_OPEN) {
         mine->length = sizeof qp->address;
         memcpy(mine->bytes, &qp->address, mine->length);
