@@ -232,12 +232,16 @@ static bool every_waiter_is_woken(void)
 
 static atomic_int notified;
 
-static void listen_for_endings(void *engine)
+static void listen_for_endings(void *queue)
 {
-    for (request *ended; (ended = rt_engine_next_ended(engine));) {
-        EXPECT(read_request(ended) == (uint64_t)(ended - receives));
-        free_request(ended);
-        notified++;
+    void *contexts[3];
+    for (int count; (count = rt_cq_wait(queue, contexts, COUNT(contexts), 30 * PATIENCE)) >= 0;) {
+        for (int index = 0; index < count; index++) {
+            request *ended = contexts[index];
+            EXPECT(read_request(ended) == (uint64_t)(ended - receives));
+            free_request(ended);
+            notified++;
+        }
     }
 }
 
@@ -246,12 +250,14 @@ static bool listeners_hear_of_each_ending_once(void)
     pthread_t listeners[4];
     notified = 0;
     link_all();
+    rt_cq *queues[] = {rt_cq_open(engines[1], true), rt_cq_open(engines[2], false)};
+    EXPECT(queues[0] && queues[1]);
     for (size_t index = 0; index < COUNT(listeners); index++)
-        listeners[index] = start_thread(listen_for_endings, engines[1 + index % 2]);
+        listeners[index] = start_thread(listen_for_endings, queues[index % 2]);
     receive_batch();
     pthread_t sender = start_thread(send_batch, NULL);
     for (int index = 0; index < BATCH; index++) {
-        EXPECT(rt_transfer_notify(receives[index].transfer, &receives[index]));
+        EXPECT(rt_cq_add(queues[index % 2], receives[index].transfer, &receives[index]));
         dawdle(1000);
     }
     pthread_join(sender, NULL);
@@ -262,6 +268,8 @@ static bool listeners_hear_of_each_ending_once(void)
     rt_engine_close(engines[2]);
     for (size_t index = 0; index < COUNT(listeners); index++)
         pthread_join(listeners[index], NULL);
+    rt_cq_close(queues[0]);
+    rt_cq_close(queues[1]);
     EXPECT(notified == BATCH);
     return true;
 }
