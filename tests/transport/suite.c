@@ -92,9 +92,13 @@ static void frames_wait_for_a_lane_that_starts_late(void)
     open_ends();
     connect_lanes((rt_lane *[]){a.lane, b.lane});
     EXPECT(transport->start(a.lane));
-    send_frames(&a, 2);
+    /* It may refuse them until then. */
+    while (a.sent < 2 && try_frame(&a)) {
+    }
+    flush(&a);
     linger();
     EXPECT(b.received == 0 && transport->start(b.lane));
+    send_frames(&a, 2 - a.sent);
     AWAIT(b.received == 2);
 }
 
