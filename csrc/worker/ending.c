@@ -8,6 +8,7 @@ struct rt_cq {
     rt_engine *engine;
     bool passive;
     bool woken;
+    rt_list pending;
     rt_list ended;
 };
 
@@ -35,10 +36,18 @@ static void wake_waiter_of(rt_cq *cq)
         rt_wake_callers(cq->engine, NULL);
 }
 
-static void queue_completion(rt_transfer *transfer)
+static bool is_in_a_cq(const rt_transfer *transfer)
 {
-    rt_list_append(&transfer->cq->ended, &transfer->queue);
-    wake_waiter_of(transfer->cq);
+    return transfer->entries[false].cq || transfer->entries[true].cq;
+}
+
+static void queue_completion(rt_cq_entry *entry)
+{
+    if (!entry->cq)
+        return;
+    rt_list_remove(&entry->node);
+    rt_list_append(&entry->cq->ended, &entry->node);
+    wake_waiter_of(entry->cq);
 }
 
 void rt_transfer_ended(rt_mover *mover, rt_payload *payload)
@@ -60,8 +69,9 @@ void rt_transfer_ended(rt_mover *mover, rt_payload *payload)
     engine->failures += op->status != RT_OK;
     rt_wake_callers(engine, transfer);
 
-    if (transfer->cq) {
-        queue_completion(transfer);
+    if (is_in_a_cq(transfer)) {
+        queue_completion(&transfer->entries[false]);
+        queue_completion(&transfer->entries[true]);
     } else if (transfer->released) {
         rt_transfer_free(transfer);
         return;
@@ -82,7 +92,7 @@ void rt_transfer_release(rt_transfer *transfer)
     }
     rt_lock(engine);
     transfer->released = true;
-    if (transfer->status != RT_PENDING && !transfer->cq)
+    if (transfer->status != RT_PENDING && !is_in_a_cq(transfer))
         rt_transfer_free(transfer);
     rt_unlock(engine);
 }
@@ -92,8 +102,11 @@ void rt_transfer_release(rt_transfer *transfer)
 rt_cq *rt_cq_open(rt_engine *engine, bool passive)
 {
     rt_cq *cq = malloc(sizeof *cq);
-    if (cq)
-        *cq = (rt_cq){engine, passive, false, {&cq->ended, &cq->ended}};
+    if (!cq)
+        return NULL;
+    *cq = (rt_cq){.engine = engine, .passive = passive};
+    rt_list_init(&cq->pending);
+    rt_list_init(&cq->ended);
     return cq;
 }
 
@@ -110,23 +123,28 @@ bool rt_cq_add(rt_cq *cq, rt_transfer *transfer, void *context)
     rt_lock(engine);
     bool added = !is_over(engine);
     if (added) {
-        transfer->cq = cq;
-        transfer->context = context;
+        rt_cq_entry *entry = &transfer->entries[cq->passive];
+        if (entry->cq)
+            rt_list_remove(&entry->node);
+        *entry = (rt_cq_entry){.cq = cq, .context = context};
+        rt_list_append(&cq->pending, &entry->node);
         transfer->had_cq = true;
+        if (transfer->status != RT_PENDING)
+            queue_completion(entry);
     }
-    if (added && transfer->status != RT_PENDING)
-        queue_completion(transfer);
     rt_unlock(engine);
     return added;
 }
 
-static void *take_completion(rt_cq *cq)
+/* Takes the first entry of one of the queue's lists out of the queue, and returns its context. */
+static void *take_first(rt_cq *cq, rt_list *list)
 {
-    rt_transfer *transfer = RT_OWNER(cq->ended.next, rt_transfer, queue);
-    void *context = transfer->context;
-    transfer->cq = NULL;
-    rt_list_remove(&transfer->queue);
-    if (transfer->released)
+    rt_cq_entry *entry = RT_OWNER(list->next, rt_cq_entry, node);
+    rt_transfer *transfer = RT_OWNER(entry - cq->passive, rt_transfer, entries);
+    void *context = entry->context;
+    entry->cq = NULL;
+    rt_list_remove(&entry->node);
+    if (transfer->released && transfer->status != RT_PENDING && !is_in_a_cq(transfer))
         rt_transfer_free(transfer);
     return context;
 }
@@ -151,7 +169,7 @@ int rt_cq_wait(rt_cq *cq, void **contexts, int capacity, double timeout)
         rt_sleep_in(engine, &engine->callers.listeners, NULL, deadline);
     cq->woken = false;
     while (count < capacity && !rt_list_empty(&cq->ended))
-        contexts[count++] = take_completion(cq);
+        contexts[count++] = take_first(cq, &cq->ended);
     bool over = count == 0 && is_over(engine);
     rt_unlock(engine);
     return over ? -1 : count;
@@ -174,11 +192,9 @@ void rt_cq_close(rt_cq *cq)
         return;
     rt_lock(engine);
     while (!rt_list_empty(&cq->ended))
-        take_completion(cq);
-    RT_EACH (node, &engine->pending) {
-        rt_transfer *transfer = RT_OWNER(node, rt_transfer, queue);
-        transfer->cq = transfer->cq == cq ? NULL : transfer->cq;
-    }
+        take_first(cq, &cq->ended);
+    while (!rt_list_empty(&cq->pending))
+        take_first(cq, &cq->pending);
     rt_unlock(engine);
     free(cq);
 }

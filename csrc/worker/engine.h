@@ -11,18 +11,24 @@
 #include "payload/payload.h"
 #include "transport/poller.h"
 
+/* A transfer's place in a completion queue. */
+typedef struct rt_cq_entry {
+    rt_cq *cq;    /* NULL if it is in none, and then the rest means nothing */
+    rt_list node; /* in the queue's pending entries, and then in its ended ones */
+    void *context;
+} rt_cq_entry;
+
 struct rt_transfer {
     rt_payload payload;
     rt_engine *engine;
     _Atomic rt_status status; /* RT_PENDING until the memory is the user's again */
-    rt_list queue;            /* the engine's pending ones, and then its completion queue */
+    rt_list queue;            /* the engine's pending ones */
     rt_list corked;
     double started;
     bool awaited_match;
     bool released;
-    bool had_cq; /* so it is not freed without the lock */
-    rt_cq *cq;
-    void *context;
+    bool had_cq;            /* so it is not freed without the lock */
+    rt_cq_entry entries[2]; /* by whether the queue is passive */
     char text[];
 };
 

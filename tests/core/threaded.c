@@ -274,6 +274,104 @@ static bool listeners_hear_of_each_ending_once(void)
     return true;
 }
 
+/* Takes each of the batch's sends from the queue, once. */
+static void take_sends(void *queue)
+{
+    bool taken[BATCH] = {0};
+    for (int count = 0; count < BATCH; count++) {
+        void *ended;
+        CHECK(rt_cq_wait(queue, &ended, 1, PATIENCE) == 1, "a queue missed an ending");
+        EXPECT(!taken[(request *)ended - sends]);
+        taken[(request *)ended - sends] = true;
+    }
+    EXPECT(rt_cq_wait(queue, &(void *){0}, 1, 0) == 0);
+}
+
+static void free_released_batch(void)
+{
+    for (uint64_t index = 0; index < BATCH; index++) {
+        finish(receives[index].transfer);
+        EXPECT(read_request(&receives[index]) == index);
+        free_request(&receives[index]);
+    }
+    expect_idle();
+    for (int index = 0; index < BATCH; index++)
+        reclaim_memory(&sends[index]);
+}
+
+static bool a_released_transfer_ends_in_both_its_queues(void)
+{
+    link_all();
+    rt_cq *earlier = rt_cq_open(engines[0], false);
+    rt_cq *queues[] = {rt_cq_open(engines[0], false), rt_cq_open(engines[0], true)};
+    pthread_t takers[] = {start_thread(take_sends, queues[0]), start_thread(take_sends, queues[1])};
+    receive_batch();
+    for (uint64_t index = 0; index < BATCH; index++) {
+        sends[index] = post_send(0, 1 + index % 2, batch_key(index), batch_rows[index], index);
+        EXPECT(rt_cq_add(earlier, sends[index].transfer, NULL));
+        for (size_t kind = 0; kind < COUNT(queues); kind++) {
+            dawdle(300);
+            EXPECT(rt_cq_add(queues[kind], sends[index].transfer, &sends[index]));
+        }
+        rt_transfer_release(sends[index].transfer);
+    }
+    for (size_t kind = 0; kind < COUNT(queues); kind++) {
+        pthread_join(takers[kind], NULL);
+        rt_cq_close(queues[kind]);
+    }
+    EXPECT(rt_cq_wait(earlier, &(void *){0}, 1, 0) == 0);
+    rt_cq_close(earlier);
+    free_released_batch();
+    return true;
+}
+
+static bool the_transfers_of_a_closed_queue_go_on(void)
+{
+    link_all();
+    rt_cq *queue = rt_cq_open(engines[0], chance(50));
+    receive_batch();
+    bool some_were_pending = false;
+    for (uint64_t index = 0; index < BATCH; index++) {
+        sends[index] = post_send(0, 1 + index % 2, batch_key(index), batch_rows[index], index);
+        EXPECT(rt_cq_add(queue, sends[index].transfer, NULL));
+        some_were_pending = rt_transfer_status(sends[index].transfer) == RT_PENDING;
+        rt_transfer_release(sends[index].transfer);
+    }
+    rt_cq_close(queue);
+    free_released_batch();
+    return some_were_pending;
+}
+
+static atomic_int wakes_seen;
+
+static void count_wakes(void *queue)
+{
+    while (rt_cq_wait(queue, &(void *){0}, 1, 30 * PATIENCE) == 0)
+        wakes_seen++;
+}
+
+static bool each_wake_ends_one_wait(void)
+{
+    link_all();
+    for (int passive = 0; passive < 2; passive++) {
+        rt_cq *queue = rt_cq_open(engines[passive], passive);
+        pthread_t waiters[] = {start_thread(count_wakes, queue), start_thread(count_wakes, queue)};
+        wakes_seen = 0;
+        for (int wakes = 0; wakes < BATCH; wakes++) {
+            dawdle(300);
+            rt_cq_wake(queue);
+            for (int sleeps = 0; wakes_seen <= wakes;)
+                sleep_briefly(&sleeps, "a wake");
+        }
+        rt_engine_close(engines[passive]);
+        for (size_t index = 0; index < COUNT(waiters); index++)
+            pthread_join(waiters[index], NULL);
+        EXPECT(wakes_seen == BATCH);
+        rt_cq_close(queue);
+    }
+    return true;
+}
+
 static void send_and_leave(void *unused)
 {
     send_batch(unused);
@@ -346,12 +444,21 @@ static const struct {
     const char *name;
     bool (*play)(void);
 } cases[] = {
-    CASE(tensors_arrive_whole_and_in_order),       CASE(cancelled_receives_lose_nothing),
-    CASE(restored_tensors_come_once_and_in_order), CASE(cancelled_sends_never_arrive),
-    CASE(cut_links_skip_no_tensor_in_silence),     CASE(closing_ends_every_transfer),
-    CASE(aborts_end_their_step_and_no_other),      CASE(every_waiter_is_woken),
-    CASE(listeners_hear_of_each_ending_once),      CASE(a_leaver_delivers_what_it_sent),
-    FAULT(out_is_written_while_it_is_lent),        FAULT(out_is_freed_while_it_is_lent),
+    CASE(tensors_arrive_whole_and_in_order),
+    CASE(cancelled_receives_lose_nothing),
+    CASE(restored_tensors_come_once_and_in_order),
+    CASE(cancelled_sends_never_arrive),
+    CASE(cut_links_skip_no_tensor_in_silence),
+    CASE(closing_ends_every_transfer),
+    CASE(aborts_end_their_step_and_no_other),
+    CASE(every_waiter_is_woken),
+    CASE(listeners_hear_of_each_ending_once),
+    CASE(a_leaver_delivers_what_it_sent),
+    CASE(a_released_transfer_ends_in_both_its_queues),
+    CASE(the_transfers_of_a_closed_queue_go_on),
+    CASE(each_wake_ends_one_wait),
+    FAULT(out_is_written_while_it_is_lent),
+    FAULT(out_is_freed_while_it_is_lent),
     FAULT(a_transfer_is_never_released),
 };
 
