@@ -5,7 +5,7 @@
 #include "rdma_transport.h"
 
 /* Goes up when this list, or anything that its functions take, changes. */
-#define RT_TABLE_VERSION 2
+#define RT_TABLE_VERSION 3
 
 #define RT_TABLE_FUNCTIONS(EACH)                                                                   \
     EACH(dtype_name)                                                                               \
@@ -25,7 +25,11 @@
     EACH(transfer_detail)                                                                          \
     EACH(transfer_found)                                                                           \
     EACH(transfer_take)                                                                            \
-    EACH(transfer_release)
+    EACH(transfer_release)                                                                         \
+    EACH(cq_open)                                                                                  \
+    EACH(cq_add)                                                                                   \
+    EACH(cq_wait)                                                                                  \
+    EACH(cq_wake)
 
 #define RT_TABLE_FIELD(name) __typeof__(rt_##name) *name;
 #define RT_TABLE_ENTRY(name) rt_##name,

@@ -29,7 +29,7 @@ class EventLoop
     using Task = std::function<void()>;
     using Ending = std::function<void(const Transfer &)>;
 
-    EventLoop(rt_engine *engine, int rank) : engine_(engine), rank_(rank)
+    EventLoop(rt_engine *engine, rt_cq *cq) : engine_(engine), cq_(cq)
     {
     }
 
@@ -38,10 +38,12 @@ class EventLoop
     void Post(Task task)
     {
         std::call_once(started_, [this] { std::thread([this] { Run(); }).detach(); });
-        std::lock_guard<std::mutex> lock(mutex_);
+        std::unique_lock<std::mutex> lock(mutex_);
         tasks_.push_back(std::move(task));
-        if (tasks_.size() == 1 && wakeup_)
-            core->cancel(wakeup_.get());
+        if (tasks_.size() > 1)
+            return;
+        lock.unlock();
+        core->cq_wake(cq_);
         posted_.notify_one();
     }
 
@@ -75,6 +77,8 @@ class EventLoop
     }
 
   private:
+    static constexpr int kBatch = 64;
+
     struct Watched {
         Transfer transfer;
         Ending ending;
@@ -88,9 +92,19 @@ class EventLoop
 
     Status Watch(absl::StatusOr<Transfer> started, Ending ending)
     {
-        if (started.ok())
-            watched_.push_back({std::move(*started), std::move(ending)});
-        return started.status();
+        if (!started.ok())
+            return started.status();
+        auto *watched = new Watched{std::move(*started), std::move(ending)};
+        // A closed engine queues nothing, and the transfer has ended already.
+        if (!core->cq_add(cq_, watched->transfer.get(), watched))
+            After(0, [watched] { RunEnding(watched); });
+        return absl::OkStatus();
+    }
+
+    static void RunEnding(void *context)
+    {
+        std::unique_ptr<Watched> watched(static_cast<Watched *>(context));
+        watched->ending(watched->transfer);
     }
 
     void Run()
@@ -98,43 +112,20 @@ class EventLoop
         pthread_setname_np(pthread_self(), "rdma_tensorflow");
         for (;;) {
             RunTasks();
-            RunEndings();
             RunTimers();
-            Wait();
+            AwaitEndings();
         }
     }
 
-    // The wake-up is a receive that nothing matches. Cancelling it ends the core's wait.
     void RunTasks()
     {
         std::vector<Task> tasks;
         {
             std::lock_guard<std::mutex> lock(mutex_);
             tasks.swap(tasks_);
-            if (!wakeup_ || core->transfer_status(wakeup_.get()) != RT_PENDING) {
-                auto wakeup =
-                    StartReceive(engine_, rank_, {BytesOf(kControlScope), BytesOf("wakeup")});
-                bool usable = wakeup.ok() && core->transfer_status(wakeup->get()) == RT_PENDING;
-                wakeup_ = usable ? std::move(*wakeup) : nullptr;
-            }
         }
         for (Task &task : tasks)
             std::exchange(task, nullptr)();
-    }
-
-    void RunEndings()
-    {
-        std::vector<Watched> ended;
-        size_t kept = 0;
-        for (Watched &watched : watched_) {
-            if (core->transfer_status(watched.transfer.get()) != RT_PENDING)
-                ended.push_back(std::move(watched));
-            else
-                std::swap(watched_[kept++], watched);
-        }
-        watched_.resize(kept);
-        for (Watched &watched : ended)
-            std::exchange(watched.ending, nullptr)(watched.transfer);
     }
 
     void RunTimers()
@@ -143,30 +134,28 @@ class EventLoop
             timers_.extract(timers_.begin()).mapped()();
     }
 
-    void Wait()
+    // Waits for a transfer, a task or a timer, and runs the endings of the transfers.
+    void AwaitEndings()
     {
         double seconds = timers_.empty() ? 3600 : std::max(timers_.begin()->first - Now(), 0.0);
-        if (!wakeup_) {
-            // The engine is closing, and whoever closes it makes the progress.
+        void *ended[kBatch];
+        int count = core->cq_wait(cq_, ended, kBatch, seconds);
+        for (int index = 0; index < count; index++)
+            RunEnding(ended[index]);
+        if (count < 0) {
+            // The engine is closed, so its queue waits no more. Tasks still come.
             std::unique_lock<std::mutex> lock(mutex_);
-            std::chrono::duration<double> sleep(watched_.empty() ? seconds : 0.01);
-            posted_.wait_for(lock, sleep, [this] { return !tasks_.empty(); });
-            return;
+            posted_.wait_for(lock, std::chrono::duration<double>(seconds),
+                             [this] { return !tasks_.empty(); });
         }
-        std::vector<rt_transfer *> transfers = {wakeup_.get()};
-        for (const Watched &watched : watched_)
-            transfers.push_back(watched.transfer.get());
-        core->wait(transfers.data(), transfers.size(), RT_UNTIL_ANY, seconds);
     }
 
     rt_engine *const engine_;
-    const int rank_;
+    rt_cq *const cq_;
     std::once_flag started_;
     std::mutex mutex_;
     std::condition_variable posted_;
     std::vector<Task> tasks_;
-    Transfer wakeup_;
-    std::vector<Watched> watched_;
     std::multimap<double, Task> timers_;
 };
 

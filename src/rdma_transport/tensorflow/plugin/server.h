@@ -36,8 +36,8 @@ inline std::atomic<bool> python_is_gone;
 class Exchange
 {
   public:
-    Exchange(const Opening &opening, const tf::WorkerEnv *environment)
-        : engine_(opening.engine), loop_(opening.engine, opening.rank),
+    Exchange(rt_engine *engine, rt_cq *cq, const tf::WorkerEnv *environment)
+        : engine_(engine), loop_(engine, cq),
           directory_(&loop_,
                      [this](auto &route, auto &task, auto &card) { Dial(route, task, card); }),
           consumer_(&loop_, &directory_, environment), producer_(&loop_, &directory_, environment)
@@ -126,9 +126,9 @@ class Worker : public tf::GrpcWorker
 class Server : public tf::GrpcServer
 {
   public:
-    Server(const tf::ServerDef &definition, const Opening &opening)
+    Server(const tf::ServerDef &definition, const Opening &opening, rt_cq *cq)
         : GrpcServer(definition, tf::Env::Default()), opening_(opening),
-          exchange_(new Exchange(opening, worker_env()))
+          exchange_(new Exchange(opening.engine, cq, worker_env()))
     {
         hooks.start(opening_.engine, exchange_);
     }
@@ -182,7 +182,12 @@ class ServerFactory : public tf::ServerFactory
         hooks.open(encoded.data(), encoded.size(), &opening);
         if (!opening.engine)
             return absl::InvalidArgumentError(StrCat("rdma_transport: ", opening.problem));
-        auto server = std::make_unique<Server>(definition, opening);
+        rt_cq *cq = core->cq_open(opening.engine, false);
+        if (!cq) {
+            hooks.close(opening.engine);
+            return absl::ResourceExhaustedError("rdma_transport: no memory for a server");
+        }
+        auto server = std::make_unique<Server>(definition, opening, cq);
         TF_RETURN_IF_ERROR(server->Build(options.local_device_mgr));
         *made = std::move(server);
         return absl::OkStatus();
