@@ -1,6 +1,6 @@
 """Moves tensors between processes over RDMA verbs, shared memory and TCP."""
 
-from rdma_transport._core import Scope, Transfer, wait_all, wait_any
+from rdma_transport._core import CompletionQueue, Scope, Transfer, wait_all, wait_any
 from rdma_transport._default import abort, init, irecv, isend, recv, scope, send, shutdown, stats
 from rdma_transport._endpoint import Endpoint
 from rdma_transport._errors import (
@@ -20,6 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DEAD",
+    "CompletionQueue",
     "ConfigError",
     "Endpoint",
     "Key",

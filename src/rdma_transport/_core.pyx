@@ -31,6 +31,7 @@ from rdma_transport._errors import (
     ConfigError,
     OutOfMemoryError,
     TransferCancelledError,
+    TransferTimeoutError,
     TransportError,
     logger,
 )
@@ -51,5 +52,6 @@ include "_binding/links.pxi"
 include "_binding/engine.pxi"
 include "_binding/transfer.pxi"
 include "_binding/waiting.pxi"
+include "_binding/completion_queue.pxi"
 include "_binding/scope.pxi"
 include "_binding/plugin.pxi"

@@ -45,8 +45,7 @@ class Endpoint(_core.Scope):
     ) -> None:
         refuse_green_threads()
         self._settings = read_settings(settings)
-        # Called when the endpoint starts to close in good order, and can still send.
-        self._close_hooks: list[Callable[[], object]] = []
+        self._close_callbacks: list[Callable[[], object]] = []
         self._leaving = self._closed = False
         # The lock guards the opening and releasing of the resources.
         self._lock = threading.RLock()
@@ -130,6 +129,10 @@ class Endpoint(_core.Scope):
             raise ConfigError(f"a scope's name must be non-empty text, not {name!r:.80}")
         return _core.Scope(self._engine, name)
 
+    def completion_queue(self) -> _core.CompletionQueue:
+        """A new queue that gives back this endpoint's transfers, of any scope, as they end."""
+        return _core.open_completion_queue(self._engine)
+
     def stats(self) -> dict[str, Any]:
         """Pending transfers, buffered bytes, and the traffic with each peer, as plain data."""
         names = self._members.names
@@ -157,6 +160,17 @@ class Endpoint(_core.Scope):
         }
 
     # ---- Closing ----
+
+    def add_close_callback(self, fn: Callable[[], object]) -> None:
+        """Calls `fn()` when the endpoint starts to close in good order, and can still send."""
+        if not callable(fn):
+            raise TypeError(f"a callback must be callable, and {fn!r:.80} is not")
+        self._close_callbacks.append(fn)
+
+    def remove_close_callback(self, fn: Callable[[], object]) -> None:
+        """Takes back one `add_close_callback(fn)`, if there is one."""
+        with contextlib.suppress(ValueError):
+            self._close_callbacks.remove(fn)
 
     def __enter__(self) -> Self:
         return self
@@ -187,10 +201,13 @@ class Endpoint(_core.Scope):
             self._shut()
 
     def _leave(self, orderly: bool) -> None:
-        hooks, self._close_hooks = self._close_hooks, []
+        callbacks, self._close_callbacks = self._close_callbacks, []
         if orderly and not _exit.failing():
-            for hook in hooks:
-                hook()
+            for callback in callbacks:
+                try:
+                    callback()
+                except Exception:
+                    logger.exception("a close callback of %s failed", self.name)
         self._leaving = True
         self._network.leave()
         self._engine.leave()

@@ -20,6 +20,8 @@ class Mirror:
         self.dtype: np.dtype[Any] = view.dtype
         self.shape: tuple[int, ...] = view.shape
         self._array = _core.GpuArray(view, writing) if isinstance(view, _gpu.View) else None
+        # The tensor's own memory, if that is not on a GPU after all. Then nothing is copied.
+        self.on_host = view if isinstance(view, np.ndarray) else None
         self._timeout = timeout
 
     def read(self, into: NDArray[Any] | None = None) -> NDArray[Any]:

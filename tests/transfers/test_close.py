@@ -172,3 +172,21 @@ def test_close_ends_the_calls_to_a_member_that_never_started(endpoint):
         time.sleep(pause % 30 * 50e-6)
         me.close(0)
         assert isinstance(receive.exception(), rt.TransferCancelledError)
+
+
+def test_close_callbacks_can_still_send_and_one_that_fails_is_logged(pair, caplog):
+    called = []
+    pair.a.add_close_callback(lambda: 1 / 0)
+    pair.a.add_close_callback(lambda: pair.a.send("last", 7))
+    pair.a.add_close_callback(removed := lambda: called.append("removed"))
+    pair.a.remove_close_callback(removed)
+    pair.a.remove_close_callback(removed)
+    with pytest.raises(TypeError, match="must be callable"):
+        pair.a.add_close_callback(None)
+    receive = pair.b.irecv("last", 0)
+    pair.a.close()
+    assert receive.wait() == 7
+    assert "a close callback of worker:0 failed" in caplog.text
+    pair.b.add_close_callback(lambda: called.append("in haste"))
+    pair.b.close(0)
+    assert called == []

@@ -38,6 +38,8 @@ cdef class Transfer:
     cdef list wakers
     # The engine holds a reference, and will announce the end.
     cdef bint watched
+    # It is in a CompletionQueue.
+    cdef bint queued
     cdef bint seen
     cdef bint collected
     # The id under which what it got is queued again, or 0.
