@@ -25,11 +25,12 @@ class ControlChannel:
         # Each server names the step of its orders, so that none is left over from an earlier job.
         self._order_steps: dict[str, int] = {}
         self._reports: dict[str, Message] = {}
+        self._queue = endpoint.completion_queue()
         self._listening: dict[rt.Transfer, str] = {}
         self._unheard = [*servers[1:], *membership.members]
         self._redial_at = 0.0
         # Whatever goes wrong from here on, this server's own thread can be told.
-        self._hear(self._listen_to(servers[0]))
+        self._hear(self._receive_from(servers[0]))
 
     # ---- Sending ----
 
@@ -48,7 +49,7 @@ class ControlChannel:
     def answer(self, member: Member, kind: str, **fields: Any) -> None:
         assert member.request
         self.tell(member.name, member.request.ticket, kind, **fields)
-        member.request = None
+        self._membership.set_request(member, None)
 
     def revoke(self, member: Member, reason: str) -> None:
         """Ends the transfers of its latest request, on every member."""
@@ -102,12 +103,14 @@ class ControlChannel:
                 self._listen_to(self._unheard.pop())
         patience = min(self._quiet_wait, self._membership.next_deadline(now))
         seconds = min(patience, _REDIAL) if self._unheard else patience
-        if _messages.first_ended(self._listening, seconds):
-            for receive in [it for it in self._listening if it.done()]:
-                self._hear(receive)
+        for receive in _messages.ended_within(self._queue, seconds):
+            self._hear(receive)
         self._mind_the_time(describe_wait)
 
-    def _listen_to(self, name: str) -> rt.Transfer:
+    def _listen_to(self, name: str) -> None:
+        self._queue.add(self._receive_from(name))
+
+    def _receive_from(self, name: str) -> rt.Transfer:
         if name in self._membership.members:
             receive = self._scope.irecv("request", name)
         elif name in self._order_steps:
@@ -153,7 +156,7 @@ class ControlChannel:
                 failure = _messages.describe_error(error, member.name)
                 self.tell(member.name, message["ticket"], "error", **failure)
         elif kind == "leave":
-            member.presence, member.trouble, member.request = Presence.LEFT, "", None
+            self._membership.part(member, Presence.LEFT)
         elif kind == "fail":
             if member.presence in (Presence.HERE, Presence.UNSEEN):
                 self._lose(member, f"failed: {message['text']}")
@@ -161,18 +164,12 @@ class ControlChannel:
             if kind == "join" and member.presence == Presence.HERE:
                 # Its predecessor may have gone unnoticed.
                 self.revoke(member, f"{member.name} has joined again")
-            member.presence, member.trouble, member.awaited_since = Presence.HERE, "", None
             member.ticket = message["ticket"]
-            member.request = Request(
-                kind,
-                message["ticket"],
-                time.monotonic(),
-                message.get("model", {}),
-                message["basis"],
-            )
+            request = Request(kind, message["ticket"], message.get("model", {}), message["basis"])
+            self._membership.hear(member, request)
 
     def _lose(self, member: Member, trouble: str) -> None:
-        member.presence, member.trouble, member.request = Presence.LOST, trouble, None
+        self._membership.part(member, Presence.LOST, trouble)
         self.revoke(member, f"{member.name} is lost")
 
     # ---- Stalls ----

@@ -81,7 +81,7 @@ class Coordinator:
             self._step = self._saved_step = found.step
             self._applied = found.local_steps
             for member in self._membership.members.values():
-                member.applied = self._applied.get(member.name, 0)
+                self._membership.set_applied(member, self._applied.get(member.name, 0))
             logger.info("%s resumes at step %d from %s", self._name, self._step, found.path)
 
     def _train(self) -> None:
@@ -110,22 +110,21 @@ class Coordinator:
         if request.kind == "join":
             # Its request stays, so that nobody else is asked meanwhile.
             self._control.tell(seeder.name, request.ticket, "seed")
-            request.kind = "asked"
+            self._membership.set_kind(seeder, "asked")
         if request.kind == "asked":
             return False
         self._control.order("seed", model=request.model, ticket=_tickets([seeder])[0])
         if self._all_received([seeder]):
             self._model, self._origin = request.model, seeder.name
-            request.kind = "pull"
+            if seeder.request is request:
+                self._membership.set_kind(seeder, "pull")
         return True
 
     def _work(self) -> bool:
         """False if there is nothing to do."""
         self._admit()
         now = time.monotonic()
-        if pulling := [
-            it for it in self._membership.asking("pull") if self._membership.may_pull(it, now)
-        ]:
+        if pulling := self._membership.next_pulls(now):
             self._control.order("lend", pulls=_tickets(pulling))
             for member in pulling:
                 self._confirm(member)
@@ -143,8 +142,8 @@ class Coordinator:
             elif request.kind == "seed":
                 self._decline(member)
             else:
-                request.kind = "pull"
-        for member in self._membership.asking("push") if self._policy.mode == "sync" else []:
+                self._membership.set_kind(member, "pull")
+        for member in self._membership.take_new_pushes() if self._policy.mode == "sync" else []:
             basis = _request_of(member).basis
             if basis != self._step:
                 logger.info("step %d was taken without the gradient of %s", basis, member.name)
@@ -156,7 +155,7 @@ class Coordinator:
 
     def _take_step(self, pushing: list[Member]) -> None:
         now = time.monotonic()
-        pulling = [it for it in pushing if self._membership.may_pull(it, now, after_push=True)]
+        pulling = [it for it in pushing if self._membership.may_pull_after_push(it, now)]
         requests = [member.request for member in pushing]
         self._control.order(
             "prepare", step=self._step, pushes=_tickets(pushing), pulls=_tickets(pulling)
@@ -166,14 +165,15 @@ class Coordinator:
             return
         self._control.order("commit")
         self._step += 1
+        answered = set(pulling)
         for member, request in zip(pushing, requests, strict=True):
-            member.applied += 1
+            self._membership.set_applied(member, member.applied + 1)
             if member.request is not request:
                 continue
-            if member in pulling:
+            if member in answered:
                 self._confirm(member)
             else:
-                _request_of(member).kind = "pull"
+                self._membership.set_kind(member, "pull")
         if self._folder and self._step % self._folder.every == 0:
             self._save_if_possible()
 

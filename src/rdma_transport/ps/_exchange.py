@@ -23,7 +23,9 @@ class Exchange:
         largest = max((portion.piece.size for portion in share.portions), default=0)
         # Besides the window, one holds a sum and one is being added to it.
         self._buffers = [rt.empty(largest, np.uint8) for _ in range(_WINDOW + 2)]
-        self._sends: dict[Portion, list[rt.Transfer]] = {it: [] for it in share.portions}
+        self._sends: dict[Portion, collections.deque[rt.Transfer]] = {
+            portion: collections.deque() for portion in share.portions
+        }
         self._updated: list[Portion] = []
 
     def seed(self, ticket: Ticket) -> str | None:
@@ -39,7 +41,9 @@ class Exchange:
 
     def lend(self, tickets: Sequence[Ticket]) -> None:
         for portion in self.share.portions:
-            self._sends[portion] = [it for it in self._sends[portion] if _still_lent(it)]
+            sends = self._sends[portion]
+            while sends and sends[0].done():
+                sends.popleft()
             self._lend(portion, tickets)
 
     def prepare(self, pushes: Sequence[Ticket], pulls: Sequence[Ticket], step: int) -> str | None:
@@ -128,7 +132,3 @@ class Exchange:
                 free += held
         finally:
             withdraw(receive for receive, _ in posted)
-
-
-def _still_lent(send: rt.Transfer) -> bool:
-    return send.exception() is None and not send.done()

@@ -1,8 +1,15 @@
-"""Who is here and what they have asked for, and from that, whose turn it is. It does no I/O."""
+"""Who is here and what they have asked for, and from that, whose turn it is. It does no I/O.
 
+The coordinator asks after every message, so the answers come from indices, and not from a scan of
+the workers. A member's presence, request and count of gradients change only through `Membership`.
+"""
+
+import collections
 import enum
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rdma_transport.ps._layout import Model
@@ -32,7 +39,6 @@ class Request:
 
     kind: str
     ticket: int
-    arrival: float
     model: Model
     basis: int
 
@@ -40,6 +46,7 @@ class Request:
 @dataclass(eq=False)
 class Member:
     name: str
+    rank: int
     presence: Presence = Presence.UNSEEN
     # Why it is not here, if that is known.
     trouble: str = ""
@@ -47,8 +54,6 @@ class Member:
     # Its latest, whose parameters may be on their way even after the request has been answered.
     ticket: int | None = None
     applied: int = 0
-    # When enough others were first held up by it, since it last spoke.
-    awaited_since: float | None = None
 
     def asks(self, *kinds: str) -> bool:
         return self.request is not None and self.request.kind in kinds
@@ -62,77 +67,195 @@ def _listed(members: list[Member], most: int = 8) -> str:
     return ", ".join(map(str, members[:most])) + rest
 
 
+def _in_rank_order(members: Iterable[Member]) -> list[Member]:
+    return sorted(members, key=lambda member: member.rank)
+
+
+@dataclass
+class _Group:
+    """Members for whom others may have to wait."""
+
+    members: set[Member] = field(default_factory=set)
+    # Those whose grace has not started.
+    unawaited: set[Member] = field(default_factory=set)
+
+    def discard(self, member: Member) -> None:
+        self.members.discard(member)
+        self.unawaited.discard(member)
+
+
 class Membership:
     def __init__(self, workers: list[str], policy: Policy) -> None:
-        self.members = {name: Member(name) for name in workers}
+        self.members = {name: Member(name, rank) for rank, name in enumerate(workers)}
         self._policy = policy
         self._deserted_since: float | None = None
+        self._counts = collections.Counter(member.presence for member in self.members.values())
+        # By kind, oldest first.
+        self._asking: dict[str, collections.OrderedDict[Member, None]] = collections.defaultdict(
+            collections.OrderedDict
+        )
+        self._new_pushes: set[Member] = set()
+        # These three hold no member that has left. The last two are by `applied`.
+        self._not_pushing = _Group()
+        self._levels: dict[int, _Group] = {}
+        self._pulling: dict[int, set[Member]] = {}
+        # When each one's grace ends, soonest first. It starts when enough others are first held
+        # up by that member, and is forgotten when the member speaks.
+        self._grace_ends: collections.OrderedDict[Member, float] = collections.OrderedDict()
+        for member in self.members.values():
+            self._index(member)
+
+    # ---- Changes ----
+
+    def hear(self, member: Member, request: Request) -> None:
+        self._grace_ends.pop(member, None)
+        self._set_presence(member, Presence.HERE, "")
+        self.set_request(member, request)
+
+    def part(self, member: Member, presence: Presence, trouble: str = "") -> None:
+        """It is lost, or has left."""
+        self._set_presence(member, presence, trouble)
+        self.set_request(member, None)
+
+    def set_request(self, member: Member, request: Request | None) -> None:
+        self._unindex(member)
+        if member.request:
+            del self._asking[member.request.kind][member]
+        self._new_pushes.discard(member)
+        member.request = request
+        if request:
+            self._asking[request.kind][member] = None
+        if member.asks("push"):
+            self._new_pushes.add(member)
+        self._index(member)
+
+    def set_kind(self, member: Member, kind: str) -> None:
+        """Its request moves on to another stage."""
+        request = member.request
+        assert request
+        self.set_request(member, None)
+        request.kind = kind
+        self.set_request(member, request)
+
+    def set_applied(self, member: Member, applied: int) -> None:
+        self._unindex(member)
+        member.applied = applied
+        self._index(member)
+
+    def _set_presence(self, member: Member, presence: Presence, trouble: str) -> None:
+        self._counts[member.presence] -= 1
+        self._counts[presence] += 1
+        member.presence, member.trouble = presence, trouble
+
+    def _unindex(self, member: Member) -> None:
+        self._not_pushing.discard(member)
+        if level := self._levels.get(member.applied):
+            level.discard(member)
+            if not level.members:
+                del self._levels[member.applied]
+        if pulling := self._pulling.get(member.applied):
+            pulling.discard(member)
+            if not pulling:
+                del self._pulling[member.applied]
+
+    def _index(self, member: Member) -> None:
+        if member.presence == Presence.LEFT:
+            return
+        if member.asks("pull"):
+            self._pulling.setdefault(member.applied, set()).add(member)
+        if member.applied not in self._levels:
+            self._levels[member.applied] = _Group()
+        level = self._levels[member.applied]
+        for group in [level] if member.asks("push") else [level, self._not_pushing]:
+            group.members.add(member)
+            if member not in self._grace_ends:
+                group.unawaited.add(member)
+
+    # ---- Questions ----
 
     def asking(self, *kinds: str) -> list[Member]:
         """In rank order."""
-        return [member for member in self.members.values() if member.asks(*kinds)]
+        return _in_rank_order(itertools.chain(*(self._asking[kind] for kind in kinds)))
+
+    def take_new_pushes(self) -> list[Member]:
+        """Those whose request to push has come since the last call."""
+        new, self._new_pushes = self._new_pushes, set()
+        return _in_rank_order(new)
 
     def remaining(self) -> list[Member]:
         return [member for member in self.members.values() if member.presence != Presence.LEFT]
 
-    def _may_go_without(self, missing: list[Member], now: float) -> bool:
+    def _may_go_without(
+        self, groups: Collection[_Group], now: float, besides: Member | None = None
+    ) -> bool:
         """Those who have left count as present, so that finishing early blocks nobody."""
+        missing = sum(len(it.members) - (besides in it.members) for it in groups)
         least = self._policy.min_workers
-        if not missing or least is None or len(self.members) - len(missing) < least:
+        if not missing or least is None or len(self.members) - missing < least:
             return not missing
-        for member in missing:
-            if member.awaited_since is None:
-                member.awaited_since = now
-        return all(it.presence == Presence.LOST or self._grace_left(it, now) <= 0 for it in missing)
-
-    def _grace_left(self, member: Member, now: float) -> float:
-        since = member.awaited_since
-        return math.inf if since is None else since + self._policy.grace - now
+        for member in [it for group in groups for it in group.unawaited if it is not besides]:
+            self._grace_ends[member] = now + self._policy.grace
+            self._not_pushing.unawaited.discard(member)
+            self._levels[member.applied].unawaited.discard(member)
+        return all(
+            member is besides or member.presence == Presence.LOST or self._grace_ends[member] <= now
+            for group in groups
+            for member in group.members
+        )
 
     def next_deadline(self, now: float) -> float:
         """Seconds until an answer here may change by itself."""
-        times = (self._grace_left(member, now) for member in self.members.values())
-        return min((it for it in times if it > 0), default=math.inf)
+        return next((end - now for end in self._grace_ends.values() if end > now), math.inf)
 
     def _ahead_of_seeder(self) -> list[Member]:
-        remaining = self.remaining()
-        joined = (place for place, it in enumerate(remaining) if it.asks(*_JOINING))
-        return remaining[: next(joined, len(remaining))]
+        remaining = (it for it in self.members.values() if it.presence != Presence.LEFT)
+        return list(itertools.takewhile(lambda it: not it.asks(*_JOINING), remaining))
 
     def seeder(self, now: float) -> Member | None:
         """Whose values the servers start from."""
-        joined = self.asking(*_JOINING)
-        return joined[0] if joined and self._may_go_without(self._ahead_of_seeder(), now) else None
-
-    def _yet_to_push(self) -> list[Member]:
-        return [member for member in self.remaining() if not member.asks("push")]
+        if not any(self._asking[kind] for kind in _JOINING):
+            return None
+        ahead = set(self._ahead_of_seeder())
+        if not self._may_go_without(
+            [_Group(ahead, {it for it in ahead if it not in self._grace_ends})], now
+        ):
+            return None
+        return self.asking(*_JOINING)[0]
 
     def next_step(self, now: float) -> list[Member]:
         """Whose gradients make the next step, if it can be taken now."""
-        pushing = self.asking("push")
+        pushing = self._asking["push"]
         if self._policy.mode != "sync":
-            return sorted(pushing, key=lambda it: it.request.arrival if it.request else now)[:1]
-        return pushing if pushing and self._may_go_without(self._yet_to_push(), now) else []
+            return list(itertools.islice(pushing, 1))
+        ready = pushing and self._may_go_without([self._not_pushing], now)
+        return _in_rank_order(pushing) if ready else []
 
-    def _too_far_behind(self, applied: int) -> list[Member]:
+    def _too_far_behind(self, applied: int) -> list[_Group]:
         if self._policy.staleness is None:
             return []
-        return [it for it in self.remaining() if it.applied < applied - self._policy.staleness]
+        return [it for at, it in self._levels.items() if at < applied - self._policy.staleness]
 
-    def may_pull(self, member: Member, now: float, after_push: bool = False) -> bool:
-        behind = self._too_far_behind(member.applied + after_push)
-        return self._may_go_without([it for it in behind if it is not member], now)
+    def next_pulls(self, now: float) -> list[Member]:
+        """Those who ask for parameters, and are not too far ahead to have them now."""
+        return _in_rank_order(
+            member
+            for applied, pulling in self._pulling.items()
+            if self._may_go_without(self._too_far_behind(applied), now)
+            for member in pulling
+        )
+
+    def may_pull_after_push(self, member: Member, now: float) -> bool:
+        return self._may_go_without(self._too_far_behind(member.applied + 1), now, member)
 
     def is_over(self, now: float) -> bool:
-        remaining = self.remaining()
-        if any(member.presence == Presence.HERE for member in remaining):
+        if self._counts[Presence.HERE]:
             self._deserted_since = None
             return False
-        least = self._policy.min_workers
-        if self._policy.mode == "async" and all(it.presence == Presence.LOST for it in remaining):
+        left, least = self._counts[Presence.LEFT], self._policy.min_workers
+        if self._policy.mode == "async" and not self._counts[Presence.UNSEEN]:
             least = least or 1
-        if not remaining or least is None or len(self.members) - len(remaining) < least:
-            return not remaining
+        if left == len(self.members) or least is None or left < least:
+            return left == len(self.members)
         if self._deserted_since is None:
             self._deserted_since = now
         return now - self._deserted_since >= self._policy.grace
@@ -144,9 +267,11 @@ class Membership:
             return f"step {step}: no values yet; waiting for {_listed(awaited)} to call init"
         if self._policy.mode == "sync":
             count = f"{len(self.asking('push'))} of {len(remaining)} workers"
-            return f"step {step}: {count}; waiting for {_listed(self._yet_to_push())}"
+            awaited = _in_rank_order(self._not_pushing.members)
+            return f"step {step}: {count}; waiting for {_listed(awaited)}"
         if held:
-            behind = self._too_far_behind(min(member.applied for member in held))
+            groups = self._too_far_behind(min(member.applied for member in held))
+            behind = _in_rank_order(member for group in groups for member in group.members)
             names = ", ".join(member.name for member in held[:8])
             return f"step {step}: {names} too far ahead; waiting for {_listed(behind)}"
         return f"step {step}: waiting for {_listed(remaining)}"

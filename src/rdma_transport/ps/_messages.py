@@ -89,11 +89,11 @@ def error_of(message: Message) -> rt.TransportError:
     return _ERRORS[message["error"]](message["text"], peer=message["peer"])
 
 
-def first_ended(transfers: Iterable[rt.Transfer], seconds: float) -> rt.Transfer | None:
+def ended_within(queue: rt.CompletionQueue, seconds: float) -> list[rt.Transfer]:
     try:
-        return rt.wait_any(transfers, max(seconds, 0))
+        return queue.wait(max(seconds, 0))
     except rt.TransferTimeoutError:
-        return None
+        return []
 
 
 def longest_quiet_wait(endpoint: rt.Endpoint) -> float:

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 import rdma_transport as rt
-from rdma_transport._core import as_array
-from rdma_transport._mirror import Mirror
-from rdma_transport._tensors import is_instance
+from rdma_transport import interop
 from rdma_transport.ps._layout import DTYPES, Array, Layout, Model, Piece, differences, size_of
 
 
@@ -19,7 +17,9 @@ def _is_torch(tensor: object) -> bool:
 
 
 def _is_on_gpu(tensor: Any) -> bool:
-    return bool(tensor.is_cuda) if _is_torch(tensor) else is_instance(tensor, "cupy", "ndarray")
+    if _is_torch(tensor):
+        return bool(tensor.is_cuda)
+    return isinstance(tensor, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def _empty_like(tensor: Any) -> Any:
@@ -31,7 +31,7 @@ def _empty_like(tensor: Any) -> Any:
 
 def _torch_as_array(name: str, tensor: Any) -> Array:
     try:
-        return as_array(tensor, False)
+        return interop.to_numpy(tensor)
     except TypeError as error:
         raise TypeError(f"{name!r} must be a dense tensor on the CPU or a GPU: {error}") from None
 
@@ -51,7 +51,7 @@ def _as_arrays(tensors: Mapping[str, Any], timeout: float) -> dict[str, Array]:
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be text, not {name!r:.80}")
         if _is_on_gpu(tensor):
-            arrays[name] = Mirror(tensor, False, timeout).read()
+            arrays[name] = interop.to_numpy(tensor, timeout=timeout)
         elif _is_torch(tensor):
             arrays[name] = _torch_as_array(name, tensor)
         elif isinstance(tensor, np.ndarray | np.generic) and not hasattr(tensor, "mask"):
@@ -106,9 +106,8 @@ class Replica:
 
     def upload(self) -> None:
         """Brings what was received to the parameters that are on a GPU."""
-        mirrors = {name: Mirror(it, True, self._timeout) for name, it in self._on_gpu.items()}
-        for name, mirror in mirrors.items():
-            mirror.write(self._arrays[name])
+        for name, tensor in self._on_gpu.items():
+            interop.copy_from_numpy(self._arrays[name], tensor, timeout=self._timeout)
 
     def sources(self, tensors: Mapping[str, Any]) -> list[Array]:
         """What to send for each piece. Large tensors are borrowed, not copied."""

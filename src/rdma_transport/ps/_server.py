@@ -82,6 +82,8 @@ class _Session:
         self._servers, _ = _messages.roles(endpoint, "ps")
         self._index = self._servers.index(endpoint.name)
         self._order_step = _messages.new_number()
+        self._orders = endpoint.completion_queue()
+        self._quiet_wait = _messages.longest_quiet_wait(endpoint)
         self._cleanup = contextlib.ExitStack()
 
     def run(self) -> None:
@@ -124,8 +126,10 @@ class _Session:
     def _next_order(self, patient: bool) -> Message:
         receive = self._scope.irecv("order", self._servers[0], step=self._order_step)
         try:
-            while patient and not receive.done():
-                _messages.first_ended([receive], _messages.longest_quiet_wait(self._endpoint))
+            if patient:
+                self._orders.add(receive)
+                while not _messages.ended_within(self._orders, self._quiet_wait):
+                    pass
             return _messages.decode(receive)
         except BaseException:
             _messages.withdraw([receive])

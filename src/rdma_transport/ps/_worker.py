@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import rdma_transport as rt
-from rdma_transport import _exit
+from rdma_transport import interop
 from rdma_transport.ps import _messages
 from rdma_transport.ps._layout import Array
 from rdma_transport.ps._messages import Message, logger
@@ -16,6 +16,7 @@ from rdma_transport.ps._replica import Replica
 
 # Between attempts, while a link to a server is being mended.
 _PAUSE = 0.1
+# No transfer ends when a link forms, so a joining worker looks at its links this often.
 _POLL_INTERVAL = 0.01
 
 
@@ -33,7 +34,7 @@ class Worker:
         self._closed = False
         # A worker that is made inside an `except` block has not failed by that exception.
         self._earlier_error = sys.exception()
-        endpoint._close_hooks.append(self._on_endpoint_close)
+        endpoint.add_close_callback(self._on_endpoint_close)
 
     @property
     def global_step(self) -> int:
@@ -84,7 +85,7 @@ class Worker:
         traceback: TracebackType | None,
     ) -> None:
         """After an exception the worker has not finished, and the servers expect it back."""
-        if not _exit.is_failure(error):
+        if not interop.is_failure(error):
             self.close()
         else:
             self._part("fail", text=f"{type(error).__name__}: {error}"[:200].removesuffix(": "))
@@ -92,15 +93,14 @@ class Worker:
     def _on_endpoint_close(self) -> None:
         """`finally: rt.shutdown()` closes the endpoint on the way out of an exception too."""
         error = sys.exception()
-        if error is self._earlier_error or not _exit.is_failure(error):
+        if error is self._earlier_error or not interop.is_failure(error):
             self.close()
 
     def _part(self, kind: str, **fields: Any) -> None:
         if self._closed:
             return
         self._closed, self._replica = True, None
-        with contextlib.suppress(ValueError):
-            self._endpoint._close_hooks.remove(self._on_endpoint_close)
+        self._endpoint.remove_close_callback(self._on_endpoint_close)
         with contextlib.suppress(rt.TransportError):
             message = _messages.encode({"kind": kind, "job": self._job, **fields})
             self._scope.send("request", message, self._servers[0])
@@ -115,11 +115,12 @@ class Worker:
         """Until then, a server could send this worker's parameters to its dead predecessor."""
         calls = {server: self._scope.irecv("nothing", server) for server in self._servers}
         started, warn_after = time.monotonic(), self._endpoint.stall_warning
+        queue = self._endpoint.completion_queue()
         try:
+            for call in calls.values():
+                queue.add(call)
             while absent := sorted(set(calls).difference(self._endpoint.alive)):
-                if failed := _messages.first_ended(
-                    [calls[server] for server in absent], _POLL_INTERVAL
-                ):
+                for failed in _messages.ended_within(queue, _POLL_INTERVAL):
                     failed.wait()
                 status = f"waiting for a link to {', '.join(absent)}"
                 self._check_deadline(status)
@@ -197,10 +198,15 @@ class Worker:
         started, warn_after = time.monotonic(), self._endpoint.stall_warning
         status = f"waiting for {coordinator} to answer"
         aborted = False
+        quiet_wait = _messages.longest_quiet_wait(self._endpoint)
+        queue = self._endpoint.completion_queue()
         receive = self._scope.irecv("reply", coordinator)
         try:
+            for transfer in (receive, *transfers):
+                queue.add(transfer)
             while True:
-                if _messages.first_ended([receive], _messages.longest_quiet_wait(self._endpoint)):
+                ended = _messages.ended_within(queue, quiet_wait)
+                if receive in ended:
                     message = _messages.decode(receive)
                     if message["kind"] == "ended" and message["job"] == self._job:
                         raise _messages.error_of(message)
@@ -212,9 +218,11 @@ class Worker:
                             return message
                         status = message["text"]
                     receive = self._scope.irecv("reply", coordinator)
-                elif error := asking.exception():
+                    queue.add(receive)
+                # A reply that has come says more than the failure of the request.
+                if (error := asking.exception()) and not receive.done():
                     raise error
-                if not aborted and any(transfer.exception() for transfer in transfers):
+                if not aborted and any(transfer.exception() for transfer in ended):
                     aborted = True
                     self._abort(ticket)
                 self._check_deadline(status)
