@@ -81,6 +81,8 @@ lint: tools
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest rdma_transport._core rdma_transport.collectives._kernels \
 	    rdma_transport._exit_status --ignore-missing-stub
+	$(BIN)/python scripts/check_python_layers.py
+	$(BIN)/python scripts/check_c_layers.py
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	mkdir -p build/lint && cd build/lint && $(CC) -c -O2 -std=c11 -D_GNU_SOURCE -Wall -Wextra \
 	    -Werror -I../../csrc -I../../csrc/include $(abspath $(filter csrc/%.c,$(C_FILES)))

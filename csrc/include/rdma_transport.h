@@ -129,7 +129,7 @@ typedef struct rt_options {
     double peer_timeout;
     double spin; /* seconds for which a wait polls before it sleeps; INFINITY never sleeps */
     uint64_t max_buffered_bytes;
-    bool cuda_ipc;
+    bool gpu_ipc;
     bool gpudirect;
 } rt_options;
 
@@ -307,8 +307,9 @@ typedef struct rt_cq rt_cq;
 rt_cq *rt_cq_open(rt_engine *engine, bool passive);
 void rt_cq_close(rt_cq *cq);
 /*
- * Queues `context` once the transfer has ended, be it released or not. A transfer is in one queue
- * at a time. False if the engine is closed and all its transfers have ended.
+ * Queues `context` once the transfer has ended, be it released or not. A transfer can be in one
+ * passive queue and one other at a time, so this takes it out of any earlier one of the same kind.
+ * False, with nothing done, if the engine is closed and all its transfers have ended.
  */
 bool rt_cq_add(rt_cq *cq, rt_transfer *transfer, void *context);
 /*

@@ -65,7 +65,7 @@ void rt_path_warn_unregistrable(rt_pipeline *pipeline)
 
 static const char *obstacle_to_ipc(const rt_pipeline *pipeline, const rt_lane *lane)
 {
-    if (!pipeline->mover->options.cuda_ipc)
+    if (!pipeline->mover->options.gpu_ipc)
         return "the cuda_ipc setting is off";
     if (lane->can.same_process)
         return "a process cannot open its own memory by CUDA IPC";

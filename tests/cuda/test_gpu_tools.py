@@ -7,8 +7,8 @@ import sys
 from gpu import only_on_double
 from run import ROOT, header_folder
 
-from rdma_transport import _core, _topology, bench
-from rdma_transport._cluster import rdma
+from rdma_transport import _core, bench
+from rdma_transport._cluster import rdma, topology
 from rdma_transport._settings import read_settings
 from rdma_transport.doctor import _cuda
 
@@ -55,7 +55,7 @@ def test_gpudirect_prefers_the_card_nearest_the_gpu(tmp_path, monkeypatch):
     for link, place in places.items():
         (tmp_path / link).parent.mkdir(parents=True)
         (tmp_path / link).symlink_to(tmp_path / "devices" / place)
-    monkeypatch.setattr(_topology, "SYSFS", tmp_path)
+    monkeypatch.setattr(topology, "SYSFS", tmp_path)
     names = ["far", "same_root", "same_switch"]
     ports = [rdma.Port(bytes(16), 0, name, 1, 0, 4096, 0, "") for name in names]
     for wanted, order in ((True, names[::-1]), (False, names)):

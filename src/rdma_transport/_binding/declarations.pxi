@@ -82,7 +82,7 @@ cdef extern from "rdma_transport.h" nogil:
         double peer_timeout
         double spin
         uint64_t max_buffered_bytes
-        bint cuda_ipc
+        bint gpu_ipc
         bint gpudirect
 
     ctypedef struct rt_attachment:

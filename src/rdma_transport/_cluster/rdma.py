@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rdma_transport import _core, _topology
+from rdma_transport import _core
 from rdma_transport._addresses import IP, as_ip, find_interfaces
+from rdma_transport._cluster import topology
 from rdma_transport._errors import ConfigError
 from rdma_transport._settings import Settings
 
@@ -125,7 +126,7 @@ def by_preference(ports: Sequence[Port], local_host: str) -> list[Port]:
 
 def nearest_gpu_first(ports: Sequence[Port], settings: Settings) -> list[Port]:
     """Without `gpudirect`, the order stays."""
-    return sorted(ports, key=lambda port: (port.grade, _topology.distance(port.device, settings)))
+    return sorted(ports, key=lambda port: (port.grade, topology.distance(port.device, settings)))
 
 
 def pair_up(callers: Sequence[Route], answerers: Sequence[Route]) -> list[tuple[int, int]]:

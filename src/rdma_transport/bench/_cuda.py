@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 import rdma_transport as rt
-from rdma_transport import _core, _topology
+from rdma_transport import _core
+from rdma_transport._cluster import topology
 from rdma_transport._mirror import Mirror
 from rdma_transport._settings import read_settings
 from rdma_transport.bench import _links, _workloads
@@ -34,7 +35,7 @@ class OnGpu(Ours):
     def __init__(self, endpoint: rt.Endpoint, path: str) -> None:
         super().__init__(endpoint)
         self._path = path
-        self._ordinal = _topology.survey(read_settings({}))["ordinal"]
+        self._ordinal = topology.survey(read_settings({}))["ordinal"]
         self._twins: dict[int, Any] = {}
 
     @classmethod
@@ -105,7 +106,7 @@ def _copy_limits(ordinal: int, size: int, report: Report) -> dict[str, float]:
 
 
 def run(options: Options, report: Report) -> None:
-    gpu = _topology.survey(read_settings({}))
+    gpu = topology.survey(read_settings({}))
     sizes = options.sizes or _SIZES
     workloads = [
         workload

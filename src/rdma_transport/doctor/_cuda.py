@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 import rdma_transport as rt
-from rdma_transport import _core, _topology
-from rdma_transport._cluster import rdma
+from rdma_transport import _core
+from rdma_transport._cluster import rdma, topology
 from rdma_transport._settings import TRANSPORTS, Settings
 from rdma_transport.bench._pair import free_ports
 from rdma_transport.doctor._finding import Finding, Status, warnings_as
@@ -52,7 +52,7 @@ def check(settings: Settings) -> Finding:
     except OSError:
         return Finding("cuda", "ok", "no CUDA driver", facts={"devices": 0})
     try:
-        facts = _topology.survey(settings)
+        facts = topology.survey(settings)
         paths = _try_links(facts["ordinal"], _links(settings))
     except rt.TransportError as error:
         fix = "see what nvidia-smi says, and check CUDA_VISIBLE_DEVICES; give Docker --gpus"

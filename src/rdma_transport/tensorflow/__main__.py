@@ -6,7 +6,7 @@ It goes into this package's folder, where every user finds it, or else into this
 import argparse
 import sys
 
-from rdma_transport._errors import ConfigError
+from rdma_transport import ConfigError
 from rdma_transport.tensorflow import _build
 
 if __name__ == "__main__":

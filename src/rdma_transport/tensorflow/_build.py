@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
+import logging
 import os
 import platform
 import re
@@ -13,7 +14,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rdma_transport._errors import ConfigError, logger
+from rdma_transport import ConfigError
+
+logger = logging.getLogger("rdma_transport")
 
 PACKAGE = Path(__file__).parent
 SOURCES = PACKAGE / "plugin"

@@ -4,9 +4,7 @@ import ctypes
 import secrets
 from typing import Any
 
-from rdma_transport import _core, _default
-from rdma_transport._errors import ConfigError
-from rdma_transport._keys import Key
+from rdma_transport import ConfigError, Key, Scope, _core, init
 from rdma_transport.tensorflow import _library
 
 _tokens: dict[_core.Engine, str] = {}
@@ -42,8 +40,8 @@ def _arguments(
 ) -> dict[str, Any]:
     import tensorflow as tf
 
-    scope = _default.init() if scope is None else scope
-    if not isinstance(scope, _core.Scope):
+    scope = init() if scope is None else scope
+    if not isinstance(scope, Scope):
         raise ConfigError(f"endpoint must be an Endpoint or one of its scopes, not {scope!r:.80}")
     computed = tf.is_tensor(step)
     engine, subject, seconds, stall_warning = _core.resolve_transfer(
@@ -71,7 +69,7 @@ def send(
     *,
     step: Any = None,
     timeout: float | None = None,
-    endpoint: _core.Scope | None = None,
+    endpoint: Scope | None = None,
 ) -> Any:
     """`rdma_transport.send` as an op. `step` may be a tensor. In a graph, it returns the op."""
     arguments = _arguments(True, key, dst, step, timeout, endpoint)
@@ -85,7 +83,7 @@ def recv(
     dtype: Any,
     step: Any = None,
     timeout: float | None = None,
-    endpoint: _core.Scope | None = None,
+    endpoint: Scope | None = None,
 ) -> Any:
     """`rdma_transport.recv` as an op. Its result has any shape, which `tf.ensure_shape` fixes."""
     arguments = _arguments(False, key, src, step, timeout, endpoint)
