@@ -1,4 +1,4 @@
-"""An endpoint: one member's engine, network thread and callback threads."""
+"""An endpoint: one member's engine, connection manager and callback threads."""
 
 import contextlib
 import os
@@ -12,8 +12,8 @@ from rdma_transport import _arguments, _core, _exit
 from rdma_transport._callbacks import Callbacks
 from rdma_transport._cluster import control, generations, joining
 from rdma_transport._cluster.address_table import Joined
+from rdma_transport._cluster.connection_manager import ConnectionManager
 from rdma_transport._cluster.layout import ClusterSpec
-from rdma_transport._cluster.network import Network
 from rdma_transport._cluster.store_client import Store
 from rdma_transport._errors import ConfigError, logger
 from rdma_transport._members import list_names
@@ -81,9 +81,9 @@ class Endpoint(_core.Scope):
             generations.inherit(joined, engine)
             self._callbacks = Callbacks(engine)
             self._callbacks.start()
-            self._network = Network(engine, joined, self._settings)
-            self._resources.callback(self._network.stop)
-            engine.on_abort = self._network.reach_everyone
+            self._connections = ConnectionManager(engine, joined, self._settings)
+            self._resources.callback(self._connections.stop)
+            engine.on_abort = self._connections.reach_everyone
             self._resources.callback(setattr, engine, "on_abort", None)
             _open[id(self)] = self
             _exit.register(_close_all, last=True)
@@ -192,11 +192,11 @@ class Endpoint(_core.Scope):
             for hook in hooks:
                 hook()
         self._leaving = True
-        self._network.leave()
+        self._connections.leave()
         self._engine.leave()
 
     def _await_first_calls(self, deadline: float) -> None:
-        while not self._network.has_tried_everyone and time.monotonic() < deadline:
+        while not self._connections.has_tried_everyone and time.monotonic() < deadline:
             time.sleep(0.002)
 
     def _drain(self, deadline: float) -> None:
@@ -226,7 +226,7 @@ class Endpoint(_core.Scope):
         finally:
             # After an interrupt, this waits for the release above.
             self._release()
-            self._network.read_notices()
+            self._connections.read_notices()
         self._callbacks.join(_GRACE)
 
     def _release(self) -> None:

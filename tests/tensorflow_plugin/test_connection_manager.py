@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from rdma_transport import _core
-from rdma_transport._cluster import connection_manager
+from rdma_transport._addresses import Address
+from rdma_transport._cluster import holders, standalone
+from rdma_transport._cluster.acceptor import run_to_end
 from rdma_transport._cluster.handshake import Refusal
 from rdma_transport._cluster.listening import listen_on_any_port
 from rdma_transport._members import Members
 from rdma_transport._settings import read_settings
-from support import SLOWNESS, eventually
+from support import SLOWNESS, eventually, loopback_cluster
 
 
 @pytest.fixture
@@ -21,17 +23,19 @@ def manager(link):
         def make(name, **given):
             listener = listen_on_any_port(this_host_only=True, ports=None)
             settings = read_settings({"transport": link, **given})
-            made = connection_manager.ConnectionManager(Members([name], 0), listener, settings)
+            made = standalone.Standalone(Members([name], 0), listener, settings)
             managers.callback(made.close, 0)
-            made.ranks = []
-            made.on_link = made.ranks.append
+            made.ranks, made.card = [], made.connections.card()
+            made.guests.on_link = made.ranks.append
             return made
 
         yield make
 
 
 def call(caller, answerer, card=None):
-    return caller.reach(answerer.members.name, card or answerer.card, ["127.0.0.1"])
+    return caller.connections.reach_guest(
+        answerer.members.name, card or answerer.card, ["127.0.0.1"]
+    )
 
 
 def test_two_that_call_at_once_get_one_link(manager):
@@ -51,6 +55,22 @@ def test_a_caller_must_quote_the_token(manager):
         call(a, b).result(20 * SLOWNESS)
 
 
+def test_a_probe_does_not_learn_the_token(manager):
+    b = manager("b:0")
+    address = Address("127.0.0.1", int(b.card.split()[0]))
+    assert run_to_end(holders.find([address], "", "b:0", 20 * SLOWNESS)) == ""
+
+
+def test_a_member_of_a_cluster_admits_no_guest(manager, endpoint):
+    cluster = loopback_cluster()
+    member = endpoint(cluster, rank=0)
+    card = member._connections.card()
+    with pytest.raises(ConnectionError, match="that address leads to worker:0"):
+        manager("a:0").connections.reach_guest("worker:0", card, ["127.0.0.1"]).result(
+            20 * SLOWNESS
+        )
+
+
 def test_the_card_is_no_key(manager):
     a, b = manager("a:0", auth=False), manager("b:0")
     with pytest.raises(Refusal, match="only one side has a secret"):
@@ -59,7 +79,7 @@ def test_the_card_is_no_key(manager):
 
 
 def test_a_rank_that_is_used_again_starts_afresh(manager, monkeypatch):
-    monkeypatch.setattr(connection_manager, "SPARE_RANKS", 0)
+    monkeypatch.setattr(standalone, "SPARE_RANKS", 0)
     ps = manager("ps:0")
     for size in (1, 2, 3):
         worker = manager(f"worker:{size}")
@@ -70,8 +90,9 @@ def test_a_rank_that_is_used_again_starts_afresh(manager, monkeypatch):
         eventually(lambda size=size: len(ps.ranks) == size)
         assert _core.Scope(ps.engine, "").recv("w", 1).size == size
         worker.close(5 * SLOWNESS)
-        eventually(lambda: ps._spare)
+        eventually(lambda: ps.guests._free)
     counts = {
-        name: end["bytes_received"] - start["bytes_received"] for name, start, end in ps.traffic()
+        name: end["bytes_received"] - start["bytes_received"]
+        for name, start, end in ps.guests.traffic()
     }
     assert counts == {"worker:1": 2, "worker:2": 4, "worker:3": 6}

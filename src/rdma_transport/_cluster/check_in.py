@@ -25,9 +25,9 @@ from rdma_transport._cluster.control import (
     encode,
 )
 from rdma_transport._cluster.deadline import MOST_NAMED, Deadline
+from rdma_transport._cluster.dialling import call_each_address
 from rdma_transport._cluster.handshake import Handshake, Refusal, expect, refuse
 from rdma_transport._cluster.layout import digest
-from rdma_transport._cluster.linking import call_each_address
 from rdma_transport._errors import ConfigError, PeerLostError
 from rdma_transport._members import Members
 from rdma_transport._settings import Settings

@@ -1,193 +1,425 @@
-"""Links processes that agree on no list of members, but can swap cards some other way.
+"""Calls and answers other processes, on a thread of its own, and attaches the links to the engine.
 
-A card holds a port and a random token, which a caller must quote. The token is no key, since cards
-travel in the open. Each link takes a spare rank of the engine and starts afresh, and one that is
-lost is not redialled.
+A member has a fixed rank. It is dialled when the engine wants it, and again when its link is lost.
+A guest is dialled on request, by its card: a port, and a random token that the caller must quote.
+The token is no key, since cards travel in the open. Each link to a guest starts afresh.
 """
 
 import asyncio
-import collections
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
-import itertools
+import math
 import secrets
-import socket
-import time
-from collections.abc import Callable, Iterator, Sequence
+import threading
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from rdma_transport import _core
 from rdma_transport._addresses import Address
-from rdma_transport._cluster import keys
-from rdma_transport._cluster.control import BootstrapSocket
-from rdma_transport._cluster.handshake import Introduction, Refusal, expect, refuse
-from rdma_transport._cluster.linking import FIRST_DELAY, LONGEST_DELAY, Linker, call_each_address
+from rdma_transport._cluster import generations, holders, keys, links
+from rdma_transport._cluster.acceptor import Acceptor, handshake_time, new_loop, run_and_close
+from rdma_transport._cluster.address_table import Joined
+from rdma_transport._cluster.admission import Admission
+from rdma_transport._cluster.control import BootstrapSocket, ControlMessage
+from rdma_transport._cluster.dialling import FIRST_DELAY, LONGEST_DELAY, call_each_address
+from rdma_transport._cluster.guests import GuestRanks
+from rdma_transport._cluster.handshake import Handshake, Introduction, Refusal, expect, refuse
+from rdma_transport._cluster.peer import Peer
+from rdma_transport._diagnosis import Ending
 from rdma_transport._errors import logger
-from rdma_transport._members import Members
 from rdma_transport._settings import Settings
-from rdma_transport._tracing import Tracer
 
-# Beyond twice the members that are known at the start.
-SPARE_RANKS = 1024
+LONGEST_REDIAL_DELAY = 1.0
 
 
-class ConnectionManager(Linker):
-    """`on_link` is called with each new link's rank, on the connection manager's thread."""
+def _keys(joined: Joined, settings: Settings) -> keys.Keys:
+    if joined.keys:
+        return joined.keys
+    if len(joined.layout.members.names) == 1:
+        return keys.Keys((keys.new_key().encode(),), "a key that nobody else has")
+    return keys.choose(settings)
 
-    def __init__(self, known: Members, listener: socket.socket, settings: Settings) -> None:
-        chosen = keys.choose(settings)
-        size = 2 * len(known.names) + SPARE_RANKS
-        self.members = Members([known.name] * size, known.rank)
-        engine = _core.Engine(self.members, settings)
+
+class ConnectionManager:
+    """Without `guest_ranks`, it admits no guests."""
+
+    def __init__(
+        self,
+        engine: _core.Engine,
+        joined: Joined,
+        settings: Settings,
+        guest_ranks: GuestRanks | None = None,
+    ) -> None:
+        layout = joined.layout
+        self._engine = engine
+        self._joined = joined
+        self._settings = settings
+        self._obstacles = engine.diagnosis.obstacles
+        self._handshake = Handshake(_keys(joined, settings))
+        self._me = dataclasses.replace(
+            Introduction.new(layout.members.name, settings), generation=generations.current(joined)
+        )
+        self._handshake_time = handshake_time(settings)
+        self._linking_time = self._handshake_time + links.MOST_ATTEMPTS * links.probe_time(settings)
+
+        members = [
+            Peer(name, layout.addresses[rank], rank)
+            for rank, name in enumerate(layout.members.names)
+        ]
+        self._admission = Admission(joined, settings, members, self._is_linked)
+        self._other_members = [members[rank] for rank in layout.members.others()]
+        # By rank: the other members, and the guests that are linked.
+        self._peers = {peer.rank: peer for peer in self._other_members}
+        # By token: the guests that are linked, or in a call.
+        self._guests: weakref.WeakValueDictionary[str, Peer] = weakref.WeakValueDictionary()
+        self._guest_ranks = guest_ranks
+        self._untried: set[Peer] = set()
+        self._leaving = False
+
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._loop = new_loop()
+        self._stopping = asyncio.Event()
+        self._thread = threading.Thread(
+            target=lambda: run_and_close(self._loop, self._serve()),
+            name="rdma_transport links",
+            daemon=True,
+        )
         try:
-            self._tracer = Tracer(engine, self.members, settings.trace)
-        except BaseException:
-            engine.close()
+            self._thread.start()
+        except RuntimeError:
+            self._loop.close()
             raise
-        super().__init__(engine, listener, settings, chosen)
-        self.on_link: Callable[[int], object] = lambda rank: None
-        self.card = f"{listener.getsockname()[1]} {self._me.incarnation}"
-
-        # Oldest first, so that whoever used a rank has long since heard of its loss.
-        self._spare = collections.deque(self.members.others())
-        self._tokens: dict[int, str] = {}
-        self._calling: set[str] = set()
-        self._answering: set[str] = set()
-        # The engine counts by rank. Each name that a rank has had, with its counts until then.
-        self._tenants: dict[int, list[tuple[str, dict[str, Any]]]] = {}
-        self._start_thread()
+        if joined.returning:
+            self.reach_everyone()
 
     # ---- From other threads ----
 
-    def reach(self, name: str, card: str, hosts: Sequence[str]) -> concurrent.futures.Future[int]:
+    def reach_everyone(self) -> None:
+        for peer in self._other_members:
+            if peer.incarnation is None and peer.deadline is None:
+                self._untried.add(peer)
+                with contextlib.suppress(RuntimeError):
+                    self._loop.call_soon_threadsafe(self._want, peer)
+
+    @property
+    def has_tried_everyone(self) -> bool:
+        """Whether each member that should hear of an abort has been called once."""
+        return not self._untried
+
+    def card(self) -> str:
+        assert self._joined.listener
+        return f"{self._joined.listener.getsockname()[1]} {self._me.incarnation}"
+
+    def reach_guest(
+        self, name: str, card: str, hosts: Sequence[str]
+    ) -> concurrent.futures.Future[int]:
         """The rank of a link to the holder of `card`, who is on one of `hosts`."""
         port, token = card.split()
         addresses = [Address(host, int(port)) for host in hosts]
-        return asyncio.run_coroutine_threadsafe(self._reach(name, token, addresses), self._loop)
+        dialling = self._dial_guest(name, token, addresses)
+        return asyncio.run_coroutine_threadsafe(dialling, self._loop)
 
-    def traffic(self) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
-        """For each link that there has been: its peer, and the counts at its start and its end."""
-        for rank, tenants in list(self._tenants.items()):
-            tenants = [*tenants, ("", self.engine.peer_stats(rank))]
-            for (name, start), (_, end) in itertools.pairwise(tenants):
-                yield name, start, end
+    def leave(self) -> None:
+        self._leaving = True
 
-    def close(self, timeout: float) -> None:
-        """Says goodbye, and waits so long for what was sent to be delivered."""
-        if self.engine.inert or not self._thread.is_alive():
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    # ---- The thread, and the engine's notices ----
+
+    async def _serve(self) -> None:
+        self._loop.add_reader(self._engine.notice_descriptor, self.read_notices)
+        async with contextlib.AsyncExitStack() as serving:
+            if listener := self._joined.listener:
+                serving.enter_context(listener)
+                await serving.enter_async_context(Acceptor(listener, self._me.name, self._answer))
+            await self._stopping.wait()
+            for task in self._tasks:
+                task.cancel()
+        self._loop.remove_reader(self._engine.notice_descriptor)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _cancel_on_stop(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self._stopping.is_set():
+            task.cancel()
+
+    def read_notices(self) -> None:
+        while notice := self._engine.next_notice():
+            kind, rank, text = notice
+            if kind == "warning":
+                name = self._engine.members.names[rank]
+                logger.warning("%s, with %s: %s", self._me.name, name, text)
+            elif (peer := self._peers.get(rank)) is None:
+                continue
+            elif kind == "wanted":
+                self._want(peer)
+            elif kind == "reopening":
+                self._await_successor(peer)
+            else:
+                self._lose(peer, text)
+                log = logger.warning if kind == "lost" else logger.info
+                log("%s lost %s: %s", self._me.name, peer.name, text)
+
+    def _is_linked(self, peer: Peer) -> bool:
+        self.read_notices()
+        return peer.linked
+
+    def _want(self, peer: Peer) -> None:
+        if not peer.is_guest:
+            self._dial(peer, self._loop.time() + self._settings.connect_timeout)
+
+    def _await_successor(self, peer: Peer) -> None:
+        peer.linked, peer.reopening = False, True
+        self._obstacles[peer.rank] = "it has closed its endpoint, and has not opened the next"
+        self._want(peer)
+
+    def _lose(self, peer: Peer, reason: str) -> None:
+        peer.linked = False
+        if self._guest_ranks and peer.is_guest:
+            self._guest_ranks.release(self._peers.pop(peer.rank).rank)
+        else:
+            self._obstacles[peer.rank] = reason
+            self._dial(peer, math.inf)
+
+    # ---- Dialling a member ----
+
+    def _dial(self, peer: Peer, deadline: float) -> None:
+        if self._stopping.is_set():
             return
-        self.engine.leave()
-        deadline = time.monotonic() + timeout
+        if peer.deadline is None:
+            self._cancel_on_stop(self._loop.create_task(self._keep_calling(peer)))
+        peer.deadline = max(deadline, peer.deadline or 0)
+
+    async def _keep_calling(self, peer: Peer) -> None:
+        delay = FIRST_DELAY
         try:
-            while time.monotonic() < deadline and not self.engine.drain(0.1):
-                pass
+            while not peer.linked and not (self._leaving and peer.is_lost):
+                if not peer.answering and not await self._attempt(peer):
+                    return
+                if self._loop.time() >= (peer.deadline or 0) and not peer.linked:
+                    self._give_up(peer)
+                    return
+                await asyncio.sleep(0 if peer.linked else delay)
+                delay = min(1.5 * delay, LONGEST_REDIAL_DELAY if peer.is_lost else LONGEST_DELAY)
         finally:
-            self.stop()
-            self.engine.close()
-            self._tracer.stop()
+            peer.deadline = None
+            self._untried.discard(peer)
 
-    # ---- The thread ----
+    def _give_up(self, peer: Peer) -> None:
+        obstacle = self._obstacles.get(peer.rank, "no answer")
+        reason = (
+            f"{peer.name} was not reached within connect_timeout "
+            f"({self._settings.connect_timeout:g} s): {obstacle}. Was it started?"
+        )
+        self._engine.give_up(peer.rank, Ending.UNREACHABLE, reason)
 
-    def _want(self, rank: int) -> None:
-        """A rank means nobody until a card has been used."""
-
-    def _lose(self, rank: int, reason: str) -> bool:
-        if self._tokens.pop(rank, None) is None:
-            return False
-        self._spare.append(rank)
+    async def _attempt(self, peer: Peer) -> bool:
+        """False if calling again would not help."""
+        failures: list[str] = []
+        deadline = peer.deadline or 0
+        try:
+            async with asyncio.timeout_at(None if math.isinf(deadline) else deadline):
+                await self._call_each_address(peer, failures)
+        except TimeoutError:
+            # An attempt that the deadline cut short knows less than the one before it.
+            if self._loop.time() < deadline or peer.rank not in self._obstacles:
+                failures.append(f"{peer.addresses[0]}: no answer")
+        except Refusal as refusal:
+            if refusal.cause != "busy":
+                return self._on_refusal(peer, refusal)
+            # An endpoint that is closing is busy too, which says less than that it is closing.
+            if not peer.reopening:
+                self._obstacles[peer.rank] = str(refusal)
+            return True
+        if not peer.answering:
+            self._untried.discard(peer)
+        if failures and peer.incarnation is None:
+            self._obstacles[peer.rank] = "; ".join(failures[:4])
         return True
 
-    def _rank_of(self, token: str) -> int | None:
-        self.read_notices()
-        return next((rank for rank, held in self._tokens.items() if held == token), None)
+    def _on_refusal(self, peer: Peer, refusal: Refusal) -> bool:
+        self._obstacles[peer.rank] = str(refusal)
+        if refusal.cause == "secret":
+            self._engine.give_up(peer.rank, Ending.PEER_LOST, str(refusal))
+            peer.incarnation = peer.incarnation or ""
+            peer.deadline = math.inf
+        else:
+            reason = f"there can be no link to {peer.name}: {refusal}"
+            self._engine.give_up(peer.rank, Ending.UNAVAILABLE, reason)
+        self._untried.discard(peer)
+        # Whatever holds a lost member's port now may yet make way for its successor.
+        return peer.incarnation is not None
 
-    async def _reach(self, name: str, token: str, addresses: list[Address]) -> int:
+    # ---- Dialling a guest ----
+
+    async def _dial_guest(self, name: str, token: str, addresses: list[Address]) -> int:
+        """It listened before it gave out its card, so only `busy` is a reason to call again."""
         task = asyncio.current_task()
         assert task
         self._cancel_on_stop(task)
+        peer = self._guests.setdefault(token, Peer(name, token=token))
+        peer.addresses = addresses
         deadline = self._loop.time() + self._settings.connect_timeout
         delay = FIRST_DELAY
-        while (rank := self._rank_of(token)) is None:
+        while not self._is_linked(peer):
             try:
-                if token in self._calling | self._answering:
-                    raise Refusal("busy", f"another call with {name} did not end")
-                with _holding(self._calling, token):
-                    return await self._call_each(token, addresses)
+                await self._call_guest(peer)
+                break
             except Refusal as refusal:
                 if refusal.cause != "busy" or self._loop.time() >= deadline:
                     raise
             await asyncio.sleep(delay)
             delay = min(1.5 * delay, LONGEST_DELAY)
-        return rank
+        return peer.rank
 
-    async def _call_each(self, token: str, addresses: list[Address]) -> int:
-        """Its holder listened before giving out the card, so there is no point in trying again."""
+    async def _call_guest(self, peer: Peer) -> None:
         failures: list[str] = []
-        call, rank = functools.partial(self._call, token), None
         try:
-            rank = await call_each_address(addresses, call, failures, past_strangers=True)
+            reached = await self._call_each_address(peer, failures)
         except TimeoutError:
-            failures.append(f"{addresses[0]}: no answer")
-        if rank is None:
-            raise ConnectionError("; ".join(failures) or "its address is not known")
-        return rank
+            failures.append(f"{peer.addresses[0]}: no answer")
+            reached = False
+        if peer.linked:
+            return
+        if reached or peer.answering:
+            raise Refusal("busy", f"another call with {peer.name} did not end")
+        raise ConnectionError("; ".join(failures) or "its address is not known")
 
-    async def _call(self, token: str, sock: BootstrapSocket) -> int:
-        async with asyncio.timeout(self._handshake_time):
-            hello = await self._handshake.call(sock, token=token, **self._me.fields())
-            await expect(sock, "accept")
-        return await self._link(sock, Introduction.read(hello), calling=True)
+    # ---- Calling ----
+
+    async def _call_each_address(self, peer: Peer, failures: list[str]) -> bool:
+        """False if every address failed."""
+        call = functools.partial(self._call, peer)
+        strangers = peer.is_guest or len(peer.addresses) > 1
+        return bool(
+            await call_each_address(peer.addresses, call, failures, past_strangers=strangers)
+        )
+
+    async def _call(self, peer: Peer, sock: BootstrapSocket) -> bool:
+        if peer.linked or peer.answering or peer.calling:
+            return True
+        peer.calling = sock
+        try:
+            async with asyncio.timeout(self._handshake_time):
+                fields = {**self._me.fields(), **self._addressing(peer)}
+                hello = await self._handshake.call(sock, **fields)
+                await expect(sock, "accept")
+            await self._link(peer, sock, Introduction.read(hello), calling=True)
+        finally:
+            peer.calling = None
+        return True
+
+    def _addressing(self, peer: Peer) -> dict[str, object]:
+        """The fields of a hello that say whom it is for."""
+        if peer.is_guest:
+            return {"token": peer.token}
+        entry = self._joined.entry.fields() if self._joined.entry else {}
+        return {"cluster": self._joined.layout.identity, "to": peer.name, **entry}
+
+    # ---- Answering ----
 
     async def _answer(self, sock: BootstrapSocket) -> None:
         async with asyncio.timeout(self._handshake_time):
             hello = await self._handshake.hear(sock)
-            quoted = hello.text("token").encode() if "token" in hello else b""
-            if not secrets.compare_digest(quoted, self._me.incarnation.encode()):
-                raise await refuse(sock, "stranger", f"that address leads to {self._me.name}")
+        if "probe" in hello:
+            me, cluster = self._me, self._joined.layout.identity
+            return await holders.answer(
+                sock, hello, cluster, me.name, me.incarnation, closing=self._leaving
+            )
+        if "job" in hello:
+            return await self._admission.check_in_again(sock, hello, self._handshake)
+        async with asyncio.timeout(self._handshake_time):
+            identify = self._identify_guest if "token" in hello else self._admission.identify
+            peer = await identify(sock, hello)
             await self._handshake.answer(sock, hello, **self._me.fields())
         sock.trusted = True
-        peer = Introduction.read(hello)
-        token = peer.incarnation
-        # When two call at once, the call of the lower token wins.
-        outranked = token in self._calling and self._me.incarnation < token
-        if outranked or token in self._answering or self._rank_of(token) is not None:
-            raise await refuse(sock, "busy", "it has a link already, or is making one")
-        with _holding(self._answering, token):
+        await self._accept(peer, sock, hello)
+
+    async def _identify_guest(self, sock: BootstrapSocket, hello: ControlMessage) -> Peer:
+        quoted = hello.text("token").encode()
+        if not (
+            self._guest_ranks and secrets.compare_digest(quoted, self._me.incarnation.encode())
+        ):
+            raise await refuse(sock, "stranger", f"that address leads to {self._me.name}")
+        caller = Introduction.read(hello)
+        token = caller.incarnation
+        return self._guests.setdefault(token, Peer(caller.name, token=token))
+
+    async def _accept(self, peer: Peer, sock: BootstrapSocket, hello: ControlMessage) -> None:
+        if not peer.is_guest:
+            await self._admission.refuse_a_second(peer, sock, hello)
+        await self._admission.refuse_if_linked(peer, sock)
+        self._admission.learn_address(peer, hello)
+        if peer.answering or (peer.calling and self._call_wins_over(peer)):
+            raise await refuse(sock, "busy", "it is in the middle of another call")
+        peer.answering = True
+        try:
             await sock.send("accept")
-            await self._link(sock, peer, calling=False)
+            await self._link(peer, sock, Introduction.read(hello), calling=False)
+        except Refusal as refusal:
+            # The caller gives up too, and may be gone before a call of ours could learn why.
+            if refusal.cause == "config" and not peer.is_guest:
+                self._on_refusal(peer, refusal)
+            raise
+        finally:
+            peer.answering = False
 
-    async def _link(self, sock: BootstrapSocket, peer: Introduction, *, calling: bool) -> int:
+    def _call_wins_over(self, peer: Peer) -> bool:
+        """When two call at once, the call of the lower rank wins, or of the lower token."""
+        if peer.is_guest:
+            return self._me.incarnation < peer.token
+        return self._joined.layout.members.rank < peer.rank
+
+    # ---- Linking ----
+
+    async def _link(
+        self, peer: Peer, sock: BootstrapSocket, theirs: Introduction, *, calling: bool
+    ) -> None:
+        restarted = peer.is_guest or peer.incarnation not in (None, "", theirs.incarnation)
+        if peer.reopening and not restarted:
+            raise Refusal("busy", "it is still closing its last endpoint")
+        seen = kept = 0
+        if not peer.is_guest:
+            counts = self._engine.peer_stats(peer.rank)
+            seen, kept = 0 if restarted else counts["headers_seen"], counts["credits_kept"]
         async with asyncio.timeout(self._linking_time):
-            kind, link = await self._negotiate(sock, peer, calling)
-        if not self._spare:
-            link.close()
-            raise Refusal("config", f"{self._me.name} has {len(self._tokens)} links, its limit")
-        rank = self._spare[0]
-        names = self.members.names
-        self.members.names = (*names[:rank], peer.name, *names[rank + 1 :])
-        counts = self.engine.peer_stats(rank)
-        self.engine.attach(
-            rank,
-            link,
-            peer_timeout=peer.peer_timeout,
-            same_host=sock.same_host or kind == "shm",
-            cpus=peer.cpus,
-            restarted=True,
-            reassigned=True,
-            headers_seen=0,
-        )
-        self._tokens[self._spare.popleft()] = peer.incarnation
-        self._tenants.setdefault(rank, []).append((peer.name, counts))
-        self.on_link(rank)
+            await sock.send("resume", seen=seen, kept=kept)
+            resume = await expect(sock, "resume")
+            seen_by_peer = resume.count("seen")
+            kept_by_peer = resume.count("kept", 2**32) if "kept" in resume else 0
+            kind, lane = await links.Negotiation(
+                self._engine, sock, self._settings, self._me, theirs, calling
+            ).run()
+        peer.incarnation = theirs.incarnation
+        guest_ranks = self._guest_ranks if peer.is_guest else None
+        with contextlib.ExitStack() as undo:
+            undo.callback(lane.close)
+            if guest_ranks:
+                peer.name, peer.rank = theirs.name, guest_ranks.take(theirs.name)
+                undo.callback(guest_ranks.release, peer.rank)
+            self._engine.attach(
+                peer.rank,
+                lane,
+                peer_timeout=theirs.peer_timeout,
+                same_host=sock.same_host or kind == "shm",
+                cpus=theirs.cpus,
+                restarted=restarted,
+                reassigned=peer.is_guest,
+                lead=0 if peer.is_guest else theirs.generation - self._me.generation,
+                headers_seen=seen_by_peer,
+                credits_kept=kept_by_peer,
+            )
+            undo.pop_all()
+        peer.linked, peer.reopening = True, False
+        self._peers[peer.rank] = peer
+        self._obstacles.pop(peer.rank, None)
+        if guest_ranks:
+            guest_ranks.on_link(peer.rank)
         logger.info("%s is linked to %s over %s", self._me.name, peer.name, kind)
-        return rank
-
-
-@contextlib.contextmanager
-def _holding(tokens: set[str], token: str) -> Iterator[None]:
-    tokens.add(token)
-    try:
-        yield
-    finally:
-        tokens.discard(token)

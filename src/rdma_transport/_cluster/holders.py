@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from rdma_transport import _core
 from rdma_transport._addresses import Address
 from rdma_transport._cluster.control import BootstrapSocket, ControlMessage
+from rdma_transport._cluster.dialling import LONGEST_DELAY, call_each_address
 from rdma_transport._cluster.handshake import Refusal, expect, refuse
-from rdma_transport._cluster.linking import LONGEST_DELAY, call_each_address
 
 # How long to wait for a holder where something else has shown, or will show, that it is gone.
 BRIEF_TIME = 1.0

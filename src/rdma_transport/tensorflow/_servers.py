@@ -10,9 +10,9 @@ from typing import Any
 from rdma_transport import _arguments, _exit
 from rdma_transport._addresses import Address, all_loopback
 from rdma_transport._cluster import joining
-from rdma_transport._cluster.connection_manager import ConnectionManager
 from rdma_transport._cluster.handshake import Refusal
 from rdma_transport._cluster.listening import listen, listen_on_any_port
+from rdma_transport._cluster.standalone import Standalone
 from rdma_transport._errors import ConfigError, logger, warn_once
 from rdma_transport._members import Members
 from rdma_transport._settings import Settings, read_settings
@@ -29,7 +29,7 @@ _BLOCKED = -2
 _BYTES = ("bytes_sent", "bytes_received", "bytes_staged")
 
 # By engine. The plug-in's threads use an engine until the process ends, so none is ever removed.
-_managers: dict[int, ConnectionManager] = {}
+_nodes: dict[int, Standalone] = {}
 _exchanges: dict[int, int] = {}
 # The engines whose settings insist on a transport, and so rule out a fallback to gRPC.
 _insisting: set[int] = set()
@@ -55,7 +55,7 @@ def _listen(name: str, grpc_port: int, cluster: list[Address], settings: Setting
     return listen_on_any_port(this_host_only=this_host_only, ports=settings.ports, avoid=taken)
 
 
-def _make_manager(encoded: bytes, settings: Settings) -> ConnectionManager:
+def _make_node(encoded: bytes, settings: Settings) -> Standalone:
     import tensorflow as tf
 
     server = tf.train.ServerDef.FromString(encoded)
@@ -74,9 +74,9 @@ def _make_manager(encoded: bytes, settings: Settings) -> ConnectionManager:
         listener = undo.enter_context(_listen(name, grpc_port, list(cluster.values()), settings))
         logger.info("%s listens for links on port %d", name, listener.getsockname()[1])
         names = sorted(cluster)
-        manager = ConnectionManager(Members(names, names.index(name)), listener, settings)
+        node = Standalone(Members(names, names.index(name)), listener, settings)
         undo.pop_all()
-    return manager
+    return node
 
 
 # ---- What the plug-in calls. ctypes would swallow an exception, so each reports its own. ----
@@ -86,33 +86,33 @@ def _open(definition: int, length: int, answer: Any) -> None:
     opening = answer.contents
     try:
         settings = read_settings({})
-        manager = _make_manager(ctypes.string_at(definition, length), settings)
+        node = _make_node(ctypes.string_at(definition, length), settings)
     except BaseException as error:
         opening.problem = _arguments.shorten(str(error) or repr(error), 2000)
         return
-    engine = _library.handle_of(manager.engine)
-    _managers[engine] = manager
+    engine = _library.handle_of(node.engine)
+    _nodes[engine] = node
     _exit.register(_close_all)
     if settings.transport != "auto":
         _insisting.add(engine)
-    opening.rank, opening.card = manager.members.rank, manager.card.encode()
+    opening.rank, opening.card = node.members.rank, node.connections.card().encode()
     opening.engine = engine
 
 
 def _start(engine: int, exchange: int) -> None:
     _exchanges[engine] = exchange
     linked = _library.load().calls.rt_plugin_linked
-    _managers[engine].on_link = functools.partial(linked, exchange)
+    _nodes[engine].guests.on_link = functools.partial(linked, exchange)
 
 
 def _dial(engine: int, route: bytes, task: bytes, card: bytes, addresses: bytes) -> None:
-    manager = _managers[engine]
+    node = _nodes[engine]
     report = functools.partial(_library.load().calls.rt_plugin_dialled, _exchanges[engine], route)
     name = task.decode(errors="replace")
 
     def fail(error: BaseException) -> None:
         lasting = isinstance(error, Refusal) and error.cause in ("secret", "config")
-        problem = f"rdma_transport: {manager.members.name} has no link to {name}: {error}"
+        problem = f"rdma_transport: {node.members.name} has no link to {name}: {error}"
         report(
             0, _FAILED_PRECONDITION if lasting else _UNAVAILABLE, _arguments.shorten(problem, 2000)
         )
@@ -123,7 +123,7 @@ def _dial(engine: int, route: bytes, task: bytes, card: bytes, addresses: bytes)
             "%s gets the tensors of %s by gRPC, which is slower, since it cannot reach that "
             "task's link port (%s); open that port, or set RDMA_TRANSPORT_PORTS on every task to "
             "a range that is open",
-            manager.members.name,
+            node.members.name,
             name,
             error,
         )
@@ -143,13 +143,13 @@ def _dial(engine: int, route: bytes, task: bytes, card: bytes, addresses: bytes)
 
     try:
         hosts = dict.fromkeys(_split(it).host for it in addresses.decode().split(",") if it)
-        manager.reach(name, card.decode(), list(hosts)).add_done_callback(finish)
+        node.connections.reach_guest(name, card.decode(), list(hosts)).add_done_callback(finish)
     except Exception as error:
         fail(error)
 
 
 def _close(engine: int) -> None:
-    _managers[engine].close(0)
+    _nodes[engine].close(0)
 
 
 _hooks = _library.Hooks(
@@ -159,10 +159,10 @@ _hooks = _library.Hooks(
 
 def _close_all() -> None:
     _library.load().calls.rt_plugin_stop()
-    for manager in list(_managers.values()):
+    for node in list(_nodes.values()):
         # Python must not free the engine as it ends, under the plug-in's threads.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(manager))
-        manager.close(0 if _exit.failing() else _CLOSING_TIME)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(node))
+        node.close(0 if _exit.failing() else _CLOSING_TIME)
 
 
 @functools.cache
@@ -189,13 +189,13 @@ def stats() -> dict[str, Any]:
     """What this process's grpc+verbs servers have moved and are waiting for, as plain data."""
     peers: dict[str, dict[str, Any]] = {}
     pending = []
-    for manager in list(_managers.values()):
-        for name, start, end in manager.traffic():
+    for node in list(_nodes.values()):
+        for name, start, end in node.guests.traffic():
             _add_traffic(peers.setdefault(name, {}), start, end)
-        names = manager.members.names
+        names = node.members.names
         pending += [
             {"op": it.op, "key": it.key, "step": it.step, "peer": names[it.peer], "age": it.age}
-            for it in manager.engine.subjects()
+            for it in node.engine.subjects()
             if it.scope == "rdma_transport.tensorflow" and it.peer is not None
         ]
     counts = _library.counts()
