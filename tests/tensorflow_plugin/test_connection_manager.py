@@ -7,7 +7,7 @@ import pytest
 
 from rdma_transport import _core
 from rdma_transport._addresses import Address
-from rdma_transport._cluster import holders, standalone
+from rdma_transport._cluster import guests, holders, standalone
 from rdma_transport._cluster.acceptor import run_to_end
 from rdma_transport._cluster.handshake import Refusal
 from rdma_transport._cluster.listening import listen_on_any_port
@@ -78,8 +78,27 @@ def test_the_card_is_no_key(manager):
     assert a.ranks == b.ranks == []
 
 
+def test_the_peer_table_grows_with_the_guests_that_are_linked(manager, monkeypatch):
+    monkeypatch.setattr(guests, "REUSE_DISTANCE", 1)
+    ps = manager("ps:0")
+    workers = [manager(f"worker:{index}") for index in range(5)]
+    for index, worker in enumerate(workers):
+        _core.Scope(worker.engine, "").send("w", index, call(worker, ps).result(20 * SLOWNESS))
+        eventually(lambda index=index: len(ps.ranks) > index)
+    assert [_core.Scope(ps.engine, "").recv("w", rank) for rank in ps.ranks] == [0, 1, 2, 3, 4]
+
+    for gone in (1, 2):
+        workers[gone].close(5 * SLOWNESS)
+        eventually(lambda gone=gone: len(ps.guests._free) == gone)
+    for index in (5, 6):
+        call(ps, manager(f"worker:{index}")).result(20 * SLOWNESS)
+    assert ps.ranks == [1, 2, 3, 4, 5, 2, 6]
+    assert ps.members.names[2] == "worker:5"
+    assert len(ps.connections._guests) == 5
+
+
 def test_a_rank_that_is_used_again_starts_afresh(manager, monkeypatch):
-    monkeypatch.setattr(standalone, "SPARE_RANKS", 0)
+    monkeypatch.setattr(guests, "REUSE_DISTANCE", 0)
     ps = manager("ps:0")
     for size in (1, 2, 3):
         worker = manager(f"worker:{size}")

@@ -398,12 +398,10 @@ class ConnectionManager:
                 self._engine, sock, self._settings, self._me, theirs, calling
             ).run()
         peer.incarnation = theirs.incarnation
-        guest_ranks = self._guest_ranks if peer.is_guest else None
-        with contextlib.ExitStack() as undo:
-            undo.callback(lane.close)
-            if guest_ranks:
-                peer.name, peer.rank = theirs.name, guest_ranks.take(theirs.name)
-                undo.callback(guest_ranks.release, peer.rank)
+        with contextlib.closing(lane), contextlib.ExitStack() as assigning:
+            if self._guest_ranks and peer.is_guest:
+                peer.name = theirs.name
+                peer.rank = assigning.enter_context(self._guest_ranks.assign(peer.name))
             self._engine.attach(
                 peer.rank,
                 lane,
@@ -416,10 +414,7 @@ class ConnectionManager:
                 headers_seen=seen_by_peer,
                 credits_kept=kept_by_peer,
             )
-            undo.pop_all()
         peer.linked, peer.reopening = True, False
         self._peers[peer.rank] = peer
         self._obstacles.pop(peer.rank, None)
-        if guest_ranks:
-            guest_ranks.on_link(peer.rank)
         logger.info("%s is linked to %s over %s", self._me.name, peer.name, kind)

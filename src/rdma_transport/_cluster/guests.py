@@ -1,33 +1,43 @@
 """Gives guests their ranks in the engine's peer table, and counts what each has moved."""
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rdma_transport import _core
-from rdma_transport._cluster.handshake import Refusal
+
+# A rank is used again only after this many more guests have gone, so that whoever used it has
+# long since heard of its loss.
+REUSE_DISTANCE = 1024
 
 
 class GuestRanks:
     """`on_link` is called with each new link's rank, on the connection manager's thread."""
 
-    def __init__(self, engine: _core.Engine, free: Iterable[int]) -> None:
+    def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
         self.on_link: Callable[[int], object] = lambda rank: None
-        # Oldest first, so that whoever used a rank has long since heard of its loss.
-        self._free = collections.deque(free)
+        # The ranks of guests that have gone, oldest first.
+        self._free: collections.deque[int] = collections.deque()
         # The engine counts by rank. Each name that a rank has had, with its counts until then.
         self._history: dict[int, list[tuple[str, dict[str, Any]]]] = {}
 
-    def take(self, name: str) -> int:
+    @contextlib.contextmanager
+    def assign(self, name: str) -> Iterator[int]:
+        """A rank, to which the body attaches the guest's link."""
+        rank = self._free.popleft() if len(self._free) > REUSE_DISTANCE else self._engine.add_peer()
         members = self._engine.members
-        if not self._free:
-            raise Refusal("config", f"{members.name} has {len(self._history)} links, its limit")
-        rank = self._free.popleft()
         members.names = (*members.names[:rank], name, *members.names[rank + 1 :])
-        self._history.setdefault(rank, []).append((name, self._engine.peer_stats(rank)))
-        return rank
+        counts = self._engine.peer_stats(rank)
+        try:
+            yield rank
+        except BaseException:
+            self.release(rank)
+            raise
+        self._history.setdefault(rank, []).append((name, counts))
+        self.on_link(rank)
 
     def release(self, rank: int) -> None:
         self._free.append(rank)

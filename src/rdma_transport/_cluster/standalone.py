@@ -15,18 +15,17 @@ from rdma_transport._members import Members
 from rdma_transport._settings import Settings
 from rdma_transport._tracing import Tracer
 
-# Beyond twice the members that are known at the start.
-SPARE_RANKS = 1024
-
 
 class Standalone:
+    """`known` gives its name, and the rank that tells its trace from the others'."""
+
     def __init__(self, known: Members, listener: socket.socket, settings: Settings) -> None:
         # Its cluster has no other member, and an identity that no caller or probe can quote.
         layout = Layout(Members([known.name], 0), [[]], secrets.token_hex(16))
         joined = Joined(layout, listener, keys=keys.choose(settings))
-        self.members = Members([known.name] * (2 * len(known.names) + SPARE_RANKS), known.rank)
+        self.members = known
         self.engine = _core.Engine(self.members, settings)
-        self.guests = GuestRanks(self.engine, self.members.others())
+        self.guests = GuestRanks(self.engine)
         with contextlib.ExitStack() as undo:
             undo.callback(self.engine.close)
             self._tracer = Tracer(self.engine, self.members, settings.trace)
