@@ -61,7 +61,10 @@ typedef struct rt_stream {
     uint32_t tag;
 } rt_stream;
 
-/* A write to the peer's memory. It gives RT_EVENT_LANDED there, and RT_EVENT_PUT_DONE here. */
+/*
+ * A write to the peer's memory. It gives RT_EVENT_LANDED there, perhaps twice, but writes nothing
+ * after the first. It gives RT_EVENT_PUT_DONE here, once.
+ */
 typedef struct rt_put {
     const char *data;
     uint32_t length; /* never 0 */

@@ -47,7 +47,7 @@ def failing() -> bool:
         return _failed
     if final_exit := _exit_status.final_exit():
         return is_failure(final_exit)
-    # The interpreter keeps an uncaught exception here. A console or pytest keeps one that it caught.
+    # The interpreter keeps an uncaught exception here. A console or pytest keeps a caught one.
     last = getattr(sys, "last_traceback", None)
     uncaught = last is not None and last.tb_frame.f_back is None and not hasattr(sys, "ps1")
     return uncaught and not threading.main_thread().is_alive()

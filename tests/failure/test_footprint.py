@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 import pytest
-from remote_process import LARGE, SMALL, converse, give, take
 from holdings import descriptors, holdings, lockable_bytes, memory
+from remote_process import LARGE, SMALL, converse, give, take
 
 import rdma_transport as rt
 from support import SLOWNESS, assert_same, free_ports, loopback_cluster, pattern
