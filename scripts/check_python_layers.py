@@ -20,8 +20,6 @@ from importlinter.cli import lint_imports
 CHECKOUT = Path(__file__).resolve().parents[1]
 
 _IMPORT = re.compile(r"^ *(from rdma_transport\S* import (?:\([^)]*\)|.*)|import rdma_.*)", re.M)
-    r"^ *((?:from rdma_transport\S* import (?:\([^)]*\)|.*))|import rdma_.*)", re.M
-)
 
 
 class PublicNames(Contract):
