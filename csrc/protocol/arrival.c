@@ -129,7 +129,11 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     rt_member *member = rt_member_at(protocol, peer);
     if (message->number != member->headers_seen + 1)
         return "a header out of order";
-    rt_channel *channel = rt_channel_open(protocol, &message->key, peer);
+    const char *protocol_error = NULL;
+    if (message->definition && !message->is_short &&
+        (protocol_error = rt_on_definition(protocol, peer, message)))
+        return protocol_error;
+    rt_channel *channel = rt_channel_open_hashed(protocol, &message->key, message->text_hash, peer);
     if (!channel)
         return rt_out_of_memory;
 
@@ -140,7 +144,7 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     bool served_any_source = !rt_list_empty(&channel->topic->any_source);
     bool announced = message->type == RT_BUFFER_REQUEST && !message->lost;
     bool declined = protocol->closing && !rt_outlives_close(member, member->lead, announced);
-    const char *protocol_error = take_header(protocol, channel, message, !aborted && !declined);
+    protocol_error = take_header(protocol, channel, message, !aborted && !declined);
     if (protocol_error)
         return protocol_error;
     if (declined && !aborted && message->type == RT_TENSOR_WRITE)

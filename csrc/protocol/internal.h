@@ -15,6 +15,8 @@ struct rt_topic {
     rt_step_entry by_step;
     rt_key key;
     uint64_t text_hash;
+    size_t capacity;      /* for text, if it is in the cache; else 0 */
+    bool idle;            /* in the cache, and unused */
     uint64_t last_ticket; /* of the youngest receive (rule 8) */
     rt_list channels;
     rt_list any_source; /* waiting receives */
@@ -58,10 +60,13 @@ typedef struct rt_aborted {
 
 extern const char rt_out_of_memory[];
 
-/* topic.c. Pruning frees what is unused, so only entry points do it, and last. */
-uint64_t rt_key_hash(const rt_key *key);
-/* Without the step. */
+/* topic.c. Pruning frees or caches what is unused, so only entry points do it, and last. */
+/* Of the scope and key, without the step. */
 uint64_t rt_text_hash(const rt_key *key);
+uint64_t rt_key_hash(const rt_key *key, uint64_t text_hash);
+void rt_topics_free(rt_protocol *protocol);
+rt_channel *rt_channel_open_hashed(rt_protocol *protocol, const rt_key *key, uint64_t text_hash,
+                                   int peer);
 rt_topic *rt_topic_open(rt_protocol *protocol, const rt_key *key);
 rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer);
 rt_channel *rt_channel_find(rt_protocol *protocol, const rt_key *key, int peer);
@@ -110,6 +115,12 @@ void rt_backlog_drop_tombstones(rt_protocol *protocol, rt_channel *channel, bool
 void rt_backlog_start(rt_protocol *protocol, int peer);
 void rt_backlog_resume(rt_protocol *protocol, int peer);
 void rt_on_ask(rt_protocol *protocol, int peer, const rt_message *ask);
+
+/* definition.c */
+/* Makes an eager header short if it has a definition, or gives it one if it is worth it. */
+void rt_definition_use(rt_protocol *protocol, int peer, rt_message *header);
+const char *rt_on_definition(rt_protocol *protocol, int peer, const rt_message *header);
+void rt_definitions_clear(rt_definitions *all);
 
 /* ask.c */
 /* Asks if a receive waits, and the peer has a backlog. */
@@ -226,6 +237,11 @@ static inline bool rt_channel_has_backlog(const rt_channel *channel)
 static inline bool rt_journal_is_full(const rt_journal *journal)
 {
     return journal->end - journal->start > RT_CREDITS;
+}
+
+static inline bool rt_same_text(const rt_key *left, const rt_key *right)
+{
+    return rt_bytes_equal(left->text, right->text) && rt_bytes_equal(left->scope, right->scope);
 }
 
 static inline bool rt_key_is_internal(const rt_key *key)

@@ -216,6 +216,8 @@ void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const c
     rt_member *member = rt_member_at(protocol, peer);
     free(member->last_header);
     member->last_header = NULL;
+    rt_definitions_clear(&member->our_definitions);
+    rt_definitions_clear(&member->its_definitions);
     rt_member_set_backlogged(protocol, member, false);
     /* What stays queued counts against the next link too, or each link would add as much again. */
     if (rt_member_is_linked(member)) {

@@ -5,7 +5,15 @@ const char rt_out_of_memory[] = "a message for which this process has no memory"
 
 bool rt_protocol_init(rt_protocol *protocol, const rt_protocol_ops *ops, int size, int rank)
 {
-    *protocol = (rt_protocol){.ops = ops, .size = size, .rank = rank, .credits = RT_CREDITS};
+    *protocol = (rt_protocol){
+        .ops = ops,
+        .size = size,
+        .rank = rank,
+        .credits = RT_CREDITS,
+        .most_definitions = RT_DEFINITIONS,
+        .room_for_spares = RT_SPARE_RDESCS,
+    };
+    rt_list_init(&protocol->spare_rdescs);
     rt_list_init(&protocol->all_topics);
     rt_list_init(&protocol->unexpected);
     rt_list_init(&protocol->topics_by_step.unhashed);
@@ -43,9 +51,13 @@ int rt_protocol_add_member(rt_protocol *protocol)
 void rt_protocol_free(rt_protocol *protocol)
 {
     rt_aborts_free(protocol);
+    for (int peer = 0; peer < protocol->count; peer++)
+        rt_protocol_forget(protocol, peer, true);
+    rt_topics_free(protocol);
+    RT_EACH (node, &protocol->spare_rdescs)
+        free(RT_OWNER(node, rt_rdesc, of_channel));
     for (int peer = 0; peer < protocol->count; peer++) {
         rt_member *member = rt_member_at(protocol, peer);
-        rt_protocol_forget(protocol, peer, true);
         free(member->loss);
         free(member->journal.bytes);
         free(member);

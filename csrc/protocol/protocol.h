@@ -19,6 +19,12 @@ enum {
     RT_HINT_WAYS = 4,
     RT_CLAIMED_SETS = 2048,
     RT_CLAIMED_WAYS = 8,
+    RT_CACHED_TOPICS = 2048,
+    RT_LONGEST_CACHED_KEY = 256,
+    RT_SPARE_RDESCS = 1024,
+    RT_DEFINITIONS = 2048,       /* for each link and direction */
+    RT_LONGEST_DEFINITION = 512, /* its scope, key and description */
+    RT_UNDEFINED_SETS = 4096,
     RT_REMEMBERED_ABORTS = 65536,
     RT_HEADERS_PER_ACK = 256,
     RT_TAG_BITS = 22, /* the low bits of a buffer's id, by which payload names it */
@@ -26,6 +32,7 @@ enum {
 };
 
 typedef struct rt_channel rt_channel;
+typedef struct rt_definition rt_definition;
 typedef struct rt_rdesc rt_rdesc;
 typedef struct rt_topic rt_topic;
 
@@ -133,6 +140,13 @@ typedef struct rt_journal {
     size_t capacity;
 } rt_journal;
 
+typedef struct rt_definitions {
+    rt_definition **by_id; /* from 1 */
+    size_t count;
+    rt_table by_hash; /* these two at the sender only */
+    size_t hand;
+} rt_definitions;
+
 typedef struct rt_member {
     rt_member_state state;
     bool unreachable;
@@ -152,6 +166,7 @@ typedef struct rt_member {
     uint64_t headers_sent;
     uint64_t *last_header;
     rt_journal journal;
+    rt_definitions our_definitions;
     uint32_t credits_used; /* cumulative, and wraps */
     uint32_t credits_returned;
     uint32_t kept_by_peer; /* its `credits_taken` as a link begins; the engine sets it */
@@ -164,6 +179,7 @@ typedef struct rt_member {
     /* As a receiver. */
     uint64_t headers_seen;
     uint64_t headers_reported;
+    rt_definitions its_definitions;
     bool backlogged;        /* it says that it holds headers back */
     uint32_t credits_taken; /* between links: the cost of what the last one left here */
     uint32_t credits_released;
@@ -213,7 +229,8 @@ struct rt_protocol {
     int size;  /* of the cluster */
     int count; /* of members: the cluster's, and then the guests */
     int rank;
-    uint32_t credits; /* RT_CREDITS, except in tests */
+    uint32_t credits;        /* RT_CREDITS, except in tests */
+    size_t most_definitions; /* RT_DEFINITIONS, except in tests */
     bool closing;
     int absent;     /* other members of the cluster that are lost or leaving */
     int backlogged; /* members that are */
@@ -222,7 +239,7 @@ struct rt_protocol {
     uint64_t last_id;
     uint64_t last_arrival;
     uint64_t last_abort;
-    rt_table topics;
+    rt_table topics; /* those that are not in the cache */
     rt_list all_topics;
     rt_list unexpected; /* every queued receive descriptor */
     rt_step_index topics_by_step;
@@ -230,6 +247,12 @@ struct rt_protocol {
     rt_table aborts;
     rt_list aborts_by_age;
     rt_size_hint *hints;
+    rt_list spare_rdescs;
+    size_t room_for_spares;
+    rt_topic *cache[RT_CACHED_TOPICS]; /* by the hash of the scope and key */
+    size_t last_retired;               /* the place there whose topic last became idle */
+    /* Marks of the latest eager tensors that went without a definition. */
+    uint16_t undefined[RT_UNDEFINED_SETS][2];
     /* Marks of small tensors' keys that a peer has asked for, the latest first. */
     uint16_t claimed[RT_CLAIMED_SETS][RT_CLAIMED_WAYS];
 };
@@ -286,6 +309,13 @@ void rt_protocol_ping(rt_protocol *protocol, int peer);
 void rt_protocol_forget(rt_protocol *protocol, int peer, bool drop_all);
 /* `seen` is how many of our headers the peer has had. False if it cannot be, or without memory. */
 bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uint64_t seen);
+/*
+ * Decodes the peer's next message. Returns NULL, or what is wrong. The message points into `bytes`.
+ * If the peer could change those after they were checked, give `spare`: all but the payload is then
+ * copied there first.
+ */
+const char *rt_protocol_decode(const rt_protocol *protocol, int peer, rt_bytes bytes, char *spare,
+                               size_t capacity, rt_message *message);
 /* Returns NULL, or the peer's protocol error, after which the link must be dropped. */
 const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message);
 /* The link must be fenced. After RT_UNREACHABLE or RT_UNAVAILABLE, later transfers wait again. */

@@ -22,9 +22,13 @@ rt_rdesc *rt_rdesc_new(rt_protocol *protocol, rt_channel *channel, rt_rdesc_stat
 {
     if (rt_member_at(protocol, channel->peer)->rdescs_by_id.count >= RT_TAGS - RT_TAGS / 8)
         return NULL;
-    rt_rdesc *rdesc = malloc(sizeof *rdesc);
-    if (!rdesc)
+    rt_rdesc *rdesc = RT_FIRST(&protocol->spare_rdescs, rt_rdesc, of_channel);
+    if (rdesc) {
+        rt_list_remove(&rdesc->of_channel);
+        protocol->room_for_spares++;
+    } else if (!(rdesc = malloc(sizeof *rdesc))) {
         return NULL;
+    }
     /* Rule 4. Payload carries only the tag of an id, so that must be unique too. */
     uint64_t id = ++protocol->last_id;
     while (rt_protocol_rdesc(protocol, channel->peer, (uint32_t)id))
@@ -153,7 +157,12 @@ void rt_rdesc_free(rt_protocol *protocol, rt_rdesc *rdesc)
     rt_list_remove(&rdesc->of_channel);
     rt_rdesc_drop_buffer(protocol, rdesc);
     rt_unkeep(&rdesc->description, rdesc->small_description);
-    free(rdesc);
+    if (protocol->room_for_spares) {
+        protocol->room_for_spares--;
+        rt_list_prepend(&protocol->spare_rdescs, &rdesc->of_channel);
+    } else {
+        free(rdesc);
+    }
 }
 
 void rt_rdesc_abandon(rt_protocol *protocol, rt_rdesc *rdesc)

@@ -25,9 +25,9 @@ rt_op *rt_protocol_sending(rt_protocol *protocol, int peer, uint64_t number)
     return send_by_number(rt_member_at(protocol, peer), number);
 }
 
-static uint64_t *last_header(rt_member *member, const rt_key *key)
+static uint64_t *last_header(rt_member *member, const rt_key *key, uint64_t text_hash)
 {
-    return &member->last_header[rt_key_hash(key) % RT_HEADER_SLOTS];
+    return &member->last_header[rt_key_hash(key, text_hash) % RT_HEADER_SLOTS];
 }
 
 /* ---- Offers from the receiver ---- */
@@ -51,7 +51,7 @@ const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_messa
         return NULL;
     }
     /* Rule 2: a header that the receiver had not seen may be about to void this offer. */
-    if (*last_header(member, &message->key) > message->number)
+    if (*last_header(member, &message->key, rt_text_hash(&message->key)) > message->number)
         return NULL;
     /* It crossed our GOODBYE, which voids it. */
     if (protocol->closing)
@@ -161,7 +161,11 @@ bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
 void rt_emit_header(rt_protocol *protocol, int peer, rt_message *header, const rt_layout *payload)
 {
     rt_member *member = rt_member_at(protocol, peer);
-    header->number = *last_header(member, &header->key) = rt_journal_add(member, &header->key);
+    header->text_hash = rt_text_hash(&header->key);
+    header->number = rt_journal_add(member, &header->key);
+    *last_header(member, &header->key, header->text_hash) = header->number;
+    if (payload)
+        rt_definition_use(protocol, peer, header);
     rt_emit(protocol, peer, header, payload);
 }
 
@@ -189,14 +193,13 @@ bool rt_send_start(rt_protocol *protocol, rt_op *send, bool asked)
         member->held_offers ? rt_channel_find(protocol, &send->key, send->peer) : NULL;
     const rt_held_offer *held = channel ? channel->held : NULL;
     bool eager = !asked && may_be_eager(protocol, send);
-    rt_message header = {
-        .type = eager ? RT_TENSOR_WRITE : RT_BUFFER_REQUEST,
-        .offered = held && send->layout.size > member->eager_limit && offer_fits(held, send),
-        .ask = asked,
-        .key = send->key,
-        .size = send->layout.size,
-        .description = send->description,
-    };
+    rt_message header;
+    rt_message_init(&header, eager ? RT_TENSOR_WRITE : RT_BUFFER_REQUEST);
+    header.offered = held && send->layout.size > member->eager_limit && offer_fits(held, send);
+    header.ask = asked;
+    header.key = send->key;
+    header.size = send->layout.size;
+    header.description = send->description;
     if (!rt_credits_spend(protocol, send->peer, &header))
         return false;
     if (header.offered)

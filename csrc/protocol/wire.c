@@ -12,8 +12,10 @@ enum {
     FLAG_BACKLOG = 32,
     FLAG_ASK = 64,
     ALL_FLAGS = 127,
+    SHORT_HEADER = 128, /* in place of the type */
 };
 
+static const char too_large[] = "an eager tensor beyond the limit";
 static const char wrong_length[] = "a message whose parts do not add up to its length";
 
 const char *rt_message_name(unsigned type)
@@ -37,8 +39,23 @@ const char *rt_message_name(unsigned type)
     return type < RT_MESSAGE_TYPES ? names[type] : NULL;
 }
 
-void rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE])
+static int encode_short(const rt_message *message, char *head, rt_bytes *pieces)
 {
+    rt_store(head, 1, SHORT_HEADER);
+    rt_store(head + 1, 1,
+             (message->key.has_step ? FLAG_STEP : 0) | (message->backlog ? FLAG_BACKLOG : 0));
+    rt_store(head + 2, 2, message->definition);
+    rt_store(head + 4, 4, message->released);
+    rt_store(head + 8, 8, message->key.step);
+    pieces[0] = (rt_bytes){head, RT_SHORT_HEAD_SIZE};
+    return 1;
+}
+
+int rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE],
+                   rt_bytes pieces[RT_WIRE_PIECES])
+{
+    if (message->is_short)
+        return encode_short(message, head, pieces);
     unsigned flags = (message->key.has_step ? FLAG_STEP : 0) |
                      (message->offered ? FLAG_OFFERED : 0) | (message->last ? FLAG_LAST : 0) |
                      (message->lost ? FLAG_LOST : 0) | (message->reopening ? FLAG_REOPENING : 0) |
@@ -53,9 +70,14 @@ void rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE])
     rt_store(head + 16, 8, message->key.step);
     rt_store(head + 24, 8, message->number);
     rt_store(head + 32, 8, message->size);
-    rt_store(head + 40, 8, message->rbuf.buffer);
+    rt_store(head + 40, 8, message->definition ? message->definition : message->rbuf.buffer);
     rt_store(head + 48, 8, message->rbuf.address);
     rt_store(head + 56, 8, message->rbuf.rkey);
+    pieces[0] = (rt_bytes){head, RT_HEAD_SIZE};
+    pieces[1] = message->key.scope;
+    pieces[2] = message->key.text;
+    pieces[3] = message->description;
+    return RT_WIRE_PIECES;
 }
 
 static const char *decode_head(const char *head, rt_message *message)
@@ -90,9 +112,11 @@ static const char *decode_head(const char *head, rt_message *message)
     };
     if (message->key.text.length > RT_MAX_KEY || message->description.length > RT_MAX_DESCRIPTION)
         return "a key or description beyond the limits";
-    if (rt_message_is_eager(message) && message->size > RT_MAX_EAGER)
-        return "an eager tensor beyond the limit";
-    return NULL;
+    if (!rt_message_is_eager(message))
+        return NULL;
+    message->definition = message->rbuf.buffer;
+    message->rbuf.buffer = 0;
+    return message->size > RT_MAX_EAGER ? too_large : NULL;
 }
 
 static const char *check_fields(const rt_message *message)
@@ -131,8 +155,15 @@ static uint64_t whole_length(const rt_message *message)
            (rt_message_is_eager(message) ? message->size : 0);
 }
 
+static bool is_short(rt_bytes bytes)
+{
+    return bytes.length >= RT_SHORT_HEAD_SIZE && rt_load(bytes.data, 1) == SHORT_HEADER;
+}
+
 const char *rt_wire_check_start(rt_bytes bytes)
 {
+    if (is_short(bytes))
+        return bytes.length > RT_SHORT_HEAD_SIZE + RT_MAX_EAGER ? too_large : NULL;
     if (bytes.length < RT_HEAD_SIZE)
         return NULL;
     rt_message message;
@@ -148,8 +179,30 @@ static const char *snapshot(char *spare, const char *shared, size_t length)
     return spare;
 }
 
-static const char *decode(rt_bytes bytes, char *spare, rt_message *message)
+static const char *decode_short(rt_bytes bytes, rt_message *message)
 {
+    char copy[RT_SHORT_HEAD_SIZE];
+    const char *head = snapshot(copy, bytes.data, sizeof copy);
+    uint64_t flags = rt_load(head + 1, 1);
+    rt_message_init(message, RT_TENSOR_WRITE);
+    message->is_short = true;
+    message->backlog = flags & FLAG_BACKLOG;
+    message->key.has_step = flags & FLAG_STEP;
+    message->definition = rt_load(head + 2, 2);
+    message->released = (uint32_t)rt_load(head + 4, 4);
+    message->key.step = flags & FLAG_STEP ? rt_load(head + 8, 8) : 0;
+    message->size = bytes.length - RT_SHORT_HEAD_SIZE;
+    message->payload = bytes.data + RT_SHORT_HEAD_SIZE;
+    return flags & ~(uint64_t)(FLAG_STEP | FLAG_BACKLOG) ? "a short header with unknown flags"
+                                                         : NULL;
+}
+
+const char *rt_wire_decode(rt_bytes bytes, char *spare, size_t capacity, rt_message *message)
+{
+    if (is_short(bytes))
+        return decode_short(bytes, message);
+    if (spare && bytes.length > capacity)
+        return "a frame beyond the limit";
     if (bytes.length < RT_HEAD_SIZE)
         return "a message shorter than its head";
     const char *head = spare ? snapshot(spare, bytes.data, RT_HEAD_SIZE) : bytes.data;
@@ -164,14 +217,4 @@ static const char *decode(rt_bytes bytes, char *spare, rt_message *message)
     message->key.text.data = message->key.scope.data + message->key.scope.length;
     message->description.data = message->key.text.data + message->key.text.length;
     return check_fields(message);
-}
-
-const char *rt_wire_decode(rt_bytes bytes, rt_message *message)
-{
-    return decode(bytes, NULL, message);
-}
-
-const char *rt_wire_decode_shared(rt_bytes bytes, char *spare, size_t capacity, rt_message *message)
-{
-    return bytes.length > capacity ? "a frame beyond the limit" : decode(bytes, spare, message);
 }

@@ -14,9 +14,9 @@ enum {
 /* A message that is still in a lane's memory could be changed by the peer once it is checked. */
 static const char *decode(rt_engine *engine, rt_peer *peer, rt_bytes bytes, rt_message *message)
 {
-    if (peer->partial_length)
-        return rt_wire_decode(bytes, message);
-    return rt_wire_decode_shared(bytes, engine->incoming, sizeof engine->incoming, message);
+    char *spare = peer->partial_length ? NULL : engine->incoming;
+    return rt_protocol_decode(&engine->mover.protocol, peer->link.peer, bytes, spare,
+                              sizeof engine->incoming, message);
 }
 
 static const char *on_message(rt_engine *engine, rt_peer *peer, rt_bytes bytes)

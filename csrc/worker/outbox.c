@@ -49,12 +49,9 @@ void rt_outbox_emit(rt_protocol *protocol, int index, const rt_message *message,
     if (rt_peer_is_failing(peer))
         return;
     char head[RT_HEAD_SIZE];
-    rt_wire_encode(message, head);
-    rt_bytes pieces[] = {
-        {head, sizeof head},  message->key.scope,       message->key.text,
-        message->description, flatten(engine, payload),
-    };
-    int count = sizeof pieces / sizeof *pieces;
+    rt_bytes pieces[RT_WIRE_PIECES + 1];
+    int count = rt_wire_encode(message, head, pieces);
+    pieces[count++] = flatten(engine, payload);
     size_t length = 0;
     for (int piece = 0; piece < count; piece++)
         length += pieces[piece].length;

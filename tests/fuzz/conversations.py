@@ -79,6 +79,14 @@ def small(name, number=1):
     return body(TENSOR_WRITE, name, array((2, 2)), bytes(16), number=number)
 
 
+def defined(name, id_=1):
+    return message(TENSOR_WRITE, name, array((2, 2)), bytes(16), number=1, buffer=id_)
+
+
+def short(step, id_=1, size=16):
+    return struct.pack("<BBHIQ", 128, STEP, id_, 0, step) + bytes(size)
+
+
 def grant(size, path=STREAM, **fields):
     return message(GRANT, **{"number": 1, "buffer": 1, "size": size, "path": path, **fields})
 
@@ -116,6 +124,11 @@ def honest(shape):
     tombstone = message(BUFFER_REQUEST, POOL, DEAD, flags=LOST, number=1)
     return {
         "eager": (frame(small(SMALL_OUT)) + frame(small(ANY_SOURCE, 2)), {3, 4}),
+        "short": (defined((b"", b"w", 9)) + frame(short(1)), {3}),
+        "short fragments": (
+            defined((b"", b"bias", 9)) + frame(short(0)[:20], PARTIAL) + frame(short(0)[20:]),
+            {2},
+        ),
         "unexpected": (frame(small(UNAWAITED)) + announce(UNAWAITED, 2), set()),
         "mapping": (message(TENSOR_WRITE, POOL, mapping(2, 0, 1), bytes(132), number=1), {2}),
         "dead": (message(TENSOR_WRITE, FLAT_OUT, DEAD, number=1), {0}),

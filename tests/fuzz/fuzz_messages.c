@@ -50,7 +50,8 @@ static void post_transfers(void)
 static void check_accepted(rt_bytes bytes)
 {
     rt_message message;
-    if (rt_wire_decode(bytes, &message) || !rt_message_is_header(&message))
+    if (rt_protocol_decode(protocol_of(VICTIM), FAKE_PEER, bytes, NULL, 0, &message) ||
+        !rt_message_is_header(&message))
         return;
     rt_reader reader;
     EXPECT(rt_reader_open(&reader, message.description));

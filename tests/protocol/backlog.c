@@ -188,7 +188,7 @@ static void offers_beyond_the_senders_limit_are_dropped(void)
     for (int key = 0; key < KEY_COUNT; key++)
         receives[key] = post_receive(RECEIVER, SENDER, key, LARGE);
     run_until_idle();
-    EXPECT(protocol_of(SENDER)->topics.count == 2);
+    EXPECT(topics_in_use(SENDER) == 2);
     for (int key = 0; key < KEY_COUNT; key++) {
         transfer *send = post_send(SENDER, RECEIVER, key, LARGE);
         run_until_idle();

@@ -124,17 +124,19 @@ void frames_drop(int from, int to)
 
 size_t message_pack(const rt_message *message, char *bytes)
 {
-    rt_wire_encode(message, bytes);
-    char *cursor = bytes + RT_HEAD_SIZE;
-    rt_key_put(&cursor, &message->key);
-    rt_bytes_put(&cursor, message->description);
+    char head[RT_HEAD_SIZE];
+    rt_bytes pieces[RT_WIRE_PIECES];
+    char *cursor = bytes;
+    for (int piece = 0, count = rt_wire_encode(message, head, pieces); piece < count; piece++)
+        rt_bytes_put(&cursor, pieces[piece]);
     return (size_t)(cursor - bytes);
 }
 
 const char *message_feed(int from, int to, rt_bytes bytes)
 {
     rt_message message;
-    const char *protocol_error = rt_wire_decode(bytes, &message);
+    const char *protocol_error =
+        rt_protocol_decode(protocol_of(to), from, bytes, NULL, 0, &message);
     if (protocol_error)
         return protocol_error;
     trace_message("take", from, to, &message);

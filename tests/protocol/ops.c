@@ -34,7 +34,9 @@ static void emit(rt_protocol *protocol, int peer, const rt_message *message,
 {
     CHECK(end_of(protocol->rank, peer)->state == END_UP, "a message without a link");
     trace_message("    emit", protocol->rank, peer, message);
-    size_t length = RT_HEAD_SIZE + rt_key_length(&message->key) + message->description.length;
+    size_t length = message->is_short
+                        ? RT_SHORT_HEAD_SIZE
+                        : RT_HEAD_SIZE + rt_key_length(&message->key) + message->description.length;
     size_t size = payload ? payload->size : 0;
     frame *made = frame_append(protocol->rank, peer, FRAME_MESSAGE, length + size);
     message_pack(message, made->bytes);

@@ -167,7 +167,7 @@ void judge_nothing_left(void)
         CHECK(!each->loan, "#%d never ended", each->id);
     for (int rank = 0; rank < world.size; rank++) {
         const rt_protocol *protocol = protocol_of(rank);
-        CHECK(protocol->topics.count == 0, "%d keeps a topic", rank);
+        CHECK(topics_in_use(rank) == 0, "%d keeps a topic", rank);
         EXPECT(!protocol->topics_by_step.groups.count && !protocol->sends_by_step.groups.count);
         CHECK(world.members[rank].buffers == 0, "%d keeps a buffer", rank);
         for (int peer = 0; peer < world.size; peer++) {

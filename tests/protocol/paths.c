@@ -14,7 +14,7 @@ static void count_if(bool happened, path reached)
 
 static void count_offer(int from, int to, const rt_message *offer)
 {
-    uint64_t slot = rt_key_hash(&offer->key) % RT_HEADER_SLOTS;
+    uint64_t slot = rt_key_hash(&offer->key, rt_text_hash(&offer->key)) % RT_HEADER_SLOTS;
     count_if(world.members[to].aborted[key_index(&offer->key)], OFFER_FOR_AN_ABORTED_STEP);
     if (rt_member_at(protocol_of(to), from)->last_header[slot] <= offer->number)
         return;
@@ -34,6 +34,9 @@ static void count_header(int from, int to, const rt_message *header)
                              : ASK_ANSWERED_BY_WRITE);
     if (end_of(to, from)->heard_goodbye)
         count(header->ask ? ASK_ANSWERED_AFTER_GOODBYE : BACKLOG_SENT_AFTER_GOODBYE);
+    count_if(header->is_short, SHORT_HEADER);
+    size_t defined = rt_member_at(protocol_of(to), from)->its_definitions.count;
+    count_if(!header->is_short && header->definition && header->definition <= defined, REDEFINED);
     count_if(from == to, SENT_TO_SELF);
     count_if(announced && header->size <= EAGER_LIMIT, EAGER_ANNOUNCED_FOR_CREDITS);
     count_if(announced && header->size == 0, EMPTY_ANNOUNCED);

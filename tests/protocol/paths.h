@@ -8,6 +8,8 @@
     PATH(SENT_BEFORE_THE_LINK)                                                                     \
     PATH(SENT_TO_SELF)                                                                             \
     PATH(EAGER_ANNOUNCED_FOR_CREDITS)                                                              \
+    PATH(SHORT_HEADER)                                                                             \
+    PATH(REDEFINED)                                                                                \
     PATH(EMPTY_ANNOUNCED)                                                                          \
     PATH(BACKLOG_NOTICED)                                                                          \
     PATH(ASK_ANSWERED_BY_ANNOUNCEMENT)                                                             \

@@ -263,6 +263,42 @@ static void more_announcements_or_tombstones_than_it_has_credits_for(void)
     expect_protocol_error(feed(RECEIVER, message), "room");
 }
 
+static rt_message definition(uint64_t id)
+{
+    rt_message message = announcement();
+    message.type = RT_TENSOR_WRITE;
+    message.definition = id;
+    message.number = rt_member_at(protocol_of(RECEIVER), SENDER)->headers_seen + 1;
+    return message;
+}
+
+static void definition_out_of_turn_or_beyond_the_limits(void)
+{
+    static const char text[RT_LONGEST_DEFINITION];
+    rt_message message = definition(1);
+    message.key.text = (rt_bytes){text, sizeof text};
+    expect_protocol_error(feed(RECEIVER, message), "definition");
+    expect_protocol_error(feed(RECEIVER, definition(2)), "definition");
+    expect_protocol_error(feed(RECEIVER, definition(((uint64_t)1 << 32) + 1)), "definition");
+    for (uint64_t id = 1; id <= RT_DEFINITIONS; id++)
+        EXPECT(!feed(RECEIVER, definition(id)));
+    expect_protocol_error(feed(RECEIVER, definition(RT_DEFINITIONS + 1)), "definition");
+}
+
+static void short_header_that_does_not_suit_a_definition(void)
+{
+    EXPECT(!feed(RECEIVER, definition(1)));
+    rt_message message = {.type = RT_TENSOR_WRITE, .is_short = true, .size = LARGE_SIZE};
+    expect_protocol_error(feed(RECEIVER, message), "not defined");
+    message.definition = 2;
+    expect_protocol_error(feed(RECEIVER, message), "not defined");
+    message.definition = 1;
+    EXPECT(!feed(RECEIVER, message));
+    expect_protocol_error(feed_altered(message, FLAGS_AT, 1, 2), "unknown flags");
+    message.size++;
+    expect_protocol_error(feed(RECEIVER, message), "wrong size");
+}
+
 static void answer_without_an_ask(void)
 {
     rt_message message = announcement();
@@ -413,6 +449,8 @@ const scenario protocol_errors[] = {
     SCENARIO(header_or_offer_after_goodbye, ON_TCP),
     SCENARIO(more_eager_tensors_than_it_has_credits_for, ON_TCP),
     SCENARIO(more_announcements_or_tombstones_than_it_has_credits_for, ON_TCP),
+    SCENARIO(definition_out_of_turn_or_beyond_the_limits, ON_TCP),
+    SCENARIO(short_header_that_does_not_suit_a_definition, ON_TCP),
     SCENARIO(answer_without_an_ask, ON_TCP),
     SCENARIO(receiver_that_releases_credits_and_sends_no_ack_gets_no_more_headers, ON_TCP),
     SCENARIO(write_into_an_offer_that_does_not_allow_it, ON_ALL),

@@ -113,7 +113,7 @@ static void tombstone_of_an_aborted_step_is_dropped(void)
     abort_step(RECEIVER, STEP_KEY);
     link_again();
     run_until_idle();
-    EXPECT(protocol_of(RECEIVER)->topics.count == 0);
+    EXPECT(topics_in_use(RECEIVER) == 0);
     EXPECT(send_one(SMALL)->status == RT_ABORTED);
 }
 

@@ -60,7 +60,7 @@ static void restored_tensor_can_be_reclaimed_until_it_is_taken(void)
     transfer *send;
     transfer *first = delivered(SMALL, &send);
     EXPECT(rt_protocol_reclaim(protocol_of(RECEIVER), SENDER, restore(first)));
-    EXPECT(protocol_of(RECEIVER)->topics.count == 0);
+    EXPECT(topics_in_use(RECEIVER) == 0);
     first->status = RT_OK;
 
     uint64_t id = restore(delivered(SMALL, &send));

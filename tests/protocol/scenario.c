@@ -6,7 +6,8 @@ rt_message upcoming(int rank)
     const frame *next = next_frame(!rank, rank);
     rt_message message;
     EXPECT(next && next->kind == FRAME_MESSAGE);
-    EXPECT(!rt_wire_decode((rt_bytes){next->bytes, next->length}, &message));
+    EXPECT(!rt_protocol_decode(protocol_of(rank), !rank, (rt_bytes){next->bytes, next->length},
+                               NULL, 0, &message));
     return message;
 }
 
@@ -45,7 +46,7 @@ static void play(const scenario *chosen, link_kind kind)
 
 static const scenario *find(const char *name)
 {
-    const scenario *lists[] = {races, relinking, restoring, backlog, protocol_errors};
+    const scenario *lists[] = {races, relinking, restoring, backlog, definitions, protocol_errors};
     for (size_t index = 0; index < sizeof lists / sizeof *lists; index++) {
         for (const scenario *each = lists[index]; each->name; each++) {
             if (strcmp(each->name, name) == 0)

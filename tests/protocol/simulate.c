@@ -70,6 +70,8 @@ static void make_members(void)
     uint32_t credits = chance(50) ? below(8 * RT_HEADER_OVERHEAD) : RT_CREDITS;
     for (int rank = 0; rank < world.size; rank++) {
         protocol_of(rank)->credits = credits;
+        protocol_of(rank)->most_definitions = chance(50) ? 1 : RT_DEFINITIONS;
+        protocol_of(rank)->room_for_spares = sometimes(25, 2);
         /* Tags, the low halves of ids, wrap. */
         protocol_of(rank)->last_id = chance(20) ? UINT32_MAX - 3 : 0;
         for (int peer = 0; peer <= rank; peer++) {
@@ -195,7 +197,8 @@ static void garble(char *bytes, size_t length)
     static const unsigned char fields[] = {0, 0, 1, 2, 24, 32, 40};
     for (unsigned left = below(3); left > 0; left--) {
         if (chance(70))
-            bytes[fields[below(sizeof fields)]] = (char)below(chance(50) ? 5 : RT_MESSAGE_TYPES);
+            bytes[fields[below(sizeof fields)] % length] =
+                (char)below(chance(50) ? 5 : RT_MESSAGE_TYPES);
         else
             bytes[below((unsigned)length)] ^= (char)(1 << below(8));
     }

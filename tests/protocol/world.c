@@ -28,12 +28,14 @@ static rt_key keys[KEY_COUNT] = {
 
 static void find_colliding_key(void)
 {
+    _Static_assert(RT_CACHED_TOPICS % RT_HEADER_SLOTS == 0, "one collision must be both");
     static char text[16];
     rt_key *key = &keys[COLLIDING_KEY];
     unsigned attempt = 0;
     do
         key->text = (rt_bytes){text, (size_t)sprintf(text, "c%u", attempt++)};
-    while (rt_key_hash(key) % RT_HEADER_SLOTS != rt_key_hash(&keys[PLAIN_KEY]) % RT_HEADER_SLOTS);
+    while (rt_text_hash(key) % RT_CACHED_TOPICS !=
+           rt_text_hash(&keys[PLAIN_KEY]) % RT_CACHED_TOPICS);
 }
 
 const rt_key *key_at(int key)
@@ -239,6 +241,14 @@ void abort_step(int rank, int key)
         EXPECT(world.starved);
 }
 
+size_t topics_in_use(int rank)
+{
+    size_t found = 0;
+    RT_EACH (node, &protocol_of(rank)->all_topics)
+        found += !RT_OWNER(node, rt_topic, of_protocol)->idle;
+    return found;
+}
+
 void close_member(int rank)
 {
     TRACE("%d: close", rank);
@@ -259,6 +269,8 @@ void world_open(int size, uint64_t seed)
     for (int rank = 0; rank < size; rank++) {
         world.members[rank] = (member){0};
         EXPECT(rt_protocol_init(protocol_of(rank), &ops, size, rank));
+        /* A descriptor that is kept for reuse would hide a stale pointer from ASan. */
+        protocol_of(rank)->room_for_spares = 0;
         for (int peer = 0; peer < size; peer++)
             rt_list_init(&end_of(rank, peer)->outgoing);
     }

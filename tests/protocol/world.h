@@ -20,7 +20,7 @@ enum {
 
 enum {
     PLAIN_KEY,
-    COLLIDING_KEY, /* shares PLAIN_KEY's entry in last_header */
+    COLLIDING_KEY, /* shares PLAIN_KEY's entry in last_header, and its place in the cache */
     STEP_KEY,
     SAME_STEP_KEY,
     NEXT_STEP_KEY,
@@ -192,6 +192,7 @@ void cancel_by_force(transfer *pending);
 uint64_t restore(transfer *ended);
 void learn_abort(bool *aborted, const rt_key *step);
 void abort_step(int rank, int key);
+size_t topics_in_use(int rank);
 void close_member(int rank);
 
 /* ops.c: what the state machine asks for. */

@@ -173,3 +173,14 @@ def test_every_member_exchanges_with_every_other_at_once(members):
     receives = [other.irecv("w", one.rank) for one, other in routes]
     for seed, got in enumerate(rt.wait_all(receives + sends)[: len(routes)]):
         assert_same(got, pattern(LARGE, seed))
+
+
+def test_repeated_keys_arrive_whole_when_their_shapes_change_and_the_caches_overflow(pair):
+    keys = [f"w{index}" for index in range(2500)]
+    for step, shape in enumerate([(2, 3)] * 3 + [(3, 2)] * 3):
+        for index, key in enumerate(keys):
+            pair.a.send(key, np.full(shape, index + step), step=step)
+        for index, key in enumerate(keys):
+            got = pair.b.recv(key, step=step)
+            assert got.shape == shape
+            assert (got == index + step).all()
