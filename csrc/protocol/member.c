@@ -141,10 +141,16 @@ static void fail_any_source(rt_protocol *protocol, rt_status status, const char 
 /* Voids the offers both ways, and once the link is gone, loses what was on its way. */
 static void end_traffic(rt_protocol *protocol, rt_channel *channel)
 {
+    const rt_member *member = rt_member_at(protocol, channel->peer);
+    rt_op *offering = channel->offer ? channel->offer->receive : NULL;
+    /* Rule 14: its memory may hold part of an unseen write, which a mismatch would leave there. */
+    if (!rt_member_is_linked(member) && offering && offering->state == RT_OP_WAITING &&
+        offering->cancel_pending)
+        rt_receive_end(protocol, offering, RT_PEER_LOST, rt_member_loss(member));
     rt_held_offer_drop(protocol, channel);
     rt_offer_void(protocol, channel);
     rt_backlog_drop_tombstones(protocol, channel, true);
-    if (!rt_member_is_linked(rt_member_at(protocol, channel->peer))) {
+    if (!rt_member_is_linked(member)) {
         channel->asked = false;
         rt_channel_lose(protocol, channel);
     }

@@ -41,6 +41,20 @@ static void restored_tensor_goes_to_a_receive_that_has_offered_its_memory(void)
     expect_delivery(second, send);
 }
 
+static void link_is_cut_while_a_receive_takes_back_its_memory_for_a_restored_tensor(void)
+{
+    transfer *send;
+    transfer *first = delivered(SMALL, &send);
+    transfer *second = receive_one(LARGE);
+    take(SENDER, RT_TENSOR_REQUEST);
+    send_one(LARGE);
+    move_a_piece();
+    restore(first);
+    cut(RECEIVER, SENDER);
+    EXPECT(second->status == RT_PEER_LOST);
+    expect_delivery(receive_one(POOL), send);
+}
+
 static void small_tensor_does_not_overtake_a_restored_one(void)
 {
     transfer *send;
@@ -113,6 +127,7 @@ static void successor_gets_what_arrived_and_then_what_was_announced(void)
 const scenario restoring[] = {
     SCENARIO(restored_tensors_keep_the_order_in_which_they_came, ON_ALL),
     SCENARIO(restored_tensor_goes_to_a_receive_that_has_offered_its_memory, ON_ALL),
+    SCENARIO(link_is_cut_while_a_receive_takes_back_its_memory_for_a_restored_tensor, ON_VERBS),
     SCENARIO(small_tensor_does_not_overtake_a_restored_one, ON_ALL),
     SCENARIO(restored_tensor_can_be_reclaimed_until_it_is_taken, ON_TCP),
     SCENARIO(closing_reports_what_the_sender_takes_for_delivered, ON_TCP),
