@@ -14,6 +14,7 @@
 enum {
     RT_CREDITS = 16 << 20,     /* for the headers of one peer that have not been received */
     RT_HEADER_OVERHEAD = 1024, /* charged for each beyond its bytes: our records of it */
+    RT_BACKLOG_OVERHEAD = 512, /* our records of a send in the backlog, beside its op */
     RT_HEADER_SLOTS = 1024,    /* rule 2 */
     RT_SIZE_HINTS = 8192,      /* keys whose last size is remembered */
     RT_HINT_WAYS = 4,

@@ -16,8 +16,8 @@ static rt_peer *peer_of(const rt_transfer *send)
 static uint64_t cost_of(const rt_transfer *send)
 {
     const rt_op *op = &send->payload.op;
-    return sizeof *send + sizeof(rt_region) + rt_key_length(&op->key) + op->description.length +
-           op->size;
+    return sizeof *send + sizeof(rt_region) + RT_BACKLOG_OVERHEAD + rt_key_length(&op->key) +
+           op->description.length + op->size;
 }
 
 static bool is_free(const rt_transfer *send)
