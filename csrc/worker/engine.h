@@ -46,6 +46,7 @@ typedef struct rt_peer {
     bool spoke; /* since the last heartbeat was due */
     rt_list dirty;
     rt_list outbox;
+    size_t answer_bytes; /* in the outbox */
     rt_buffer partial;
     uint64_t partial_length;
 
@@ -125,6 +126,7 @@ struct rt_engine {
     rt_list dirty;      /* peers with something to send */
     rt_list unfinished; /* and those that had more than one turn's worth */
     rt_list failing;
+    const rt_peer *answered; /* whose message is being handled */
     rt_cork cork;
     rt_list pending;
     uint64_t completions;

@@ -28,7 +28,10 @@ static const char *on_message(rt_engine *engine, rt_peer *peer, rt_bytes bytes)
     peer->link.stats.received[message.type]++;
     if (engine->trace.on)
         rt_trace_message(engine, RT_RECORD_RECEIVED, peer->link.peer, &message);
-    return rt_link_on_message(&engine->mover, &peer->link, &message);
+    engine->answered = peer;
+    protocol_error = rt_link_on_message(&engine->mover, &peer->link, &message);
+    engine->answered = NULL;
+    return protocol_error;
 }
 
 /* The buffer grows only as bytes come, so that a bare claim allocates nothing. */

@@ -3,21 +3,31 @@
 #include "worker/peer.h"
 #include "worker/report.h"
 
-/* The most that one flush pushes to a peer, so that other peers and threads are served too. */
 enum {
-    PROGRESS_BYTES = 2 << 20
+    /* The most that one flush pushes to a peer, so that other peers and threads are served too. */
+    PROGRESS_BYTES = 2 << 20,
+    /* Of answers that no transfer of ours accounts for. A peer that reads leaves far fewer. */
+    MOST_ANSWER_BYTES = 32 << 20,
 };
 
 typedef struct queued_message {
     rt_list queue;
     size_t length;
     size_t sent;
+    size_t cost; /* if it is such an answer */
     char bytes[];
 } queued_message;
 
-static void enqueue(rt_engine *engine, rt_peer *peer, const rt_bytes *pieces, int count,
-                    size_t length)
+static void enqueue(rt_engine *engine, rt_peer *peer, rt_message_type type, const rt_bytes *pieces,
+                    int count, size_t length)
 {
+    bool answers =
+        engine->answered == peer && (type == RT_ACK || type == RT_CANCEL_ACK || type == RT_ABORT);
+    size_t cost = answers ? sizeof(queued_message) + length : 0;
+    if ((peer->answer_bytes += cost) > MOST_ANSWER_BYTES) {
+        rt_peer_fail(engine, peer, "it goes on asking, and reads none of the answers");
+        return;
+    }
     queued_message *queued = malloc(sizeof *queued + length);
     if (!queued) {
         rt_peer_fail(engine, peer, "there was no memory for a message to it");
@@ -25,6 +35,7 @@ static void enqueue(rt_engine *engine, rt_peer *peer, const rt_bytes *pieces, in
     }
     queued->length = length;
     queued->sent = 0;
+    queued->cost = cost;
     rt_gather(queued->bytes, pieces, count);
     rt_list_append(&peer->outbox, &queued->queue);
 }
@@ -58,7 +69,7 @@ void rt_outbox_emit(rt_protocol *protocol, int index, const rt_message *message,
 
     if (!rt_list_empty(&peer->outbox) || length > lane->can.max_frame || lane->inside_chunk ||
         !lane->transport->send(lane, RT_FRAME_MESSAGE, pieces, count, length))
-        enqueue(engine, peer, pieces, count, length);
+        enqueue(engine, peer, message->type, pieces, count, length);
     peer->link.stats.sent[message->type]++;
     if (engine->trace.on)
         rt_trace_message(engine, RT_RECORD_SENT, index, message);
@@ -81,6 +92,7 @@ static bool send_queued(rt_peer *peer)
     queued->sent += piece.length;
     if (kind == RT_FRAME_MESSAGE) {
         rt_list_remove(&queued->queue);
+        peer->answer_bytes -= queued->cost;
         free(queued);
     }
     return true;

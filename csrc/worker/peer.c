@@ -113,7 +113,7 @@ void rt_peer_drop(rt_engine *engine, rt_peer *peer, rt_status status, const char
     rt_list_init(&peer->outbox);
     free(peer->partial.data);
     peer->partial = (rt_buffer){0};
-    peer->partial_length = 0;
+    peer->partial_length = peer->answer_bytes = 0;
     peer->cancel_pending_since = 0;
     rt_list_remove(&peer->failing);
     rt_link_detach(&peer->link);
