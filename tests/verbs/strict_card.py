@@ -24,6 +24,11 @@ def build_wrapper(folder):
     return _compile(folder / "strict_card.so", "-shared", "-fPIC", HERE / "strict_card.c")
 
 
+def build_counter(folder):
+    source = CORE.parent / "benchmarks/harness/counting.c"
+    return _compile(folder / "counting.so", "-shared", "-fPIC", source)
+
+
 def build_offender(folder):
     """With the core's own loader, so that it meets the wrapper as the core does."""
     loader = [CORE / "transport/verbs/library.c", CORE / "base/error.c"]
