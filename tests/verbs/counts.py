@@ -5,6 +5,7 @@ Both ends are in this process, so the driver's counts are of the two together.
 
 import ctypes
 import json
+import time
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from rdma_transport.bench._resnet import resnet50_shapes
 
 PATIENCE = 300
 LARGE = 32 << 20
-REPEATS = 64
+REPEATS = 48
 
 
 def count(name):
@@ -23,6 +24,10 @@ def count(name):
 def staged(a, b):
     ends = ((a, b), (b, a))
     return np.array([it.stats()["peers"][peer.name]["bytes_staged"] for it, peer in ends])
+
+
+def heard(endpoint, peer, message):
+    return endpoint.stats()["peers"][peer.name]["received"][message]
 
 
 def flush(sender, receiver):
@@ -46,15 +51,35 @@ def state_dict(a, b):
     return facts
 
 
+def await_message(endpoint, peer, message, before):
+    while heard(endpoint, peer, message) == before:
+        time.sleep(0.001)
+
+
+def receiver_first(a, b, sent, out):
+    before = heard(a, b, "TENSOR_REQUEST")
+    receive = b.irecv("w", a.name, out=out)
+    await_message(a, b, "TENSOR_REQUEST", before)
+    return [receive, a.isend("w", sent)]
+
+
+def sender_first(a, b, sent, out):
+    before = heard(b, a, "BUFFER_REQUEST")
+    send = a.isend("w", sent)
+    await_message(b, a, "BUFFER_REQUEST", before)
+    return [send, b.irecv("w", a.name, out=out)]
+
+
 def posts_for_64_kib(a, b):
     """For each array, credit and acknowledgements included."""
     sent = np.ones(64 << 10, np.uint8)
     facts = {}
-    for name, out in (("out", np.zeros_like(sent)), ("pool", None)):
-        before = count("posts")
-        for _ in range(REPEATS):
-            rt.wait_all([b.irecv(name, a.name, out=out), a.isend(name, sent)], PATIENCE)
-        facts[name] = (count("posts") - before) / REPEATS
+    for start in (sender_first, receiver_first):
+        for name, out in (("out", np.zeros_like(sent)), ("pool", None)):
+            before = count("posts")
+            for _ in range(REPEATS):
+                rt.wait_all(start(a, b, sent, out), PATIENCE)
+            facts[f"{start.__name__} {name}"] = (count("posts") - before) / REPEATS
     return facts
 
 
@@ -84,6 +109,7 @@ def main():
         rt.Endpoint(cluster, rank=1, **settings) as b,
     ):
         flush(a, b)
+        flush(b, a)
         scenes = (posts_for_64_kib, large_array, state_dict)
         print(json.dumps({scene.__name__: scene(a, b) for scene in scenes}))
 

@@ -28,10 +28,10 @@ from pyverbs.wr import SGE, RecvWR, SendWR
 
 MESSAGE, PARTIAL, CHUNK, PADDING = range(1, 5)
 TENSOR_REQUEST, BUFFER_REQUEST, BUFFER_RESPONSE, TENSOR_WRITE = range(1, 5)
-ACK, CANCEL, CANCEL_ACK, GOODBYE = 6, 7, 8, 11
+ACK, CANCEL, CANCEL_ACK, GOODBYE, READY, GRANT = 6, 7, 8, 11, 12, 13
 STEP, OFFERED, LAST = 1, 2, 4
-EAGER, STREAM, WRITE = range(3)
-PATHS = {"stream": STREAM, "write": WRITE}
+EAGER, STREAM, WRITE, PACED = 0, 1, 2, 5
+PATHS = {"stream": STREAM, "write": WRITE, "paced": PACED}
 DTYPES = {"uint8": (5, 1), "int32": (3, 4), "float32": (10, 4), "float64": (11, 8)}
 
 DEVICE = os.environ.get("RDMA_DEVICE") or get_device_list()[0].name.decode()
@@ -40,13 +40,20 @@ SLOT = 8704
 LONGEST_BODY = 8696
 # The fewest allowed, so that a mistake about credit on either side shows at once.
 RECEIVES = 8
-PIECE = 50_000
-ROOM = 16 << 20
+FIRST_CREDIT = 3
+PUT_SIZE = 50_000
+GRANT_SIZE = 100_001
+MOST_GRANTS = 16
+PUT_NUMBERS = ENDS_GRANT = 512
+TAG_SHIFT = 10
+CREDITS = 16 << 20
+LOW_22 = 0x3FFFFF
 LOW_32 = 0xFFFFFFFF
+ADDRESS = struct.Struct("<16sIIHHHH")
 HEAD = struct.Struct("<BBBBIII6Q")
 
 
-class Notes:
+class Control:
     """The handshake's side of the TCP connection."""
 
     def __init__(self, connection):
@@ -72,7 +79,7 @@ class Notes:
         return theirs
 
 
-def shake_hands(notes, calling, members, rank, secret):
+def shake_hands(control, calling, members, rank, secret):
     lines = "".join(
         f"worker:{index} {address.replace('127.0.0.1', 'localhost')}\n"
         for index, address in enumerate(members)
@@ -92,31 +99,32 @@ def shake_hands(notes, calling, members, rank, secret):
         return hmac.new(secret.encode(), b"\0".join([role, first, second]), "sha256").hexdigest()
 
     if calling:
-        first = notes.send("hello", cluster=cluster, to=f"worker:{1 - rank}", **hello)
-        _, second = notes.read("hello")
-        notes.send("proof", proof=proof(b"caller"))
-        assert notes.read("proof")[0]["proof"] == proof(b"answerer")
-        notes.read("accept")
+        first = control.send("hello", cluster=cluster, to=f"worker:{1 - rank}", **hello)
+        _, second = control.read("hello")
+        control.send("proof", proof=proof(b"caller"))
+        assert control.read("proof")[0]["proof"] == proof(b"answerer")
+        control.read("accept")
     else:
-        theirs, first = notes.read("hello")
+        theirs, first = control.read("hello")
         assert (theirs["cluster"], theirs["to"]) == (cluster, hello["name"])
-        second = notes.send("hello", **hello)
-        assert notes.read("proof")[0]["proof"] == proof(b"caller")
-        notes.send("proof", proof=proof(b"answerer"))
-        notes.send("accept")
-    notes.send("resume", seen=0)
-    assert notes.read("resume")[0]["seen"] == 0
+        second = control.send("hello", **hello)
+        assert control.read("proof")[0]["proof"] == proof(b"caller")
+        control.send("proof", proof=proof(b"answerer"))
+        control.send("accept")
+    control.send("resume", seen=0)
+    resume, _ = control.read("resume")
+    assert (resume["seen"], resume.get("kept", 0)) == (0, 0)
 
 
 class Link:
     """Frames and credit on one queue pair. It sends one request at a time."""
 
-    def __init__(self, notes):
+    def __init__(self, control):
         self.context = Context(name=DEVICE)
         self.domain = PD(self.context)
         self.completions = CQ(self.context, 4 * RECEIVES)
         limits = QPCap(max_send_wr=2, max_recv_wr=RECEIVES)
-        self.pair = QP(
+        self.qp = QP(
             self.domain,
             QPInitAttr(verbs.IBV_QPT_RC, scq=self.completions, rcq=self.completions, cap=limits),
             QPAttr(port_num=PORT),
@@ -125,8 +133,12 @@ class Link:
         self.outgoing = self.register(SLOT)
         self.arrived = collections.deque()
         self.sending = False
-        self.posted = self.reported = self.used = self.credit = self.consumed = 0
-        self.connect(notes)
+        self.reposted = self.used = self.consumed = 0
+        self.credit = self.granted = FIRST_CREDIT
+        self.started = False
+        self.connect(control)
+        self.started = True
+        self.send(b"")
 
     def register(self, size):
         return MR(self.domain, size, verbs.IBV_ACCESS_LOCAL_WRITE | verbs.IBV_ACCESS_REMOTE_WRITE)
@@ -142,54 +154,55 @@ class Link:
                 gid = ipaddress.IPv6Address(entry.gid_str())
                 yield {"gid": gid.packed.hex(), "roce": versions[entry.gid_type]}, entry.gid_index
 
-    def connect(self, notes):
+    def connect(self, control):
         # With one route on this side, there is no order of pairs to agree on.
         route, index = min(
             self.routes(),
             key=lambda it: (it[0]["roce"] == 1, not it[0]["gid"].startswith("0" * 20 + "ffff")),
         )
-        assert route["roce"] in [it["roce"] for it in notes.step(routes=[route])["routes"]]
+        assert route["roce"] in [it["roce"] for it in control.step(routes=[route])["routes"]]
 
         port = self.context.query_port(PORT)
         for slot in range(RECEIVES):
             self.post_receive(slot)
         psn = random.getrandbits(24)
-        theirs = notes.step(
-            queue_pair=self.pair.qp_num,
-            psn=psn,
-            lid=port.lid,
-            gid=route["gid"],
-            mtu=128 << port.active_mtu,
-            receives=RECEIVES,
-            ethernet=route["roce"] != 0,
-            global_route=False,
+        mtu = 128 << port.active_mtu
+        mine = (
+            bytes.fromhex(route["gid"]),
+            self.qp.qp_num,
+            psn,
+            port.lid,
+            mtu,
+            route["roce"] != 0,
+            0,
         )
-        self.their_receives = theirs["receives"]
-        mtu = min(theirs["mtu"], 128 << port.active_mtu)
+        theirs = bytes.fromhex(control.step(address=ADDRESS.pack(*mine).hex())["address"])
+        their_gid, their_qp, their_psn, their_lid, their_mtu, ethernet, _ = ADDRESS.unpack(theirs)
+        assert ethernet == (route["roce"] != 0)
+        mtu = min(mtu, their_mtu)
 
-        gid = GID(":".join(theirs["gid"][at : at + 4] for at in range(0, 32, 4)))
+        gid = GID(their_gid.hex(":", 2))
         header = GlobalRoute(dgid=gid, sgid_index=index, hop_limit=64)
         attributes = QPAttr(port_num=PORT)
-        attributes.ah_attr = AHAttr(dlid=theirs["lid"], port_num=PORT, is_global=1, gr=header)
+        attributes.ah_attr = AHAttr(dlid=their_lid, port_num=PORT, is_global=1, gr=header)
         attributes.qp_access_flags = verbs.IBV_ACCESS_REMOTE_WRITE
-        attributes.dest_qp_num = theirs["queue_pair"]
+        attributes.dest_qp_num = their_qp
         attributes.path_mtu = mtu.bit_length() - 8
-        attributes.rq_psn = theirs["psn"]
+        attributes.rq_psn = their_psn
         attributes.sq_psn = psn
         attributes.timeout = 18
         attributes.retry_cnt = 7
-        # Credit promises that a receive is always there, so never wait for one.
-        attributes.rnr_retry = 0
-        self.pair.to_rts(attributes)
-        self.pair.modify(attributes, verbs.IBV_QP_ACCESS_FLAGS)
-        notes.step()
+        attributes.rnr_retry = 7
+        self.qp.to_rts(attributes)
+        self.qp.modify(attributes, verbs.IBV_QP_ACCESS_FLAGS)
+        assert control.step(address="")["address"] == ""
 
         self.send_frame(PADDING, bytes(mtu))
-        notes.step()
+        assert control.step(address="")["address"] == ""
 
     def post_receive(self, slot):
         region = self.slots[slot]
-        self.pair.post_recv(RecvWR(slot, 1, [SGE(region.buf, SLOT, region.lkey)]))
+        self.qp.post_recv(RecvWR(slot, 1, [SGE(region.buf, SLOT, region.lkey)]))
 
     def poll(self):
         count, completions = self.completions.poll(RECEIVES)
@@ -207,11 +220,12 @@ class Link:
         immediate = socket.ntohl(completion.imm_data)
         written = completion.opcode == verbs.IBV_WC_RECV_RDMA_WITH_IMM
         self.consumed += 1
-        spare = RECEIVES + self.reported - self.consumed
+        spare = self.granted - self.consumed
         assert spare >= (2 if written or completion.byte_len else 0), "sent without credit"
         if written:
             self.arrived.append((None, immediate, b""))
         else:
+            assert immediate >= self.credit
             self.credit = immediate
             if completion.byte_len:
                 frame = self.slots[completion.wr_id].read(completion.byte_len, 0)
@@ -219,13 +233,13 @@ class Link:
                 assert word >> 8 == len(frame) - 8
                 self.arrived.append((word & 0xFF, tag, frame[8:]))
         self.post_receive(completion.wr_id)
-        self.posted += 1
+        self.reposted += 1
 
     def spare(self):
-        return self.their_receives + self.credit - self.used
+        return self.credit - self.used
 
     def return_credit(self):
-        if self.posted - self.reported >= RECEIVES // 2 and self.spare() > 0:
+        if self.reposted + RECEIVES - self.granted >= RECEIVES // 2 and self.spare() > 0:
             self.send(b"")
 
     def await_credit(self):
@@ -242,37 +256,57 @@ class Link:
         request.imm_data = socket.htonl(immediate & LOW_32)
         if target:
             request.set_wr_rdma(*target)
-        self.used += opcode != verbs.IBV_WR_RDMA_WRITE
+        self.used += 1
         self.sending = True
-        self.pair.post_send(request)
+        self.qp.post_send(request)
         while self.sending:
             self.poll()
 
     def send(self, frame):
         if frame:
             self.outgoing.write(frame, len(frame))
-        self.reported = self.posted
-        self.post(verbs.IBV_WR_SEND_WITH_IMM, self.outgoing, 0, len(frame), self.posted)
+        if self.started:
+            self.granted = self.reposted + RECEIVES
+        self.post(verbs.IBV_WR_SEND_WITH_IMM, self.outgoing, 0, len(frame), self.granted)
 
     def send_frame(self, kind, body, tag=0):
         self.await_credit()
         self.send(struct.pack("<II", kind | len(body) << 8, tag) + body)
 
-    def write(self, payload, address, token, buffer):
+    def fill(self, rbuf, payload, numbers, backwards=False):
+        """Fills one grant with puts, which take the next of `numbers`."""
         region = self.register(len(payload))
         region.write(payload, len(payload))
-        *starts, last = range(0, len(payload), PIECE)
-        for at in starts:
-            self.post(verbs.IBV_WR_RDMA_WRITE, region, at, PIECE, target=(token, address + at))
-        self.await_credit()
-        opcode = verbs.IBV_WR_RDMA_WRITE_WITH_IMM
-        self.post(opcode, region, last, len(payload) - last, buffer, (token, address + last))
+        puts = list(zip(range(0, len(payload), PUT_SIZE), numbers, strict=False))
+        for at, number in reversed(puts) if backwards else puts:
+            size = min(PUT_SIZE, len(payload) - at)
+            immediate = (rbuf.buffer & LOW_22) << TAG_SHIFT | number % PUT_NUMBERS
+            immediate |= ENDS_GRANT if at + size == len(payload) else 0
+            self.await_credit()
+            target = rbuf.rkey, rbuf.address + at
+            self.post(verbs.IBV_WR_RDMA_WRITE_WITH_IMM, region, at, size, immediate, target)
         region.close()
+
+
+class Puts:
+    """Counts the grants of one payload that are filled."""
+
+    def __init__(self):
+        self.first_missing = self.filled = 0
+        self.early = {}
+
+    def land(self, immediate):
+        ahead = (immediate - self.first_missing) % PUT_NUMBERS
+        if ahead < PUT_NUMBERS // 2:
+            self.early[self.first_missing + ahead] = bool(immediate & ENDS_GRANT)
+        while self.first_missing in self.early:
+            self.filled += self.early.pop(self.first_missing)
+            self.first_missing += 1
 
 
 Message = collections.namedtuple(
     "Message",
-    "type flags path step number size buffer address token scope key description payload",
+    "type flags path step number size buffer address rkey scope key description payload",
     defaults=(0,) * 8 + (b"",) * 4,
 )
 
@@ -297,7 +331,11 @@ def is_named(message, key, step):
 
 
 def cost(message):
-    return 256 + sum(map(len, message[-4:]))
+    if message.flags & OFFERED:
+        return 0
+    size = len(message.payload)
+    rounded = -(-size // 4096) * 4096 if size > 8192 else size
+    return 1024 + len(message.scope + message.key + message.description) + rounded
 
 
 class Peer:
@@ -306,9 +344,9 @@ class Peer:
         self.listener = socket.create_server(self.address(rank))
         self.link = None
         self.inbox = []
-        self.fragments = b""
+        self.parts_so_far = b""
         self.streams = collections.defaultdict(bytearray)
-        self.written = set()
+        self.puts = collections.defaultdict(Puts)
         self.offers = {}
         self.buffers = itertools.count(1 << 32 | 1)
         self.sent = self.seen = self.acknowledged = 0
@@ -323,9 +361,9 @@ class Peer:
             self.connection = socket.create_connection(self.address(1 - self.rank))
         else:
             self.connection, _ = self.listener.accept()
-        notes = Notes(self.connection)
-        shake_hands(notes, calling, self.members, self.rank, self.secret)
-        self.link = Link(notes)
+        control = Control(self.connection)
+        shake_hands(control, calling, self.members, self.rank, self.secret)
+        self.link = Link(control)
 
     def say(self, kind, **fields):
         it = Message(kind, **fields)
@@ -355,13 +393,13 @@ class Peer:
         while self.link.arrived:
             kind, tag, body = self.link.arrived.popleft()
             if kind is None:
-                self.written.add(tag)
+                self.puts[tag >> TAG_SHIFT].land(tag)
             elif kind == CHUNK:
                 self.streams[tag] += body
             elif kind == PARTIAL:
-                self.fragments += body
+                self.parts_so_far += body
             elif kind == MESSAGE:
-                whole, self.fragments = self.fragments + body, b""
+                whole, self.parts_so_far = self.parts_so_far + body, b""
                 self.hear(whole)
             else:
                 assert kind == PADDING
@@ -389,71 +427,110 @@ class Peer:
         self.sent += 1
         header = {"number": self.sent, "size": size, "description": describe(dtype, shape)}
         header |= name_of(key, step)
-        if how == "eager":
-            self.spent += cost(Message(TENSOR_WRITE, payload=payload, **header))
-            self.until(lambda: (self.spent - self.their_released) & LOW_32 <= ROOM)
-            self.say(TENSOR_WRITE, payload=payload, **header)
+        if how == "offered":
+            header["flags"] |= OFFERED
+        eager = {"payload": payload} if how == "eager" else {}
+        self.spent += cost(Message(TENSOR_WRITE, **header, **eager))
+        self.until(lambda: (self.spent - self.their_released) & LOW_32 <= CREDITS)
+        if eager:
+            self.say(TENSOR_WRITE, **header, **eager)
             return
         if how == "offered":
-            place = self.expect([TENSOR_REQUEST], lambda it: is_named(it, key, step))
-            assert place.description in (b"", header["description"])
-            assert place.size >= size
-            header["flags"] |= OFFERED
+            rbuf = self.expect([TENSOR_REQUEST], lambda it: is_named(it, key, step))
+            assert rbuf.description in (b"", header["description"])
+            assert rbuf.size >= size
         else:
             self.say(BUFFER_REQUEST, **header)
-            place = self.expect([BUFFER_RESPONSE], lambda it: it.number == self.sent)
-            assert place.size == size
+            rbuf = self.expect([BUFFER_RESPONSE], lambda it: it.number == self.sent)
+            assert rbuf.size == size
             header = {"number": self.sent, "size": size}
-        self.say(TENSOR_WRITE, path=PATHS[path], buffer=place.buffer, **header)
-        if path == "write":
-            assert place.path == WRITE
-            self.link.write(payload, place.address, place.token, place.buffer)
+        if path == "disorder":
+            assert rbuf.path == WRITE
+            self.link.fill(rbuf, payload, itertools.count(), backwards=True)
+            self.say(TENSOR_WRITE, path=WRITE, buffer=rbuf.buffer, **header)
+            return
+        assert path == "stream" or rbuf.path == PATHS[path]
+        self.say(TENSOR_WRITE, path=PATHS[path], buffer=rbuf.buffer, **header)
+        if path == "paced":
+            self.fill_grants(rbuf.buffer, payload)
         else:
-            for at in range(0, size, LONGEST_BODY):
-                self.link.send_frame(CHUNK, payload[at : at + LONGEST_BODY], place.buffer & LOW_32)
+            self.fill(rbuf._replace(path=PATHS[path]), payload, itertools.count())
 
-    def make_place(self, size, path):
+    def fill(self, rbuf, payload, numbers):
+        if rbuf.path == WRITE:
+            self.link.fill(rbuf, payload, numbers)
+            return
+        assert rbuf.path == STREAM
+        for at in range(0, len(payload), LONGEST_BODY):
+            self.link.send_frame(CHUNK, payload[at : at + LONGEST_BODY], rbuf.buffer & LOW_32)
+
+    def fill_grants(self, buffer, payload):
+        self.say(READY, buffer=buffer)
+        numbers = itertools.count()
+        while payload:
+            grant = self.expect([GRANT], lambda it: it.number == self.sent)
+            assert grant.buffer == buffer and 0 < grant.size <= len(payload)
+            self.fill(grant, payload[: grant.size], numbers)
+            payload = payload[grant.size :]
+
+    def make_buffer(self, size, path):
         region = self.link.register(size)
-        place = {"size": size, "path": PATHS[path], "buffer": next(self.buffers)}
+        rbuf = {"size": size, "path": PATHS[path], "buffer": next(self.buffers)}
         if path == "write":
-            place |= {"address": region.buf, "token": region.rkey}
-        return region, place
+            rbuf |= {"address": region.buf, "rkey": region.rkey}
+        return region, rbuf
 
     def offer(self, key, step, size):
-        _, place = self.offers[key, step] = self.make_place(size, "write")
-        self.say(TENSOR_REQUEST, number=self.seen, **name_of(key, step), **place)
+        _, rbuf = self.offers[key, step] = self.make_buffer(size, "write")
+        self.say(TENSOR_REQUEST, number=self.seen, **name_of(key, step), **rbuf)
 
     def receive(self, key, step, path="write"):
         """Says what arrived, and how."""
         header = self.expect([TENSOR_WRITE, BUFFER_REQUEST], lambda it: is_named(it, key, step))
         offer = self.offers.pop((key, step), None)
         if header.type == BUFFER_REQUEST:
-            region, place = self.make_place(header.size, path)
-            self.say(BUFFER_RESPONSE, number=header.number, **place)
+            region, rbuf = self.make_buffer(header.size, path)
+            self.say(BUFFER_RESPONSE, number=header.number, **rbuf)
             write = self.expect([TENSOR_WRITE], lambda it: it.number == header.number)
-            how, payload = self.collect(write, region, place)
+            how, payload = self.collect(write, region, rbuf)
             how = f"announced {how}"
         elif header.flags & OFFERED:
             how, payload = self.collect(header, *offer)
             how = f"offered {how}"
         else:
             how, payload = "eager", header.payload
-            self.released += cost(header)
+        self.released += cost(header)
         assert len(payload) == header.size
         return [how, *read_description(header.description), hashlib.sha256(payload).hexdigest()]
 
-    def collect(self, write, region, place):
-        assert write.buffer == place["buffer"]
-        tag = write.buffer & LOW_32
+    def collect(self, write, region, rbuf):
+        assert write.buffer == rbuf["buffer"]
+        puts = self.puts[write.buffer & LOW_22]
         if write.path == WRITE:
-            self.until(lambda: tag in self.written)
+            self.until(lambda: puts.filled)
             return "write", region.read(write.size, 0)
+        if write.path == PACED:
+            self.grant(write, region, puts)
+            return "paced", region.read(write.size, 0)
         assert write.path == STREAM
+        tag = write.buffer & LOW_32
         self.until(lambda: len(self.streams[tag]) >= write.size)
         return "stream", self.streams.pop(tag)
 
-    def their_receives(self):
-        return self.link.their_receives
+    def grant(self, write, region, puts):
+        self.expect([READY], lambda it: it.buffer == write.buffer)
+        starts = range(0, write.size, GRANT_SIZE)
+        for index, at in enumerate(starts):
+            self.until(lambda index=index: index - puts.filled < MOST_GRANTS)
+            rbuf = {"buffer": write.buffer, "address": region.buf + at, "rkey": region.rkey}
+            size = min(GRANT_SIZE, write.size - at)
+            self.say(GRANT, number=write.number, size=size, path=WRITE, **rbuf)
+        self.until(lambda: puts.filled == len(starts))
+
+    def their_window(self):
+        """Before anything but the handshake's frame and the first credit has been sent."""
+        self.until(lambda: self.link.credit > FIRST_CREDIT)
+        return self.link.credit
 
     def leave(self):
         """Returns once the other side has closed the connection."""

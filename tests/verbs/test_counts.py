@@ -31,8 +31,9 @@ def test_under_a_tenth_of_resnet_50_is_staged_at_each_end(counts, into):
 
 
 @with_and_without_out
-def test_an_ordinary_64_kib_array_takes_at_most_four_posts(counts, into):
-    assert 1 <= counts["posts_for_64_kib"][into] <= 4
+@pytest.mark.parametrize("order", ["sender_first", "receiver_first"])
+def test_an_ordinary_64_kib_array_takes_at_most_four_posts(counts, order, into):
+    assert 1 <= counts["posts_for_64_kib"][f"{order} {into}"] <= 4
 
 
 def test_a_large_array_is_written_before_its_last_segment_is_registered(counts):

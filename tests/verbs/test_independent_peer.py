@@ -118,6 +118,28 @@ def test_announced_tensors_pass_both_ways(linked, path):
     transfer.wait()
 
 
+def test_puts_may_land_backwards_and_before_their_message(linked):
+    ours, peer = linked
+    peer.start("send", "in", None, "float32", LARGE, 1, "announced", "disorder")
+    eventually(lambda: counts(ours, "received").get("BUFFER_REQUEST"))
+    assert_same(ours.recv("in"), tensor("float32", LARGE, 1))
+    peer.answer()
+
+
+def test_paced_tensors_pass_both_ways(linked):
+    ours, peer = linked
+    shape = (500_000,)
+    strided = np.zeros(2 * shape[0], np.int32)[::2]
+    transfer = ours.irecv("in", PEER, out=strided)
+    peer.do("send", "in", None, "int32", shape, 1, "offered", "paced")
+    transfer.wait()
+    assert_same(strided, tensor("int32", shape, 1))
+
+    transfer = ours.isend("out", strided)
+    assert peer.do("receive", "out", None, "paced") == summary("announced paced", strided)
+    transfer.wait()
+
+
 def test_tensors_are_written_into_offers_both_ways(linked):
     ours, peer = linked
     out = np.zeros(LARGE, np.float32)
@@ -135,7 +157,7 @@ def test_tensors_are_written_into_offers_both_ways(linked):
 
 def test_credit_comes_back_when_traffic_is_one_way(linked):
     ours, peer = linked
-    steps = range(2 * peer.do("their_receives") + 1)
+    steps = range(2 * peer.do("their_window") + 1)
     for step in steps:
         peer.do("send", "in", step, "int32", (4,), step, "eager")
     for step in steps:
