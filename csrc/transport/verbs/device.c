@@ -12,7 +12,7 @@ enum {
     MOST_KEPT_FOR_LINKS = 64 << 20
 };
 
-/* Only ever grows, so that it needs no lock. A device opened twice in a race is harmless. */
+/* Only ever grows, so that it needs no lock. */
 static _Atomic(rt_device *) devices;
 
 /* A tensor that is not registered is merely copied, but a link cannot do without. */
@@ -95,9 +95,16 @@ static rt_device *open_listed(struct ibv_device *listed, rt_error *error)
     };
     device->worth_registering = rt_measure_worth_registering(&device->domain);
     device->next = devices;
-    while (!atomic_compare_exchange_weak(&devices, &device->next, device)) {
+    rt_device *other;
+    while (!(other = find_open(name))) {
+        if (atomic_compare_exchange_strong(&devices, &device->next, device))
+            return device;
     }
-    return device;
+    /* Another thread was first, and with two domains all memory would be registered twice. */
+    rt_ibv.dealloc_pd(device->protection);
+    rt_ibv.close_device(device->context);
+    free(device);
+    return other;
 }
 
 rt_device *rt_device_open(const char *name, rt_error *error)

@@ -19,6 +19,7 @@
     X(is_fork_initialized, ibv_is_fork_initialized, "1.13")                                        \
     X(fork_init, ibv_fork_init, "1.1")                                                             \
     X(alloc_pd, ibv_alloc_pd, "1.1")                                                               \
+    X(dealloc_pd, ibv_dealloc_pd, "1.1")                                                           \
     X(reg_mr, ibv_reg_mr_iova2, "1.8")                                                             \
     X(reg_dmabuf_mr, ibv_reg_dmabuf_mr, "1.12")                                                    \
     X(dereg_mr, ibv_dereg_mr, "1.1")                                                               \

@@ -212,11 +212,8 @@ static struct ibv_ah_attr route_to(const rt_qp *qp, const rt_verbs_address *thei
     return route;
 }
 
-static bool read_address(rt_bytes bytes, rt_verbs_address *address)
+static bool is_plausible(const rt_verbs_address *address)
 {
-    if (bytes.length != sizeof *address)
-        return false;
-    memcpy(address, bytes.data, sizeof *address);
     return address->mtu >= 256 && address->mtu <= 4096 && !(address->mtu & (address->mtu - 1)) &&
            address->queue_pair <= NUMBER_MASK && address->psn <= NUMBER_MASK &&
            address->ethernet <= 1 && address->global <= 1;
@@ -226,7 +223,8 @@ static rt_status make_ready_to_send(rt_qp *qp, rt_bytes bytes, rt_error *error)
 {
     const rt_device *device = qp->interface->device;
     rt_verbs_address theirs;
-    if (!read_address(bytes, &theirs))
+    memcpy(&theirs, bytes.data, sizeof theirs);
+    if (!is_plausible(&theirs))
         return rt_malformed_address(error);
     if (theirs.ethernet != qp->address.ethernet)
         return rt_fail(error, RT_UNAVAILABLE, "one side is on InfiniBand and the other on RoCE");
@@ -266,6 +264,8 @@ static rt_status qp_connect(rt_lane *lane, rt_bytes theirs, rt_address *mine, rt
     rt_qp *qp = rt_qp_of(lane);
     *mine = (rt_address){.last = qp->state >= RT_QP_READY_TO_SEND};
     if (theirs.length && qp->state != RT_QP_ADDRESS_GIVEN)
+        return rt_malformed_address(error);
+    if (theirs.length != (qp->state == RT_QP_ADDRESS_GIVEN ? sizeof qp->address : 0))
         return rt_malformed_address(error);
     if (qp->state == RT_QP_OPEN) {
         mine->length = sizeof qp->address;

@@ -32,6 +32,7 @@ bool rt_qp_flush(rt_lane *lane)
 static bool refuse(rt_qp *qp)
 {
     qp->refused = true;
+    rt_source_activate(qp->lane.source);
     rt_qp_flush(&qp->lane);
     return false;
 }
