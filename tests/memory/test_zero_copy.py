@@ -10,9 +10,12 @@ import pytest
 import rdma_transport as rt
 from rdma_transport import _core
 from support import assert_same, eventually, pattern
-from support.traffic import LARGE, offer, received
+from support.traffic import offer, received
 
 pytestmark = pytest.mark.verbs
+
+# The most that a device's measured threshold can be.
+ALWAYS_REGISTERED = 1 << 20
 
 
 @pytest.fixture
@@ -76,8 +79,8 @@ def test_with_the_sender_first_it_is_request_response_write_and_no_copy(members,
     assert counters(a)["bytes_staged"] == counters(b)["bytes_staged"] == 0
 
 
-@pytest.mark.parametrize(("size", "staged"), [((128 << 10) - 1, True), (128 << 10, False)])
-def test_ordinary_arrays_are_staged_only_below_128_kib(members, size, staged):
+@pytest.mark.parametrize(("size", "staged"), [((128 << 10) - 1, True), (ALWAYS_REGISTERED, False)])
+def test_ordinary_arrays_are_staged_below_128_kib_and_not_from_1_mib(members, size, staged):
     a, b = fresh_pair(members)
     receive = offer(a, b, "w", np.zeros(size, np.uint8))
     a.send("w", pattern(size))
@@ -90,7 +93,8 @@ def test_memory_is_registered_once_and_for_no_longer_than_it_was_asked(members, 
     gc.collect()
     endpoint().close()
     a, b = fresh_pair(members)
-    plain, kept, shared = pattern(LARGE), pattern(LARGE), rt.empty(LARGE, np.uint8)
+    size = ALWAYS_REGISTERED
+    plain, kept, shared = pattern(size), pattern(size), rt.empty(size, np.uint8)
     before = _core.count_mrs()
     # Memory is registered with each device that uses it.
     devices = len({a._settings.verbs_device, b._settings.verbs_device})

@@ -2,6 +2,7 @@
  * What the lanes of one verbs interface share, and what one of them cannot do to the others.
  * Usage: shared_queues DEVICE GID_INDEX CASE. Both ends are in this process, on two pollers.
  */
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -320,8 +321,44 @@ static void malformed_addresses_are_refused(void)
         REQUIRE(length == sizeof good ||
                 verbs->connect(end->lane, bytes, &ignored, &error) == RT_INVALID);
     }
-    REQUIRE(end->lane->can.worth_registering >= 128 << 10);
-    REQUIRE(end->lane->can.worth_registering <= 1 << 20);
+}
+
+static useconds_t registration_time;
+
+static int register_slowly(rt_domain *domain, const rt_region *region, rt_mr *mr)
+{
+    (void)domain, (void)region, (void)mr;
+    return registration_time ? usleep(registration_time) : 0;
+}
+
+static void deregister_at_once(rt_mr *mr)
+{
+    (void)mr;
+}
+
+static void dear_registration_raises_the_threshold(void)
+{
+    rt_domain domain = {.register_mr = register_slowly, .deregister_mr = deregister_at_once};
+    REQUIRE(rt_measure_worth_registering(&domain) == 128 << 10);
+    registration_time = 100000;
+    REQUIRE(rt_measure_worth_registering(&domain) == 1 << 20);
+}
+
+static void *open_device(void *name)
+{
+    rt_error error;
+    return rt_device_open(name, &error);
+}
+
+static void threads_that_race_get_one_device(void)
+{
+    pthread_t threads[8];
+    void *devices[8];
+    for (int index = 0; index < 8; index++)
+        REQUIRE(!pthread_create(&threads[index], NULL, open_device, (void *)route.device));
+    for (int index = 0; index < 8; index++)
+        REQUIRE(!pthread_join(threads[index], &devices[index]) && devices[index] == devices[0]);
+    REQUIRE(devices[0]);
 }
 
 int main(int count, char **arguments)
@@ -342,6 +379,8 @@ int main(int count, char **arguments)
     CASE(a_write_to_no_key_fails_one_lane)
     CASE(lanes_that_go_leak_no_slot)
     CASE(malformed_addresses_are_refused)
+    CASE(dear_registration_raises_the_threshold)
+    CASE(threads_that_race_get_one_device)
     for (link_ends *link = links; link < links + PEERS; link++) {
         if (link->server.lane)
             close_end(&link->server);

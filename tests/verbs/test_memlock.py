@@ -75,8 +75,9 @@ def test_tensors_that_do_not_fit_are_copied_which_is_logged_once(remote, memlock
 
 
 def send_many_sizes(parent):
-    with limited(2 << 20) as ((a, b), records):
-        for size in range(128 << 10, 640 << 10, 48 << 10):
+    with limited(8 << 20) as ((a, b), records):
+        # From 1 MiB, an array is worth registering on any device.
+        for size in range(1024 << 10, 2560 << 10, 144 << 10):
             transfer = a.isend(f"w{size}", pattern(size))
             assert_same(b.recv(f"w{size}"), pattern(size))
             transfer.wait()
