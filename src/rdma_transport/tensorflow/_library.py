@@ -12,7 +12,6 @@ from rdma_transport.tensorflow import _build
 class Opening(ctypes.Structure):
     _fields_ = (
         ("engine", c_void_p),
-        ("rank", c_int),
         ("card", c_char * 64),
         ("problem", c_char * 2048),
     )

@@ -95,7 +95,7 @@ def _open(definition: int, length: int, answer: Any) -> None:
     _exit.register(_close_all)
     if settings.transport != "auto":
         _insisting.add(engine)
-    opening.rank, opening.card = node.members.rank, node.connections.card().encode()
+    opening.card = node.connections.card().encode()
     opening.engine = engine
 
 

@@ -12,7 +12,6 @@ constexpr Text kProtocol = "grpc+verbs";
 // What Python answers when a server is made.
 struct Opening {
     rt_engine *engine;
-    int rank;
     char card[64];
     char problem[2048];
 };
