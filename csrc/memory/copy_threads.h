@@ -6,9 +6,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/scale.h"
+
 enum {
     /* A shorter copy is over before a helper has woken. */
-    RT_WORTH_SHARING = 512 << 10,
+    RT_WORTH_SHARING = RT_SCALED(512 << 10),
     RT_MOST_HELPERS = 3,
 };
 

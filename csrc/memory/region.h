@@ -5,12 +5,13 @@
 #include <stdatomic.h>
 
 #include "base/list.h"
+#include "base/scale.h"
 #include "base/table.h"
 #include "memory/layout.h"
 
 /* At or below this size, memory is copied and never worth registering. */
 enum {
-    RT_SMALL_SIZE = 8 << 10
+    RT_SMALL_SIZE = RT_SCALED(8 << 10)
 };
 
 typedef struct rt_allocator rt_allocator;

@@ -2,7 +2,7 @@
 #include "payload/pipeline.h"
 
 enum {
-    COPY_SLICE = 1 << 20
+    COPY_SLICE = RT_SCALED(1 << 20)
 };
 
 bool rt_payload_is_unmatched(const rt_payload *send)

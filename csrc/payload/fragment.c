@@ -8,7 +8,7 @@ enum {
     /* One frozen peer cannot use up the bounce buffers, nor one transfer those of its peer. */
     BOUNCE_BYTES_OF_PEER = RT_BOUNCE_BYTES / 4,
     GPU_WINDOW = BOUNCE_BYTES_OF_PEER / RT_GPU_CHUNK / 2,
-    SHORTEST_BOUNCE = 64 << 10,
+    SHORTEST_BOUNCE = RT_SCALED(64 << 10),
 };
 
 /* ---- Bounce buffers ---- */

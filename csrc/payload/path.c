@@ -8,7 +8,7 @@
 
 enum {
     /* NumPy asks for huge pages from 4 MiB, but an array's two ends stay on small ones. */
-    ON_HUGE_PAGES = 16 << 20
+    ON_HUGE_PAGES = RT_SCALED(16 << 20)
 };
 
 /*

@@ -11,7 +11,8 @@
 #include "protocol/protocol.h"
 
 enum {
-    RT_BOUNCE_BYTES = 64 << 20, /* of bounce buffers in use, for sends and for receives */
+    RT_BOUNCE_BYTES =
+        RT_SCALED(64 << 20), /* of bounce buffers in use, for sends and for receives */
     RT_MOST_IDLE_CHUNKS = 2 * RT_BOUNCE_BYTES / RT_GPU_CHUNK,
 };
 

@@ -8,11 +8,11 @@
 #include "payload/payload.h"
 
 enum {
-    RT_WINDOW = 16,              /* a pipeline's fragments under way, and its unfilled grants */
-    RT_BOUNCE = 512 << 10,       /* the longest fragment that is copied on the host */
-    RT_SEGMENT = 4 << 20,        /* the usual length of one that is registered */
-    RT_COPY_AT_ONCE = 256 << 10, /* a copy that is not worth a task */
-    RT_WELCOMES_IPC = 1,         /* the rkey of a PACED buffer */
+    RT_WINDOW = 16, /* a pipeline's fragments under way, and its unfilled grants */
+    RT_BOUNCE = RT_SCALED(512 << 10),       /* the longest fragment that is copied on the host */
+    RT_SEGMENT = RT_SCALED(4 << 20),        /* the usual length of one that is registered */
+    RT_COPY_AT_ONCE = RT_SCALED(256 << 10), /* a copy that is not worth a task */
+    RT_WELCOMES_IPC = 1,                    /* the rkey of a PACED buffer */
 
     /* A put's immediate is its buffer's tag, a flag, and its number among the payload's puts. */
     RT_PUT_NUMBERS = 1 << 9,

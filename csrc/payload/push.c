@@ -2,7 +2,7 @@
 #include "payload/pipeline.h"
 
 enum {
-    TURN_BYTES = 2 << 20,
+    TURN_BYTES = RT_SCALED(2 << 20),
     /* The receiver must be able to tell a put that is early from one that comes again. */
     LONGEST_RUN = RT_PUT_NUMBERS / 4,
 };

@@ -7,7 +7,7 @@
 #include "payload/pipeline.h"
 
 enum {
-    COPY_SLICE = 2 << 20
+    COPY_SLICE = RT_SCALED(2 << 20)
 };
 
 static void tell(rt_mover *mover, int peer, const rt_rdesc *rdesc, rt_rbuf rbuf, uint64_t size)

@@ -9,7 +9,7 @@
 
 enum {
     /* Long enough for each thread that shares it to have huge pages to itself. */
-    GET_SLICE = 8 << 20
+    GET_SLICE = RT_SCALED(8 << 20)
 };
 
 rt_rdesc *rt_target_of(const rt_pipeline *pipeline)

@@ -9,7 +9,7 @@
 #include "transport/transport.h"
 
 enum {
-    RT_GPU_CHUNK = 2 << 20
+    RT_GPU_CHUNK = RT_SCALED(2 << 20)
 };
 
 /* A peer's memory, mapped here. */

@@ -2,10 +2,11 @@
 #ifndef RT_TRANSPORT_RBUF_H
 #define RT_TRANSPORT_RBUF_H
 
+#include "base/scale.h"
 #include "rdma_transport.h"
 
 enum {
-    RT_MAX_EAGER = 64 << 10
+    RT_MAX_EAGER = RT_SCALED(64 << 10)
 };
 
 /* How a payload travels. A receiver names the best it can do; the sender picks. */
