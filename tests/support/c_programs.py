@@ -19,6 +19,8 @@ FLAGS = [
 _ADDRESS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 COMPILERS = {
     "address": ["gcc", *_ADDRESS],
+    # With the sizes at which a payload changes path 256 times smaller.
+    "scaled": ["gcc", *_ADDRESS, "-DRT_SCALE=256"],
     # The fences that TSan cannot follow order shared memory, which it cannot follow either.
     # Nor does it see a memcpy or memset that GCC has expanded in line.
     "thread": ["gcc", "-fsanitize=thread", "-Wno-tsan", "-fno-builtin"],

@@ -1,0 +1,34 @@
+"""The payload layer and the protocol on mock lanes, driven from C under ASan and UBSan."""
+
+from pathlib import Path
+
+import pytest
+
+from support.c_programs import CORE, build, cases_in, run
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+HERE = Path(__file__).resolve().parent
+WORLD = ("world", "links", "lanes", "callers", "tensors", "memory", "tasks", "gpu", "oracle")
+# memory.c stands in for the pool and the heap.
+BENEATH = (
+    *("base/error", "base/table", "transport/poller", "transport/transport"),
+    *("memory/copy", "memory/description", "memory/layout", "memory/region"),
+)
+
+
+def program(name):
+    return build(
+        f"payload-{name}",
+        "scaled",
+        *(HERE / f"{stem}.c" for stem in (name, *WORLD)),
+        *(CORE / f"{stem}.c" for stem in BENEATH),
+        *sorted(CORE.glob("protocol/*.c")),
+        *sorted(CORE.glob("payload/*.c")),
+        wrap=("malloc", "calloc", "realloc"),
+    )
+
+
+@pytest.mark.parametrize("name", cases_in(HERE / "scenarios.c", "SCENARIO"))
+def test_scenario(name):
+    run(program("scenarios"), name)
