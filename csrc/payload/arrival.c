@@ -9,6 +9,7 @@ enum {
 };
 
 static const char unannounced[] = "payload that was not announced";
+static const char unannounced_put[] = "an RDMA write that was not announced";
 
 static rt_rdesc *moving_by(rt_mover *mover, const rt_link *link, uint64_t tag, rt_path path)
 {
@@ -167,7 +168,7 @@ static const char *count_put(rt_mover *mover, rt_link *link, rt_rdesc *rdesc, bo
 {
     rt_fragment *fragment = awaited(rdesc, RT_PATH_WRITE);
     if (rdesc->rbuf.path != RT_PATH_WRITE && !(rdesc->rbuf.path == RT_PATH_PACED && fragment))
-        return "an RDMA write that was not announced";
+        return unannounced_put;
     rdesc->landed++;
     if (ends_grant && fragment)
         fill(fragment, fragment->length);
@@ -214,14 +215,17 @@ const char *rt_link_on_put(rt_mover *mover, rt_link *link, uint32_t immediate)
     /* A put may overtake its TENSOR_WRITE. */
     bool exposed = rdesc && (rdesc->state == RT_RDESC_OFFERED || rdesc->state == RT_RDESC_AWAITED ||
                              rdesc->state == RT_RDESC_RECALLED);
-    if (!((moving || exposed) && rdesc->rbuf.path == RT_PATH_WRITE) &&
-        !(moving && awaited(rdesc, RT_PATH_WRITE)))
-        return "an RDMA write that was not announced";
+    bool paced = moving && rdesc->rbuf.path == RT_PATH_PACED;
+    if (!((moving || exposed) && rdesc->rbuf.path == RT_PATH_WRITE) && !paced)
+        return unannounced_put;
     uint64_t id = rdesc->rbuf.buffer;
     uint64_t ahead = (immediate - rdesc->landed) % RT_PUT_NUMBERS;
     bool ends_grant = immediate & RT_PUT_ENDS_GRANT;
-    if (ahead >= RT_PUT_NUMBERS / 2)
-        return NULL; /* it has come before */
+    /* One that has come before needs no grant: it may have filled the last. */
+    if (ahead >= RT_PUT_NUMBERS / 2 && RT_PUT_NUMBERS - ahead <= rdesc->landed)
+        return NULL;
+    if (ahead >= RT_PUT_NUMBERS / 2 || (paced && !awaited(rdesc, RT_PATH_WRITE)))
+        return unannounced_put;
     if (ahead || !moving)
         return keep_early(link, key_of(id, immediate), ends_grant);
     return count_put(mover, link, rdesc, ends_grant) ?: count_early_puts(mover, link, id);

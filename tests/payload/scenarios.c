@@ -112,6 +112,22 @@ static void close_does_not_wait_for_a_kernel(void)
 
 /* ---- Puts in any order ---- */
 
+static void put_comes_again_between_two_grants(void)
+{
+    pair both = post_both(0, array_of(2 * RT_SEGMENT), ordinary);
+    const rt_payload *receive = &both.receive->payload;
+    STEP_UNTIL(receive->pipeline && receive->pipeline->prepared);
+    /* The second segment's registration is slow. */
+    world.frozen = RECEIVER;
+    while (!receive->pipeline->linked)
+        EXPECT(step() || poll_lane(end_of(RECEIVER, SENDER)));
+    EXPECT(receive->pipeline->prepared == 1);
+    EXPECT(!land(immediate_of(rdesc_of(both), 0)));
+    world.frozen = -1;
+    flush(world.members[RECEIVER]);
+    expect_delivery(both);
+}
+
 /* ---- Messages that this implementation would not send ---- */
 
 static void expect_error(const char *protocol_error, const char *words)
@@ -201,6 +217,7 @@ static const struct scenario {
     SCENARIO(first_put_precedes_the_last_registration, ON_PUTS),
     SCENARIO(large_parts_of_a_mapping_move_in_place, ON_PUTS),
     SCENARIO(close_does_not_wait_for_a_kernel, ON_ALL),
+    SCENARIO(put_comes_again_between_two_grants, ON_PUTS),
     SCENARIO(put_after_the_end_is_refused, ON_PUTS),
     SCENARIO(put_without_a_grant_is_refused, ON_PUTS),
     SCENARIO(chunk_beyond_its_payload_is_refused, ON_STREAM),
