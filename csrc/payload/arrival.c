@@ -177,21 +177,33 @@ static const char *count_put(rt_mover *mover, rt_link *link, rt_rdesc *rdesc, bo
     return NULL;
 }
 
+/* Puts may overtake their TENSOR_WRITE, for which only the last one waits. */
+static bool can_count(const rt_rdesc *rdesc, bool ends_grant)
+{
+    return rdesc->state == RT_RDESC_MOVING || !ends_grant;
+}
+
 static const char *count_early_puts(rt_mover *mover, rt_link *link, uint64_t id)
 {
     const char *protocol_error = NULL;
     while (link->early.count && !protocol_error) {
         rt_rdesc *rdesc = rt_protocol_rdesc(&mover->protocol, link->peer, (uint32_t)id);
-        rt_entry *entry = rdesc && rdesc->state == RT_RDESC_MOVING
-                              ? rt_table_find(&link->early, key_of(id, rdesc->landed))
-                              : NULL;
-        if (!entry)
+        rt_entry *entry = rdesc ? rt_table_find(&link->early, key_of(id, rdesc->landed)) : NULL;
+        bool ends_grant = entry && RT_OWNER(entry, early_put, by_number)->ends_grant;
+        if (!entry || !can_count(rdesc, ends_grant))
             break;
-        bool ends_grant = RT_OWNER(entry, early_put, by_number)->ends_grant;
         forget(link, RT_OWNER(entry, early_put, by_number));
         protocol_error = count_put(mover, link, rdesc, ends_grant);
     }
     return protocol_error;
+}
+
+static const char *on_tensor_write(rt_mover *mover, rt_link *link, const rt_message *message)
+{
+    const rt_rdesc *streamed = moving_by(mover, link, message->rbuf.buffer, RT_PATH_STREAM);
+    if (streamed && streamed->landed)
+        return unannounced_put;
+    return count_early_puts(mover, link, message->rbuf.buffer);
 }
 
 static const char *keep_early(rt_link *link, uint64_t key, bool ends_grant)
@@ -212,7 +224,6 @@ const char *rt_link_on_put(rt_mover *mover, rt_link *link, uint32_t immediate)
     rt_rdesc *rdesc =
         rt_protocol_rdesc(&mover->protocol, link->peer, immediate >> RT_PUT_TAG_SHIFT);
     bool moving = rdesc && rdesc->state == RT_RDESC_MOVING;
-    /* A put may overtake its TENSOR_WRITE. */
     bool exposed = rdesc && (rdesc->state == RT_RDESC_OFFERED || rdesc->state == RT_RDESC_AWAITED ||
                              rdesc->state == RT_RDESC_RECALLED);
     bool paced = moving && rdesc->rbuf.path == RT_PATH_PACED;
@@ -226,7 +237,7 @@ const char *rt_link_on_put(rt_mover *mover, rt_link *link, uint32_t immediate)
         return NULL;
     if (ahead >= RT_PUT_NUMBERS / 2 || (paced && !awaited(rdesc, RT_PATH_WRITE)))
         return unannounced_put;
-    if (ahead || !moving)
+    if (ahead || !can_count(rdesc, ends_grant))
         return keep_early(link, key_of(id, immediate), ends_grant);
     return count_put(mover, link, rdesc, ends_grant) ?: count_early_puts(mover, link, id);
 }
@@ -242,7 +253,7 @@ const char *rt_link_on_message(rt_mover *mover, rt_link *link, const rt_message 
         return protocol_error;
     switch (message->type) {
     case RT_TENSOR_WRITE:
-        return link->early.count ? count_early_puts(mover, link, message->rbuf.buffer) : NULL;
+        return rt_message_is_eager(message) ? NULL : on_tensor_write(mover, link, message);
     case RT_READY:
         return on_ready(mover, link, message);
     case RT_GRANT:

@@ -128,6 +128,27 @@ static void put_comes_again_between_two_grants(void)
     expect_delivery(both);
 }
 
+/* The receiver has offered its memory, and the sender's frames are held back. */
+static pair overtake_the_header(uint64_t size)
+{
+    shape form = array_of(size);
+    pair both = {.receive = post_receive(RECEIVER, SENDER, 0, &form, lasting)};
+    settle();
+    world.weights[FRAMES_RESUME] = 0;
+    end_of(SENDER, RECEIVER)->delays_frames = true;
+    both.send = post_send(SENDER, RECEIVER, 0, &form, lasting);
+    return both;
+}
+
+static void more_puts_than_numbers_overtake_their_header(void)
+{
+    uint32_t max_put = end_of(SENDER, RECEIVER)->link.lane->can.max_put;
+    pair both = overtake_the_header(2 * RT_PUT_NUMBERS * max_put);
+    STEP_UNTIL(both.send->ended);
+    EXPECT(rdesc_of(both)->state == RT_RDESC_OFFERED);
+    expect_delivery(both);
+}
+
 /* ---- Messages that this implementation would not send ---- */
 
 static void expect_error(const char *protocol_error, const char *words)
@@ -177,6 +198,23 @@ static void put_without_a_grant_is_refused(void)
     lose_the_link();
 }
 
+/* The count of puts must not be taken for a count of bytes. */
+static void stream_after_puts_is_refused(void)
+{
+    shape form = array_of(RT_BOUNCE);
+    post_send(SENDER, RECEIVER, 0, &form, ordinary);
+    settle();
+    world.frozen = SENDER;
+    const rt_op *receive = &post_receive(RECEIVER, SENDER, 0, &form, lasting)->payload.op;
+    settle();
+    const rt_rdesc *rdesc = receive->rdesc;
+    EXPECT(!land(immediate_of(rdesc, 0)));
+    rt_message write = {RT_TENSOR_WRITE, .number = rdesc->number, .size = rdesc->size,
+                        .rbuf = {RT_PATH_STREAM, rdesc->rbuf.buffer}};
+    expect_error(hear(RECEIVER, write), "not announced");
+    lose_the_link();
+}
+
 static void chunk_beyond_its_payload_is_refused(void)
 {
     pair both = post_both(0, array_of(8 * RT_SEGMENT), chance(50) ? ordinary : on_gpu);
@@ -218,6 +256,8 @@ static const struct scenario {
     SCENARIO(large_parts_of_a_mapping_move_in_place, ON_PUTS),
     SCENARIO(close_does_not_wait_for_a_kernel, ON_ALL),
     SCENARIO(put_comes_again_between_two_grants, ON_PUTS),
+    SCENARIO(more_puts_than_numbers_overtake_their_header, ON_SHORT_PUTS),
+    SCENARIO(stream_after_puts_is_refused, ON_PUTS),
     SCENARIO(put_after_the_end_is_refused, ON_PUTS),
     SCENARIO(put_without_a_grant_is_refused, ON_PUTS),
     SCENARIO(chunk_beyond_its_payload_is_refused, ON_STREAM),
