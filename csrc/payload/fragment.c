@@ -93,7 +93,8 @@ static bool take_in_place(rt_pipeline *pipeline, rt_fragment *fragment, uint64_t
     char *data = NULL;
     uint64_t run = rt_min(rt_layout_run(&op->layout, fragment->offset, &data), fragment->length);
     bool covered = pipeline->payload->region && !pipeline->stages_all;
-    if (run < long_run && !covered)
+    /* A small tensor's pool buffer is freed without being deregistered. */
+    if ((run < long_run && !covered) || op->layout.size <= RT_SMALL_SIZE)
         return false;
     rt_region *region = find_lasting(pipeline, data, run);
     /* A short end would be copied, so the last segment takes it in. */

@@ -180,6 +180,27 @@ static void lose_the_link(void)
     }
 }
 
+/* A small region is freed without a look at its registrations. Another receiver may ask so. */
+static void small_buffered_send_is_put_without_registering(void)
+{
+    shape form = array_of(RT_SMALL_SIZE);
+    world.frozen = RECEIVER;
+    transfer *send = post_send(SENDER, RECEIVER, 0, &form, on_gpu);
+    want_buffer(send);
+    STEP_UNTIL(send->payload.op.promised);
+    rt_region *target = rt_pool_allocate(2 * RT_SMALL_SIZE);
+    EXPECT(!register_region(target, world.domain));
+    rt_rbuf rbuf = {RT_PATH_WRITE, 1, (uintptr_t)target->buffer.data,
+                    rt_region_mr(target, world.domain)->rkey};
+    EXPECT(!hear(SENDER, (rt_message){RT_BUFFER_RESPONSE, .number = send->payload.op.number,
+                                      .size = send->size, .rbuf = rbuf}));
+    flush(world.members[SENDER]);
+    STEP_UNTIL(send->ended);
+    EXPECT(memcmp(target->buffer.data, send->bytes, send->size) == 0);
+    rt_region_release(target);
+    lose_the_link();
+}
+
 static void put_after_the_end_is_refused(void)
 {
     pair both = post_both(0, array_of(RT_BOUNCE), ordinary);
@@ -258,6 +279,7 @@ static const struct scenario {
     SCENARIO(put_comes_again_between_two_grants, ON_PUTS),
     SCENARIO(more_puts_than_numbers_overtake_their_header, ON_SHORT_PUTS),
     SCENARIO(stream_after_puts_is_refused, ON_PUTS),
+    SCENARIO(small_buffered_send_is_put_without_registering, ON_PUTS),
     SCENARIO(put_after_the_end_is_refused, ON_PUTS),
     SCENARIO(put_without_a_grant_is_refused, ON_PUTS),
     SCENARIO(chunk_beyond_its_payload_is_refused, ON_STREAM),
