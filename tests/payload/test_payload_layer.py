@@ -32,3 +32,13 @@ def program(name):
 @pytest.mark.parametrize("name", cases_in(HERE / "scenarios.c", "SCENARIO"))
 def test_scenario(name):
     run(program("scenarios"), name)
+
+
+def test_random_schedules_keep_the_guarantees():
+    run(program("simulate"), 8_000)
+
+
+def test_a_seed_gives_the_same_trace_each_time():
+    trace = run(program("simulate"), "--seed", 7)
+    assert " ends " in trace
+    assert run(program("simulate"), "--seed", 7) == trace
