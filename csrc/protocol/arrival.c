@@ -150,7 +150,8 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
     if (declined && !aborted && message->type == RT_TENSOR_WRITE)
         rt_report_discarded(protocol, peer, &message->key);
     /* Only now: a header that was refused must come again as a tombstone (rule 13). */
-    if (++member->headers_seen - member->headers_reported >= RT_HEADERS_PER_ACK)
+    if (++member->headers_seen - member->headers_reported >= RT_HEADERS_PER_ACK ||
+        member->told_reopening)
         rt_protocol_heartbeat(protocol, peer);
     rt_hint_record(protocol, channel, message->size);
     channel->asked &= !message->ask;

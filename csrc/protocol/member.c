@@ -33,6 +33,8 @@ void rt_member_set_backlogged(rt_protocol *protocol, rt_member *member, bool bac
 
 static void say_goodbye(rt_protocol *protocol, int peer, bool last)
 {
+    if (rt_member_at(protocol, peer)->told_reopening && !last)
+        rt_protocol_heartbeat(protocol, peer);
     rt_message goodbye = {.type = RT_GOODBYE,
                           .last = last,
                           .reopening = rt_member_at(protocol, peer)->told_reopening};
@@ -44,6 +46,12 @@ static bool awaits_our_successor(const rt_member *member)
 {
     return member->lead > member->matched_lead && !member->headers_sent &&
            rt_list_empty(&member->sends) && !member->holding;
+}
+
+/* Rule 15: a successor counts from 1, so nothing would stand for a header that was not seen. */
+static bool has_seen_all(const rt_member *member)
+{
+    return member->journal.confirmed == member->headers_sent;
 }
 
 /* ---- Arriving ---- */
@@ -230,7 +238,7 @@ void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const c
         member->credits_taken -= member->credits_released;
         member->credits_released = 0;
     }
-    if (member->state == RT_MEMBER_REOPENING && status == RT_PEER_LOST) {
+    if (member->state == RT_MEMBER_REOPENING && status == RT_PEER_LOST && has_seen_all(member)) {
         set_state(protocol, peer, RT_MEMBER_UNLINKED);
         await_successor(protocol, peer, reason);
         return;
@@ -262,8 +270,9 @@ void rt_protocol_close(rt_protocol *protocol)
 bool rt_protocol_busy(const rt_protocol *protocol, int peer)
 {
     const rt_member *member = rt_member_at(protocol, peer);
-    bool owed = member->state == RT_MEMBER_REOPENING ? member->sends_by_number.count != 0
-                                                     : !rt_list_empty(&member->sends);
+    bool owed = member->state == RT_MEMBER_REOPENING
+                    ? member->sends_by_number.count || !has_seen_all(member)
+                    : !rt_list_empty(&member->sends);
     return owed || member->matched || member->cancel_pending;
 }
 

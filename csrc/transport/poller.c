@@ -52,6 +52,8 @@ void rt_poller_disown(rt_poller *poller)
 {
     RT_EACH (node, &poller->lanes) {
         rt_lane *lane = RT_OWNER(node, rt_lane, of_poller);
+        if (lane->transport->disown)
+            lane->transport->disown(lane);
         if (!source_of(poller, lane->socket))
             rt_close(&lane->socket);
         lane->socket = -1;

@@ -154,6 +154,8 @@ typedef struct rt_transport {
     void (*fence)(rt_lane *);
     /* After `fence`, once no `get` or `map` is running. */
     void (*free)(rt_lane *);
+    /* In a forked child: closes the descriptors that no poller knows of. NULL if there are none. */
+    void (*disown)(rt_lane *);
 
     /* While `inside_chunk`: copies the rest of it, to be sent by `flush`. False without memory. */
     bool (*copy_chunk)(rt_lane *, rt_stream *);

@@ -3,18 +3,27 @@
 
 #include "worker/progress.h"
 
+static bool lock_if_open(rt_engine *engine)
+{
+    if (engine->inert)
+        return false;
+    rt_lock(engine);
+    if (!engine->mover.closed)
+        return true;
+    rt_unlock(engine);
+    return false;
+}
+
 rt_lane *rt_lane_open(rt_engine *engine, const char *name, const rt_lane_options *options,
                       rt_error *error)
 {
     const rt_transport *transport = rt_transport_find(name);
-    rt_lane *lane = NULL;
-    rt_lock(engine);
-    if (transport && !engine->mover.closed) {
-        lane = transport->open(&engine->poller, options, error);
-    } else {
+    if (!transport || !lock_if_open(engine)) {
         close(options->socket);
         rt_fail(error, RT_CLOSED, "the endpoint is closed, or has no transport named %s", name);
+        return NULL;
     }
+    rt_lane *lane = transport->open(&engine->poller, options, error);
     rt_unlock(engine);
     return lane;
 }
@@ -22,9 +31,9 @@ rt_lane *rt_lane_open(rt_engine *engine, const char *name, const rt_lane_options
 rt_status rt_lane_connect(rt_engine *engine, rt_lane *lane, rt_bytes theirs, rt_address *mine,
                           rt_error *error)
 {
-    rt_lock(engine);
-    rt_status status = engine->mover.closed ? rt_fail(error, RT_CLOSED, "the endpoint is closed")
-                                            : lane->transport->connect(lane, theirs, mine, error);
+    if (!lock_if_open(engine))
+        return rt_fail(error, RT_CLOSED, "the endpoint is closed");
+    rt_status status = lane->transport->connect(lane, theirs, mine, error);
     rt_unlock(engine);
     return status;
 }

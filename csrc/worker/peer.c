@@ -124,7 +124,7 @@ void rt_peer_drop(rt_engine *engine, rt_peer *peer, rt_status status, const char
 
 /*
  * The side that stays is the one that hangs up, which tells the leaver that all has been read.
- * It first sees its own sends complete, as their acknowledgements may trail the last GOODBYE.
+ * It first sees its own sends leave and complete, as they may trail the last GOODBYE.
  */
 void rt_peer_part(rt_engine *engine, rt_peer *peer)
 {
@@ -132,8 +132,10 @@ void rt_peer_part(rt_engine *engine, rt_peer *peer)
     bool finished = rt_member_of(engine, peer)->finished;
     if (!(finished || protocol->closing) || rt_protocol_busy(protocol, peer->link.peer))
         return;
+    rt_lane *lane = peer->link.lane;
     if (finished) {
-        rt_peer_fail(engine, peer, "it closed its endpoint");
+        if (rt_list_empty(&peer->outbox) && lane->transport->flush(lane))
+            rt_peer_fail(engine, peer, "it closed its endpoint");
     } else if (!peer->said_last) {
         peer->said_last = true;
         rt_protocol_finish(protocol, peer->link.peer);

@@ -36,13 +36,12 @@ static void sleep_on_sources(rt_engine *engine, double now, double deadline)
     rt_poller_dispatch(&engine->poller, ready, count);
 }
 
-/* Progress that makes the background thread stand back, so the caller must run tasks too. */
-static bool progress_as_caller(rt_engine *engine, double now)
+/* Makes the background thread stand back, so it is for a caller that leaves no task behind. */
+static void note_progress(rt_engine *engine)
 {
     /* Only the lock's holder writes this, so it needs no locked instruction. */
     atomic_store_explicit(&engine->background.progress_count, engine->background.progress_count + 1,
                           memory_order_relaxed);
-    return rt_progress(engine, now);
 }
 
 /* How long to poll with nothing to do, before sleeping. */
@@ -115,10 +114,13 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
     double last_yield = now;
     bool spun = false;
     for (;;) {
-        bool active = progress_as_caller(engine, now);
+        bool active = rt_progress(engine, now);
         if (active && spun)
             engine->callers.vain_spins = 0;
-        if (done(context))
+        bool over = done(context);
+        if (!over || rt_list_empty(&engine->mover.tasks[RT_HOST_TASKS]))
+            note_progress(engine);
+        if (over)
             return true;
         active |= rt_run_task(engine, NULL);
         if (done(context))

@@ -6,9 +6,11 @@ import os
 import signal
 import threading
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
+from holdings import descriptors
 from remote_process import LARGE, SMALL, await_link, converse, give, take
 
 import rdma_transport as rt
@@ -252,3 +254,21 @@ def test_a_forked_data_loader_harms_nothing(forker, caplog):
     batches = np.concatenate([me.recv("batch") for _ in range(16)])
     assert_same(batches, np.tile(np.arange(64, dtype=np.float32)[:, None], (2, 1000)))
     assert "lost" not in caplog.text
+
+
+def count_heaps_in_a_child(me):
+    def count():
+        # Its own heap is left, which it has never mapped.
+        assert sum("heap" in it for it in descriptors()) <= 1
+        assert "transport.heap" not in Path("/proc/self/maps").read_text()
+
+    me.recv("w", 0)
+    in_a_child(count)
+
+
+@pytest.mark.parametrize("link", ["shm"])
+def test_a_child_does_not_keep_a_peers_heap_alive(forker):
+    me, other = forker
+    other.order(count_heaps_in_a_child)
+    me.isend("w", rt.empty(LARGE, np.uint8), 1).wait()
+    other.outcome()

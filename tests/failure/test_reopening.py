@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from remote_process import await_link
 
 import rdma_transport as rt
 from rdma_transport import collectives
@@ -210,3 +211,45 @@ def test_shutdown_and_init_under_tf_config_with_one_member_slower():
     with start(0) as quick, start(1) as slow:
         assert quick.communicate(timeout=60 * SLOWNESS) == ("", "")
         assert slow.communicate("\n", timeout=60 * SLOWNESS) == ("2\n", "")
+
+
+BURST, BURST_SIZE = 120, 8000 if SLOWNESS > 1 else 64_000
+
+
+def close(me):
+    me.close()
+
+
+def link_to_the_slow_one(me):
+    me.answer = me.irecv("answer", 1)
+    await_link(me, 1)
+
+
+def send_burst(me):
+    for seed in range(BURST):
+        me.send("w", pattern(BURST_SIZE, seed), 1)
+
+
+def take_burst(me):
+    for seed in range(BURST):
+        assert_same(me.recv("w", 0), pattern(BURST_SIZE, seed))
+
+
+def test_what_had_not_left_the_sender_when_the_old_endpoint_closed_is_not_lost(member):
+    cluster = loopback_cluster()
+    quick, slow = member(cluster, 0), member(cluster, 1)
+    quick.ask(close)
+    quick.reopen()
+    quick.ask(link_to_the_slow_one)
+    slow.ask(await_link, 0)
+    # More than the link holds is sent, and the sender's next event is the last GOODBYE.
+    slow.freeze()
+    quick.ask(send_burst)
+    quick.freeze()
+    slow.thaw()
+    slow.order(close)
+    time.sleep(0.3 * SLOWNESS)
+    quick.thaw()
+    slow.outcome()
+    slow.reopen()
+    slow.ask(take_burst)

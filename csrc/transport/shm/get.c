@@ -102,6 +102,8 @@ static const char *window_at(rt_shm *shm, uint64_t index)
     const char *data = mmap(NULL, window_size, PROT_READ, MAP_SHARED, shm->peer_heap,
                             (off_t)(index * window_size));
     *window = (rt_window){data == MAP_FAILED ? NULL : data, index};
+    if (window->data)
+        madvise((char *)data, window_size, MADV_DONTFORK);
     return window->data;
 }
 

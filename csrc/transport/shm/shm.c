@@ -8,18 +8,25 @@ static bool shm_start(rt_lane *lane)
     return rt_lane_start_source(lane, &rt_shm_source_ops);
 }
 
+/* A forked child that kept the peer's heap would keep all its pages, even after the peer's end. */
+static void shm_disown(rt_lane *lane)
+{
+    rt_shm *shm = rt_shm_of(lane);
+    if (shm->in == shm->out)
+        rt_close(&shm->doorbell);
+    rt_close(&shm->peer_heap);
+    rt_close(&shm->segment);
+}
+
 static void shm_free(rt_lane *lane)
 {
     rt_shm *shm = rt_shm_of(lane);
+    shm_disown(lane);
     rt_shm_unmap_windows(shm);
-    if (shm->in == shm->out)
-        rt_close(&shm->doorbell);
     if (shm->in && shm->in != shm->out)
         munmap(shm->in, sizeof *shm->in);
     if (shm->out)
         munmap(shm->out, sizeof *shm->out);
-    rt_close(&shm->peer_heap);
-    rt_close(&shm->segment);
     rt_lane_delete(lane);
 }
 
@@ -33,6 +40,7 @@ const rt_transport rt_shm_transport = {
     .flush = rt_shm_flush,
     .fence = rt_lane_fence_source,
     .free = shm_free,
+    .disown = shm_disown,
     .publish = rt_shm_publish,
     .retract = rt_shm_retract,
     .advance = rt_shm_advance,
