@@ -63,6 +63,7 @@ static void emit(rt_protocol *protocol, int peer, const rt_message *message,
     TRACE("%d: %s to %d, number %lu, size %lu, buffer %lx, path %d", end->owner->rank,
           rt_message_name(message->type), peer, message->number, message->size,
           message->rbuf.buffer, message->rbuf.path);
+    judge_sent(end, message);
     char head[RT_HEAD_SIZE];
     rt_bytes pieces[RT_WIRE_PIECES];
     int count = rt_wire_encode(message, head, pieces);
@@ -182,6 +183,7 @@ static const char *on_frame(link_end *end, const rt_event *event)
     CHECK(!wrong, "%s", wrong);
     end->partial_length = 0;
     TRACE("%d: has %s from %d", end->owner->rank, rt_message_name(message.type), end->link.peer);
+    note_heard(end, &message);
     return rt_link_on_message(mover, &end->link, &message);
 }
 

@@ -142,7 +142,29 @@ void judge_ending(transfer *ended)
 
 /* ---- At every moment ---- */
 
-/* Beyond the limit for all, each peer may have one bounce buffer on the host. */
+void judge_sent(const link_end *end, const rt_message *message)
+{
+    if (message->type != RT_GRANT || message->rbuf.path != RT_PATH_MAP)
+        return;
+    for (size_t index = 0; index < world.open_grant_count; index++) {
+        CHECK(world.open_grants[index].rbuf.address != message->rbuf.address,
+              "a chunk is granted again while a peer may write to it");
+    }
+    EXPECT(world.open_grant_count < MOST_OPEN_GRANTS);
+    world.open_grants[world.open_grant_count++] = (open_grant){end, message->rbuf};
+}
+
+void note_heard(const link_end *end, const rt_message *message)
+{
+    for (size_t index = 0; message->type == RT_FILLED && index < world.open_grant_count; index++) {
+        open_grant *each = &world.open_grants[index];
+        if (each->end == end && each->rbuf.buffer == message->rbuf.buffer) {
+            memmove(each, each + 1, (--world.open_grant_count - index) * sizeof *each);
+            return;
+        }
+    }
+}
+
 void judge_bounds(const member *self)
 {
     for (int sending = 0; sending < 2; sending++) {

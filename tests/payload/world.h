@@ -21,6 +21,7 @@ enum {
     MOST_MEMBERS = 3,
     MOST_TRANSFERS = 250,
     MOST_NETWORKS = 64,
+    MOST_OPEN_GRANTS = 512,
     MOST_PARTS = 12,
     MOST_RUNNING = 4, /* tasks, at one member */
     KEYS = 3,
@@ -148,6 +149,12 @@ typedef enum event {
     EVENTS,
 } event;
 
+/* A chunk that a peer may write to, until it says FILLED. If its link is lost, that is for ever. */
+typedef struct open_grant {
+    const link_end *end;
+    rt_rbuf rbuf;
+} open_grant;
+
 extern struct world {
     uint64_t random;
     int size;
@@ -164,6 +171,8 @@ extern struct world {
     int lanes;
     rt_domain *domain; /* once a lane has had one */
     int sheltered;     /* from failed allocations, while the core works for the test itself */
+    open_grant open_grants[MOST_OPEN_GRANTS]; /* oldest first */
+    size_t open_grant_count;
     uint64_t steps;
     size_t heap_at_start;
 
@@ -268,6 +277,8 @@ bool gpu_end_kernel(member *self);
 
 /* oracle.c */
 void judge_ending(transfer *ended);
+void judge_sent(const link_end *end, const rt_message *message);
+void note_heard(const link_end *end, const rt_message *message);
 void judge_bounds(const member *self);
 /* After `settle`: a frozen member or an endless kernel holds up only its own transfers. */
 void judge_independence(void);
