@@ -137,11 +137,11 @@ const char *rt_link_on_chunk(rt_mover *mover, rt_link *link, const rt_event *eve
     return NULL;
 }
 
-/* ---- Puts. A descriptor's `landed` counts those that have come with all before them. ---- */
+/* ---- Puts. A descriptor's `puts` counts those that have come with all before them. ---- */
 
 typedef struct early_put {
     rt_entry by_number;
-    rt_list by_age;
+    rt_list of_link;
     bool ends_grant;
 } early_put;
 
@@ -153,14 +153,14 @@ static uint64_t key_of(uint64_t rdesc, uint64_t number)
 static void forget(rt_link *link, early_put *early)
 {
     rt_table_remove(&link->early, &early->by_number);
-    rt_list_remove(&early->by_age);
+    rt_list_remove(&early->of_link);
     free(early);
 }
 
 void rt_arrival_clear(rt_link *link)
 {
-    RT_EACH (node, &link->early_by_age)
-        forget(link, RT_OWNER(node, early_put, by_age));
+    RT_EACH (node, &link->early_puts)
+        forget(link, RT_OWNER(node, early_put, of_link));
 }
 
 /* The last put of a payload ends its descriptor. */
@@ -169,7 +169,7 @@ static const char *count_put(rt_mover *mover, rt_link *link, rt_rdesc *rdesc, bo
     rt_fragment *fragment = awaited(rdesc, RT_PATH_WRITE);
     if (rdesc->rbuf.path != RT_PATH_WRITE && !(rdesc->rbuf.path == RT_PATH_PACED && fragment))
         return unannounced_put;
-    rdesc->landed++;
+    rdesc->puts++;
     if (ends_grant && fragment)
         fill(fragment, fragment->length);
     else if (ends_grant)
@@ -188,7 +188,7 @@ static const char *count_early_puts(rt_mover *mover, rt_link *link, uint64_t id)
     const char *protocol_error = NULL;
     while (link->early.count && !protocol_error) {
         rt_rdesc *rdesc = rt_protocol_rdesc(&mover->protocol, link->peer, (uint32_t)id);
-        rt_entry *entry = rdesc ? rt_table_find(&link->early, key_of(id, rdesc->landed)) : NULL;
+        rt_entry *entry = rdesc ? rt_table_find(&link->early, key_of(id, rdesc->puts)) : NULL;
         bool ends_grant = entry && RT_OWNER(entry, early_put, by_number)->ends_grant;
         if (!entry || !can_count(rdesc, ends_grant))
             break;
@@ -201,7 +201,7 @@ static const char *count_early_puts(rt_mover *mover, rt_link *link, uint64_t id)
 static const char *on_tensor_write(rt_mover *mover, rt_link *link, const rt_message *message)
 {
     const rt_rdesc *streamed = moving_by(mover, link, message->rbuf.buffer, RT_PATH_STREAM);
-    if (streamed && streamed->landed)
+    if (streamed && streamed->puts)
         return unannounced_put;
     return count_early_puts(mover, link, message->rbuf.buffer);
 }
@@ -215,7 +215,7 @@ static const char *keep_early(rt_link *link, uint64_t key, bool ends_grant)
         return "more RDMA writes out of order than there is memory for";
     early->ends_grant = ends_grant;
     rt_table_insert(&link->early, &early->by_number, key);
-    rt_list_append(&link->early_by_age, &early->by_age);
+    rt_list_append(&link->early_puts, &early->of_link);
     return NULL;
 }
 
@@ -230,10 +230,10 @@ const char *rt_link_on_put(rt_mover *mover, rt_link *link, uint32_t immediate)
     if (!((moving || exposed) && rdesc->rbuf.path == RT_PATH_WRITE) && !paced)
         return unannounced_put;
     uint64_t id = rdesc->rbuf.buffer;
-    uint64_t ahead = (immediate - rdesc->landed) % RT_PUT_NUMBERS;
+    uint64_t ahead = (immediate - rdesc->puts) % RT_PUT_NUMBERS;
     bool ends_grant = immediate & RT_PUT_ENDS_GRANT;
     /* One that has come before needs no grant: it may have filled the last. */
-    if (ahead >= RT_PUT_NUMBERS / 2 && RT_PUT_NUMBERS - ahead <= rdesc->landed)
+    if (ahead >= RT_PUT_NUMBERS / 2 && RT_PUT_NUMBERS - ahead <= rdesc->puts)
         return NULL;
     if (ahead >= RT_PUT_NUMBERS / 2 || (paced && !awaited(rdesc, RT_PATH_WRITE)))
         return unannounced_put;

@@ -145,14 +145,18 @@ static void registered(rt_pipeline *pipeline)
     uint64_t others = pipeline->prepared - pipeline->freed;
     if (!pipeline->task.code)
         return;
-    if (others)
+    if (others) {
         pipeline->window = (unsigned)others;
-    else
-        rt_path_warn_unregistrable(pipeline);
-    pipeline->stages_all |= !others && !fragment->staged;
-    fragment->unregistrable = true;
-    if (others || !fragment->staged)
         undo(pipeline, fragment);
+        return;
+    }
+    rt_path_warn_unregistrable(pipeline);
+    /* A bounce buffer serves even so: the lane then copies from it, or streams into it. */
+    fragment->unregistrable = true;
+    if (!fragment->staged) {
+        pipeline->stages_all = true;
+        undo(pipeline, fragment);
+    }
 }
 
 rt_fragment *rt_fragment_prepare(rt_pipeline *pipeline, rt_rbuf rbuf, uint64_t limit, rt_next *next)

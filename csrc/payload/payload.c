@@ -117,7 +117,7 @@ bool rt_mover_add_link(rt_mover *mover, rt_link *link, int peer)
     link->peer = peer;
     rt_list_init(&link->pushing);
     rt_list_init(&link->getting);
-    rt_list_init(&link->early_by_age);
+    rt_list_init(&link->early_puts);
     return peer < mover->protocol.count || rt_protocol_add_member(&mover->protocol) == peer;
 }
 

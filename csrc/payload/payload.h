@@ -11,8 +11,8 @@
 #include "protocol/protocol.h"
 
 enum {
-    RT_BOUNCE_BYTES =
-        RT_SCALED(64 << 20), /* of bounce buffers in use, for sends and for receives */
+    /* Of bounce buffers in use, for sends and for receives. */
+    RT_BOUNCE_BYTES = RT_SCALED(64 << 20),
     RT_MOST_IDLE_CHUNKS = 2 * RT_BOUNCE_BYTES / RT_GPU_CHUNK,
 };
 
@@ -40,7 +40,7 @@ typedef struct rt_link {
     uint64_t pushed; /* in this turn */
     rt_list getting; /* pipelines that read from the peer, likewise */
     rt_table early;  /* puts that landed before their turn */
-    rt_list early_by_age;
+    rt_list early_puts;
     uint64_t bounce_bytes[2]; /* by `sending` */
     uint64_t unregistrable;   /* the receive descriptor whose memory could not be registered */
 } rt_link;
@@ -101,7 +101,7 @@ void rt_link_detach(rt_link *link);
 
 /* Lets every pipeline that can take its next steps do so. */
 void rt_mover_advance(rt_mover *mover);
-/* The next task to run, or NULL. With `of`, only that payload's. */
+/* The next task to run, or NULL. With `of`, only that of its own pipeline. */
 rt_task *rt_mover_take_task(rt_mover *mover, rt_task_queue queue, const rt_payload *of);
 void rt_mover_end_task(rt_task *task);
 /* Has the pipelines that wait for a GPU look again. */

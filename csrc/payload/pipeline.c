@@ -149,14 +149,10 @@ rt_next rt_pipeline_task(rt_pipeline *pipeline, rt_task_kind kind, void (*resume
 
 rt_task *rt_mover_take_task(rt_mover *mover, rt_task_queue queue, const rt_payload *of)
 {
-    rt_pipeline *pipeline = RT_FIRST(&mover->tasks[queue], rt_pipeline, queue);
-    /* A pipeline that only serves the payload for a while is the last to have been queued. */
-    if (of && pipeline)
-        pipeline = of->pipeline && of->pipeline->waits_for == RT_NEXT_TASK
-                       ? of->pipeline
-                       : RT_OWNER(mover->tasks[queue].previous, rt_pipeline, queue);
-    if (!pipeline || rt_list_empty(&pipeline->queue) ||
-        (of && (pipeline->payload != of || queue_for(pipeline) != queue)))
+    rt_pipeline *pipeline = of ? of->pipeline : RT_FIRST(&mover->tasks[queue], rt_pipeline, queue);
+    /* One whose task is running is in no queue. */
+    if (!pipeline || pipeline->waits_for != RT_NEXT_TASK || rt_list_empty(&pipeline->queue) ||
+        queue_for(pipeline) != queue)
         return NULL;
     rt_list_remove(&pipeline->queue);
     return &pipeline->task;

@@ -1,6 +1,10 @@
 /*
  * A pipeline moves one payload, a fragment at a time. Its step function never waits: it says what
- * it waits for, and is called again then. It is freed only by rt_mover_advance.
+ * it waits for, and is called again then. It is freed only by rt_mover_advance. There are four:
+ *
+ *   send.c     a send's own: buffers it, or fills grants.     prepared -> copied -> linked -> freed
+ *   receive.c  a receive's own: grants, and copies to `out`.  prepared -> linked -> copied -> freed
+ *   target.c   two for a receive descriptor: one registers its memory, and one reads into it
  */
 #ifndef RT_PAYLOAD_PIPELINE_H
 #define RT_PAYLOAD_PIPELINE_H
@@ -60,11 +64,13 @@ struct rt_pipeline {
     rt_next waits_for;
     rt_list queue;       /* one of the mover's */
     rt_list turn;        /* one of the link's */
-    rt_payload *payload; /* held. One that serves a receive descriptor has it only during a task. */
+    rt_payload *payload; /* held; NULL in one that serves a receive descriptor */
     rt_link *link;       /* these three once it is bound to a lane, which it holds */
     rt_lane *lane;
     unsigned attachment;
-    uint64_t rdesc; /* an id, since a receive descriptor may end during a task */
+    uint64_t rdesc;         /* an id, since a receive descriptor may end during a task */
+    rt_region *held_region; /* these two keep that descriptor's target in place during a task */
+    rt_payload *held_receive;
 
     /* Fragments pass these counts in order. In a receive, `linked` comes before `copied`. */
     uint64_t begun;
@@ -187,6 +193,8 @@ const char *rt_send_on_grant(rt_mover *mover, rt_link *link, const rt_message *m
 /* push.c */
 /* Offers the lane the fragments whose copies have ended. */
 void rt_push_hand_on(rt_pipeline *pipeline);
+/* As rt_payload_stop. */
+bool rt_push_stop(rt_mover *mover, rt_payload *send);
 void rt_push_tell(rt_pipeline *pipeline, rt_message message);
 
 /* buffered.c */

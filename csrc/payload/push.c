@@ -123,10 +123,9 @@ bool rt_link_push(rt_link *link, uint64_t *pushed)
     return went || whole;
 }
 
-/* ---- Stopping a cancelled transfer whose peer has stalled ---- */
-
-static bool stop_send(rt_mover *mover, rt_link *link, rt_payload *send)
+bool rt_push_stop(rt_mover *mover, rt_payload *send)
 {
+    rt_link *link = mover->links[send->op.peer];
     rt_op *op = &send->op;
     rt_pipeline *pipeline = send->pipeline;
     bool streamed = op->state == RT_OP_MOVING && op->rbuf.path == RT_PATH_STREAM && pipeline;
@@ -143,19 +142,4 @@ static bool stop_send(rt_mover *mover, rt_link *link, rt_payload *send)
     else
         rt_protocol_withdraw(&mover->protocol, op);
     return true;
-}
-
-bool rt_payload_stop(rt_mover *mover, rt_payload *payload)
-{
-    rt_op *op = &payload->op;
-    if (op->sending)
-        return stop_send(mover, mover->links[op->peer], payload);
-    if (op->state != RT_OP_MATCHED)
-        return op->state == RT_OP_ENDED;
-    /* A read of the peer's memory needs no help from it. */
-    if (op->rdesc->state == RT_RDESC_MOVING && rt_path_is_pulled(op->rdesc->rbuf.path))
-        return true;
-    op->forced = true;
-    rt_protocol_cancel(&mover->protocol, op, RT_CANCELLED);
-    return op->state == RT_OP_ENDED;
 }

@@ -41,20 +41,20 @@ static rt_pipeline *open_for(rt_mover *mover, rt_link *link, const rt_rdesc *rde
 /* Keeps the descriptor's target in place during a task. */
 static void hold(rt_pipeline *pipeline, const rt_rdesc *rdesc, rt_region *region)
 {
-    pipeline->buffer = region ? rt_region_hold(region) : NULL;
+    pipeline->held_region = region ? rt_region_hold(region) : NULL;
     if (!rdesc->buffer) {
-        pipeline->payload = rt_payload_of(rdesc->receive);
-        pipeline->payload->holds++;
+        pipeline->held_receive = rt_payload_of(rdesc->receive);
+        pipeline->held_receive->holds++;
     }
 }
 
 static void unhold(rt_pipeline *pipeline)
 {
-    rt_region_release(pipeline->buffer);
-    if (pipeline->payload)
-        rt_payload_unhold(pipeline->mover, pipeline->payload);
-    pipeline->buffer = NULL;
-    pipeline->payload = NULL;
+    rt_region_release(pipeline->held_region);
+    if (pipeline->held_receive)
+        rt_payload_unhold(pipeline->mover, pipeline->held_receive);
+    pipeline->held_region = NULL;
+    pipeline->held_receive = NULL;
 }
 
 /* ---- Exposing ---- */
@@ -73,7 +73,7 @@ static void registered(rt_pipeline *pipeline)
 
 static rt_next register_step(rt_pipeline *pipeline)
 {
-    pipeline->task.region = pipeline->buffer;
+    pipeline->task.region = pipeline->held_region;
     if (rt_target_of(pipeline))
         return rt_pipeline_task(pipeline, RT_TASK_REGISTER, registered);
     unhold(pipeline);
@@ -111,6 +111,8 @@ bool rt_target_expose(rt_protocol *protocol, int peer, rt_rdesc *rdesc)
     if (rdesc->rbuf.path == RT_PATH_PACED && lane->can.shares_heap && target.on_gpu &&
         !rt_path_obstacle(receive->pipeline, lane))
         rdesc->rbuf.rkey = RT_WELCOMES_IPC;
+    if (rdesc->size == 0)
+        rdesc->rbuf.path = RT_PATH_STREAM;
     if (rdesc->rbuf.path != RT_PATH_WRITE)
         return true;
 
@@ -210,24 +212,4 @@ void rt_target_get(rt_protocol *protocol, int peer, rt_rdesc *rdesc)
         rt_list_append(&link->getting, &pipeline->turn);
     else
         mover->ops->fail(mover, link, "there was no memory to read from it");
-}
-
-/* ---- Moving a stalled stream out of `out` ---- */
-
-uint64_t rt_payload_to_redirect(const rt_payload *receive)
-{
-    const rt_rdesc *rdesc = receive->op.state == RT_OP_MATCHED ? receive->op.rdesc : NULL;
-    bool streams_in = rdesc && rdesc->started && !rdesc->buffer &&
-                      rdesc->rbuf.path == RT_PATH_STREAM && !receive->op.layout.on_gpu;
-    return streams_in ? rdesc->landed : 0;
-}
-
-void rt_payload_redirect(rt_mover *mover, rt_payload *receive, rt_region *copy, uint64_t length)
-{
-    if (rt_payload_to_redirect(receive) != length) {
-        rt_region_release(copy);
-        return;
-    }
-    receive->op.rdesc->buffer = &copy->buffer;
-    mover->links[receive->op.peer]->lane->sink = NULL;
 }

@@ -109,9 +109,10 @@ struct rt_rdesc {
     uint64_t number;  /* of its header; 0 once that can no longer be referred to */
     uint64_t arrival; /* its place among all tensors, from any peer */
     uint64_t size;
-    uint64_t landed; /* kept by the engine */
-    bool started;    /* set by the engine before it first writes */
-    uint32_t lead;   /* its sender's, when it came (rule 15) */
+    uint64_t landed; /* bytes of a stream; the payload layer keeps this and the next two */
+    uint64_t puts;
+    bool started;  /* its target may have been written to */
+    uint32_t lead; /* its sender's, when it came (rule 15) */
     uint32_t credits;
     rt_bytes description;
     rt_list of_channel;

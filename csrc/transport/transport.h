@@ -62,8 +62,8 @@ typedef struct rt_stream {
 } rt_stream;
 
 /*
- * A write to the peer's memory. It gives RT_EVENT_LANDED there, perhaps twice, but writes nothing
- * after the first. It gives RT_EVENT_PUT_DONE here, once.
+ * A write to the peer's memory. It gives RT_EVENT_PUT_DONE here, once, and RT_EVENT_LANDED there.
+ * That may come again until the payload is whole, but nothing is written after the first.
  */
 typedef struct rt_put {
     const char *data;

@@ -166,8 +166,11 @@ static void set_going(rt_engine *engine, const rt_transfer *transfer)
 {
     const rt_op *op = &transfer->payload.op;
     rt_flush(engine);
-    if (transfer->payload.holds && rt_run_task(engine, transfer) && op->sending)
+    /* A send may need two: registering a bounce buffer, and filling it. */
+    if (op->sending && rt_run_task(engine, transfer))
         rt_run_task(engine, transfer);
+    else if (!op->sending && transfer->payload.holds && !op->layout.on_gpu)
+        rt_run_task(engine, NULL);
     const rt_lane *lane = op->peer == RT_ANY_PEER ? NULL : rt_peer_at(engine, op->peer)->link.lane;
     if (lane && lane->can.puts && op->layout.size >= WORTH_URGING && op->state != RT_OP_ENDED)
         rt_background_urge(engine);
