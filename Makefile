@@ -35,6 +35,7 @@ test-fast: tools
 test-host: $(VENV)/frameworks.done test-packages
 	$(PYTEST) -m "not verbs"
 	$(BIN)/python tests/failure/as_in_a_container.py $(PYTEST) -k shm -m "not (verbs or guest)"
+	$(BIN)/python tests/failure/on_one_core.py $(PYTEST) -k shm -m "not (verbs or guest or framework or slow)"
 
 # On a GPU if there is one, and otherwise on a double of libcuda. See docs/gpu.md.
 CUDA_SUITE := $(BIN)/python tests/cuda/run.py -p no:cacheprovider $(if $(CI),--no-skips)

@@ -15,16 +15,17 @@ enum {
  * Reading a process pins its pages one by one. With small pages that takes longer than a copy
  * through the ring, where the sender's core does half the work.
  */
-static bool is_worth_reading(const rt_cores *cores, const rt_capabilities *can, uint64_t size)
+static bool is_worth_reading(const rt_mover *mover, const rt_link *link, uint64_t size)
 {
+    const rt_cores *cores = &mover->cores;
     return size >= (cores->spare ? RT_WORTH_SHARING : ON_HUGE_PAGES) || !cores->suffice ||
-           can->same_process;
+           link->peer == mover->options.rank;
 }
 
-rt_path rt_path_choose(const rt_mover *mover, const rt_lane *lane, const rt_layout *target,
+rt_path rt_path_choose(const rt_mover *mover, const rt_link *link, const rt_layout *target,
                        bool lasting)
 {
-    const rt_capabilities *can = &lane->can;
+    const rt_capabilities *can = &link->lane->can;
     uint64_t size = target->size;
     bool flat = rt_layout_is_flat(target);
     /* A small tensor is not worth a grant's round trip. It lands in the pool. */
@@ -35,7 +36,7 @@ rt_path rt_path_choose(const rt_mover *mover, const rt_lane *lane, const rt_layo
     /* What one registration or one bounce buffer cannot take is granted piece by piece. */
     if (can->puts)
         return lasting || size <= (flat ? RT_SEGMENT : RT_BOUNCE) ? RT_PATH_WRITE : RT_PATH_PACED;
-    if (can->gets && flat && is_worth_reading(&mover->cores, can, size))
+    if (can->gets && flat && is_worth_reading(mover, link, size))
         return RT_PATH_READ;
     return can->shares_heap && flat ? RT_PATH_MAP : RT_PATH_STREAM;
 }

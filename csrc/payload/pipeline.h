@@ -161,7 +161,7 @@ rt_next rt_pipeline_copy(rt_pipeline *pipeline, rt_fragment *fragment);
 
 /* path.c */
 /* The best path by which this end can receive into `target`. */
-rt_path rt_path_choose(const rt_mover *mover, const rt_lane *lane, const rt_layout *target,
+rt_path rt_path_choose(const rt_mover *mover, const rt_link *link, const rt_layout *target,
                        bool lasting);
 /* Why this end of a transfer on a GPU can only be staged on this lane, or NULL. */
 const char *rt_path_obstacle(const rt_pipeline *pipeline, const rt_lane *lane);
