@@ -163,5 +163,5 @@ def test_one_server_serves_64_clients(member, remote, link):
         )
         assert resident < 1.5 * 2**20
         assert locked < 1.25 * 2**20
-        assert round(opened) == {"shm": 2, "tcp": 1, "verbs": 2}[link]
+        assert round(opened) == {"shm": 2, "tcp": 1, "verbs": 1}[link]
         assert round(threads) == 0
