@@ -262,11 +262,16 @@ int rt_region_register(rt_region *region, rt_domain *domain)
         free(mr);
         return code;
     }
-    /* Two threads may both get here. The second registration is merely spare. */
     mr->domain = domain;
     mr->next = atomic_load(&region->mrs);
-    while (!atomic_compare_exchange_weak(&region->mrs, &mr->next, mr)) {
+    while (!rt_region_mr(region, domain)) {
+        if (atomic_compare_exchange_strong(&region->mrs, &mr->next, mr)) {
+            mr_count++;
+            return 0;
+        }
     }
-    mr_count++;
+    /* Another thread was first, and a spare registration would count against 'ulimit -l'. */
+    domain->deregister_mr(mr);
+    free(mr);
     return 0;
 }
