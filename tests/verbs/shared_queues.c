@@ -299,6 +299,49 @@ static void lanes_that_go_leak_no_slot(void)
     REQUIRE(RT_FIRST(posted, rt_slot, node)->number > interface->posts_at_fence);
 }
 
+static void receives_that_the_driver_loses_refuse_no_lane(void)
+{
+    route.queue_depth = 12;
+    rt_verbs_interface *interface = interface_of(&start_link(0)->server);
+    uint32_t capacity = interface->srq_capacity;
+    /* As with many peers, the queue is full. */
+    start_link(2);
+    interface->shares += capacity;
+    REQUIRE(rt_slots_provide(rt_qp_of(links[2].server.lane), &(rt_error){0}) == RT_OK &&
+            interface->srq_count == capacity);
+    for (int round = 0; round < 2; round++) {
+        link_ends *link = start_link(1);
+        exchange(link, 1);
+        while (send_one(&link->client)) {
+        }
+        rt_qp *sender = rt_qp_of(link->client.lane);
+        UNTIL(sender->acknowledged >= sender->last_with_slot, progress(&clients));
+        close_end(&link->server);
+        close_end(&link->client);
+        /* The sweep waits until every lane has passed the lost receive. */
+        for (link_ends *each = links; each < links + PEERS; each++) {
+            if (each->server.lane)
+                exchange(each, (int)capacity);
+        }
+    }
+    REQUIRE(interface->srq_capacity < capacity);
+    exchange(start_link(1), 10);
+}
+
+static void a_broken_completion_queue_is_left(void)
+{
+    link_ends *link = start_link(0), *other = start_link(1);
+    exchange(link, 1);
+    /* The other worker reads the event. */
+    progress(&server);
+    setenv("STRICT_CARD_FAULTS", "cq_error", 1);
+    rt_alarms_read(interface_of(&link->client));
+    UNTIL(link->server.failed && other->server.failed, progress(&server));
+    REQUIRE(strstr(link->server.lane->failure.text, "CQ error"));
+    REQUIRE(interface_of(&start_link(2)->server) != interface_of(&link->server));
+    exchange(&links[2], 10);
+}
+
 static void malformed_addresses_are_refused(void)
 {
     rt_error error;
@@ -381,6 +424,10 @@ int main(int count, char **arguments)
     CASE(malformed_addresses_are_refused)
     CASE(dear_registration_raises_the_threshold)
     CASE(threads_that_race_get_one_device)
+    /* These need the wrapper. */
+#define WRAPPED_CASE CASE
+    WRAPPED_CASE(receives_that_the_driver_loses_refuse_no_lane)
+    WRAPPED_CASE(a_broken_completion_queue_is_left)
     for (link_ends *link = links; link < links + PEERS; link++) {
         if (link->server.lane)
             close_end(&link->server);

@@ -68,6 +68,7 @@ typedef struct pair {
 } pair;
 
 static rt_verbs_library real;
+static struct ibv_cq *last_polled;
 static struct ibv_context_ops provider;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -133,6 +134,7 @@ static int strict_poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *out)
 {
     completions *queue = cq->cq_context;
     pthread_mutex_lock(&lock);
+    last_polled = cq;
     drain(queue);
     int count = 0, kept = 0;
     for (int index = 0; index < queue->count; index++) {
@@ -155,7 +157,7 @@ static void purge(completions *queue, uint32_t pair_number)
     for (int index = 0; index < queue->count; index++) {
         if (queue->waiting[index].qp_num != pair_number)
             queue->waiting[kept++] = queue->waiting[index];
-        else
+        else if (!has_fault("lost_receives"))
             free_shared((struct slot *)(uintptr_t)queue->waiting[index].wr_id);
     }
     queue->count = kept;
@@ -323,9 +325,14 @@ static int post_one_shared(struct ibv_srq *srq, struct ibv_recv_wr request)
         /* One that the card has passed may have gone with a queue pair, inside a message. */
         if (same && slot->number > queue->last_taken)
             return VIOLATION(EINVAL, "a shared receive is posted twice");
-        if (same || (!slot->shared && !unused))
+        /* As on mlx5, where only a completion gives an entry back to the driver. */
+        if (same && has_fault("lost_receives"))
+            slot->id = 0;
+        else if (same || (!slot->shared && !unused))
             unused = slot;
     }
+    if (!unused && has_fault("lost_receives"))
+        return ENOMEM;
     if (!unused)
         return VIOLATION(ENOMEM, "the shared receive queue of %u is full", queue->granted.max_wr);
     *unused = (struct slot){NULL, queue, ++queue->posted, request.wr_id};
@@ -457,6 +464,23 @@ static int strict_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *change, int m
 
 /* ---- Devices ---- */
 
+/* The last completion queue to have been polled breaks, in silence but for the event. */
+static int strict_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+{
+    static bool told;
+    if (told || !has_fault("cq_error"))
+        return real.get_async_event(context, event);
+    told = true;
+    *event = (struct ibv_async_event){.element.cq = last_polled, .event_type = IBV_EVENT_CQ_ERR};
+    return 0;
+}
+
+static void strict_ack_async_event(struct ibv_async_event *event)
+{
+    if (event->event_type != IBV_EVENT_CQ_ERR || !has_fault("cq_error"))
+        real.ack_async_event(event);
+}
+
 static int strict_query_device(struct ibv_context *context, struct ibv_device_attr *limits)
 {
     int code = real.query_device(context, limits);
@@ -540,6 +564,8 @@ void *dlvsym(void *restrict library, const char *restrict symbol, const char *re
     }
     WRAP(open_device)
     WRAP(query_device)
+    WRAP(get_async_event)
+    WRAP(ack_async_event)
     WRAP(query_port)
     WRAP(create_cq)
     WRAP(resize_cq)

@@ -18,6 +18,8 @@ RUNS = [
     *((case, card) for case in CASES for card in ("bare", "strict", "no_srq")),
     ("the_completion_queue_grows", "no_resize"),
     ("lanes_that_go_leak_no_slot", "late_flush"),
+    ("receives_that_the_driver_loses_refuse_no_lane", "late_flush+lost_receives"),
+    ("a_broken_completion_queue_is_left", "strict"),
 ]
 
 SCRIPT = """

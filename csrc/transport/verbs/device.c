@@ -131,19 +131,6 @@ rt_status rt_device_refused(const rt_device *device, int code, const char *what,
                          code == ENOMEM ? " (is 'ulimit -l' too small?)" : "");
 }
 
-const char *rt_device_last_event(rt_device *device)
-{
-    const char *last = NULL;
-    struct ibv_async_event event;
-    while (rt_ibv.get_async_event(device->context, &event) == 0) {
-        /* That one follows every failure on a shared receive queue, and would hide the cause. */
-        if (event.event_type != IBV_EVENT_QP_LAST_WQE_REACHED)
-            last = rt_ibv.event_type_str(event.event_type);
-        rt_ibv.ack_async_event(&event);
-    }
-    return last;
-}
-
 /* ---- Ports ---- */
 
 /* The library's entry point fills in an older, shorter structure. */

@@ -4,7 +4,8 @@
 #include "transport/verbs/verbs.h"
 
 enum {
-    MAX_CREDIT = 1 << 24
+    MAX_CREDIT = 1 << 24,
+    BATCHES_PER_POLL = 64,
 };
 
 static rt_verbs_interface *interface_of(rt_source *source)
@@ -24,10 +25,9 @@ bool rt_qp_fail(rt_qp *qp, const char *what, const char *cause)
 {
     if (qp->failed)
         return false;
-    rt_device *device = qp->interface->device;
-    const char *event = rt_device_last_event(device);
-    rt_fail(&qp->lane.failure, RT_PEER_LOST, "%s on %s: %s%s%s", what, device->name, cause,
-            event ? "; the device last reported: " : "", event ? event : "");
+    const char *event = qp->interface->last_alarm;
+    rt_fail(&qp->lane.failure, RT_PEER_LOST, "%s on %s: %s%s%s", what, qp->interface->device->name,
+            cause, event ? "; the device last reported: " : "", event ? event : "");
     qp->failed = true;
     rt_qp_make_ready(qp);
     return false;
@@ -98,7 +98,7 @@ static void dispatch(rt_verbs_interface *interface, const struct ibv_wc *done)
     rt_qp_make_ready(qp);
 }
 
-static void fail_all(rt_verbs_interface *interface, const char *what, const char *cause)
+void rt_verbs_fail_all(rt_verbs_interface *interface, const char *what, const char *cause)
 {
     interface->broken = true;
     RT_EACH (node, &interface->lanes)
@@ -111,7 +111,7 @@ static bool dispatch_batch(rt_verbs_interface *interface)
     struct ibv_wc batch[RT_VERBS_BATCH];
     int count = ibv_poll_cq(interface->cq, RT_VERBS_BATCH, batch);
     if (count < 0)
-        fail_all(interface, "polling failed", "the completion queue is in error");
+        rt_verbs_fail_all(interface, "polling failed", "the completion queue is in error");
     for (int index = 0; index < count; index++)
         dispatch(interface, &batch[index]);
     return count > 0;
@@ -120,7 +120,8 @@ static bool dispatch_batch(rt_verbs_interface *interface)
 /* Bounded, since other lanes may keep the queue from ever being empty. */
 void rt_verbs_drain(rt_verbs_interface *interface)
 {
-    for (uint32_t left = interface->promised; left && dispatch_batch(interface); left--) {
+    for (uint32_t left = interface->promised / RT_VERBS_BATCH + 1;
+         left && dispatch_batch(interface); left--) {
     }
 }
 
@@ -129,6 +130,11 @@ void rt_verbs_drain(rt_verbs_interface *interface)
 static rt_event_kind next_event(rt_qp *qp, rt_event *event)
 {
     *event = (rt_event){.lane = &qp->lane};
+    /* What arrived before is still read, and a failed completion tells more than the alarm. */
+    if (qp->alarm && !qp->failed) {
+        rt_verbs_drain(qp->interface);
+        rt_qp_fail(qp, "the queue pair failed", qp->alarm);
+    }
     while (qp->completed < qp->acknowledged) {
         const rt_posted *record = &qp->posts[qp->completed++ % qp->depth];
         if (record->slot)
@@ -165,8 +171,9 @@ static rt_event_kind poll_interface(rt_source *source, rt_event *event)
     if (interface->lent)
         release(interface, interface->lent_by, interface->lent);
     interface->lent = NULL;
+    rt_alarms_catch_up(interface);
     /* Bounded, since a peer may send without end what makes no event. */
-    for (uint32_t left = interface->promised; left; left--) {
+    for (int left = BATCHES_PER_POLL; left; left--) {
         for (rt_qp *qp; (qp = RT_FIRST(&interface->ready, rt_qp, ready));) {
             rt_event_kind kind = next_event(qp, event);
             rt_list_remove(&qp->ready);
@@ -188,7 +195,7 @@ static bool arm(rt_source *source)
     rt_verbs_interface *interface = interface_of(source);
     int code = interface->armed ? 0 : ibv_req_notify_cq(interface->cq, 0);
     if (code)
-        fail_all(interface, "arming the completion queue failed", strerror(code));
+        rt_verbs_fail_all(interface, "arming the completion queue failed", strerror(code));
     interface->armed = true;
     /* A completion from before the arming raises no event. */
     return !dispatch_batch(interface) && rt_list_empty(&interface->ready);
@@ -211,7 +218,9 @@ static void ready(rt_source *source, int descriptor)
     rt_verbs_interface *interface = interface_of(source);
     struct ibv_cq *queue;
     void *context;
-    if (descriptor != interface->channel->fd) {
+    if (descriptor == interface->alarm_descriptor) {
+        rt_alarms_read(interface);
+    } else if (descriptor != interface->channel->fd) {
         RT_EACH (node, &interface->lanes) {
             rt_qp *qp = RT_OWNER(node, rt_qp, of_interface);
             if (qp->lane.socket == descriptor && qp->state == RT_QP_STARTED)

@@ -61,6 +61,7 @@ static bool fit_completion_queue(rt_verbs_interface *interface, uint32_t entries
 
 static bool admit(rt_verbs_interface *interface, rt_qp *qp, uint64_t lockable)
 {
+    rt_alarms_catch_up(interface);
     size_lane(qp, interface, lockable);
     uint32_t entries = interface->promised + entries_of(qp, interface);
     /* A peer that stops inside a frame holds one shared receive, so there must be more. */
@@ -94,6 +95,8 @@ static void close_interface(rt_verbs_interface *interface)
 {
     if (interface->channel)
         rt_source_unwatch(&interface->base.source, interface->channel->fd);
+    rt_source_unwatch(&interface->base.source, interface->alarm_descriptor);
+    rt_close(&interface->alarm_descriptor);
     rt_source_remove(&interface->base.source);
     rt_list_remove(&interface->base.of_poller);
     if (interface->srq)
@@ -119,6 +122,8 @@ rt_status rt_qp_join(rt_qp *qp, rt_poller *poller, rt_device *device, rt_error *
     if (!interface)
         return rt_fail(error, RT_NO_MEMORY, "no memory for a link");
     *interface = (rt_verbs_interface){.base.transport = &rt_verbs_transport, .device = device};
+    interface->alarms_seen = device->alarms_begun;
+    interface->alarm_descriptor = fcntl(device->context->async_fd, F_DUPFD_CLOEXEC, 0);
     rt_list_init(&interface->lanes);
     rt_list_init(&interface->ready);
     rt_list_init(&interface->spare);
@@ -129,6 +134,7 @@ rt_status rt_qp_join(rt_qp *qp, rt_poller *poller, rt_device *device, rt_error *
     if ((interface->channel = rt_ibv.create_comp_channel(device->context)) &&
         fcntl(interface->channel->fd, F_SETFL, O_NONBLOCK) == 0 &&
         rt_source_watch(&interface->base.source, interface->channel->fd, EPOLLIN) &&
+        rt_source_watch(&interface->base.source, interface->alarm_descriptor, EPOLLIN) &&
         admit(interface, qp, lockable))
         return RT_OK;
     rt_device_refused(device, errno, "a completion queue", error);

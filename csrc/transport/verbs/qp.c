@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "transport/verbs/verbs.h"
 
 enum {
@@ -50,6 +51,14 @@ static void stop_or_abort(rt_qp *qp)
     }
 }
 
+/* Only after that event has every shared receive that it took a completion. */
+static void await_flush(rt_qp *qp)
+{
+    double deadline = rt_now() + 5e-3;
+    for (rt_alarms_read(qp->interface); !qp->flushed && rt_now() < deadline; usleep(20))
+        rt_alarms_read(qp->interface);
+}
+
 static void qp_fence(rt_lane *lane)
 {
     rt_qp *qp = rt_qp_of(lane);
@@ -57,12 +66,15 @@ static void qp_fence(rt_lane *lane)
         return;
     /* Until the start, the socket also serves the handshake, which may try another route. */
     bool started = qp->state >= RT_QP_STARTED;
+    bool connected = qp->state >= RT_QP_READY_TO_SEND;
     qp->state = RT_QP_FENCED;
     qp->failed = true;
     qp->chained = 0;
     rt_list_remove(&qp->ready);
     /* Destroying it purges its completions on mlx5, and with them the ids of shared receives. */
     rt_ibv.modify_qp(qp->handle, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+    if (qp->interface->srq && connected)
+        await_flush(qp);
     rt_verbs_drain(qp->interface);
     stop_or_abort(qp);
     /* Other drivers leave them, and the next queue pair may get the same number. */

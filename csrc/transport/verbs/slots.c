@@ -104,9 +104,12 @@ void rt_slot_repost(rt_verbs_interface *interface, rt_qp *qp, rt_slot *slot)
         rt_list_append(interface->srq ? &interface->posted : &qp->receives, &slot->node);
         return;
     }
-    if (qp)
-        rt_qp_fail(qp, "posting a receive failed", strerror(code));
     interface->srq_count -= interface->srq != NULL;
+    /* An entry that a destroyed queue pair took with it is lost to the driver for good. */
+    if (interface->srq && code == ENOMEM)
+        interface->srq_capacity = interface->srq_count;
+    else if (qp)
+        rt_qp_fail(qp, "posting a receive failed", strerror(code));
     make_spare(interface, slot);
 }
 

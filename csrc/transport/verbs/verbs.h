@@ -13,6 +13,7 @@ enum {
     RT_VERBS_MIN_DEPTH = 8,
     RT_VERBS_BATCH = 16,
     RT_VERBS_INLINE = 224,
+    RT_VERBS_ALARMS = 256,
     /* Kept back, of the send queue and of the peer's credit, so that credit can always go. */
     RT_VERBS_RESERVE = 2,
     /* What each end has before the other starts: enough for the probe, and for no frame. */
@@ -30,6 +31,9 @@ typedef struct rt_device {
     struct ibv_pd *protection;
     struct ibv_device_attr limits;
     uint64_t worth_registering;
+    /* Its latest asynchronous events. Whichever worker reads one, the others find it here. */
+    atomic_uint_fast64_t alarms_begun;
+    _Atomic uint64_t alarms[RT_VERBS_ALARMS];
 } rt_device;
 
 /* One end of a lane, as it goes to the peer. */
@@ -64,7 +68,10 @@ typedef struct rt_verbs_interface {
     struct ibv_cq *cq;
     struct ibv_srq *srq; /* NULL where the device has none */
     uint32_t srq_capacity;
-    uint32_t promised; /* entries of the work queues that complete on `cq` */
+    uint32_t promised;    /* entries of the work queues that complete on `cq` */
+    int alarm_descriptor; /* a duplicate of the device's */
+    uint64_t alarms_seen;
+    const char *last_alarm; /* of its port or device, for messages */
     bool armed;
     bool broken;
 
@@ -119,6 +126,8 @@ struct rt_qp {
     rt_verbs_address address;
     rt_qp_state state;
     bool failed;
+    const char *alarm; /* the first asynchronous event that says that it is in error */
+    bool flushed;      /* in error, and will take no more shared receives */
     uint32_t path_mtu;
 
     /* Sending. */
@@ -177,8 +186,11 @@ rt_device *rt_device_open(const char *name, rt_error *error);
 rt_status rt_device_address(rt_device *device, const rt_verbs_options *options,
                             rt_verbs_address *address, struct ibv_port_attr *port, rt_error *error);
 rt_status rt_device_refused(const rt_device *device, int code, const char *what, rt_error *error);
-/* Empties the queue of asynchronous events. Returns the name of the last one, or NULL. */
-const char *rt_device_last_event(rt_device *device);
+
+/* alarms.c: reads the device's asynchronous events, and fails the lanes that they condemn. */
+void rt_alarms_read(rt_verbs_interface *interface);
+/* The same for those that another worker has read, which takes no system call. */
+void rt_alarms_catch_up(rt_verbs_interface *interface);
 
 /* interface.c. Joining sizes the lane's queues. It must leave if `interface` was set. */
 rt_status rt_qp_join(rt_qp *qp, rt_poller *poller, rt_device *device, rt_error *error);
@@ -213,6 +225,7 @@ extern const rt_source_ops rt_verbs_source_ops;
 void rt_qp_make_ready(rt_qp *qp);
 /* Records the first cause, and returns false. */
 bool rt_qp_fail(rt_qp *qp, const char *what, const char *cause);
+void rt_verbs_fail_all(rt_verbs_interface *interface, const char *what, const char *cause);
 /* Hands every completion that is in the queue now to its lane. */
 void rt_verbs_drain(rt_verbs_interface *interface);
 
