@@ -154,7 +154,8 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
         member->told_reopening)
         rt_protocol_heartbeat(protocol, peer);
     rt_hint_record(protocol, channel, message->size);
-    channel->asked &= !message->ask;
+    if (message->ask)
+        rt_channel_end_ask(protocol, channel);
     rt_channel_match(protocol, channel);
     if (message->ask || member->state != RT_MEMBER_LINKED)
         rt_channel_give_up(protocol, channel);

@@ -10,14 +10,14 @@ static void update(rt_protocol *protocol, rt_channel *channel)
     rt_member *member = rt_member_at(protocol, channel->peer);
     if (!channel->tombstones && rt_list_empty(&channel->sends))
         rt_list_remove(&channel->of_backlog);
-    else if (!rt_channel_has_backlog(channel))
+    else if (!rt_channel_in_our_backlog(channel))
         rt_list_append(&member->backlog, &channel->of_backlog);
-    member->holding &= !rt_list_empty(&member->backlog);
+    member->told_our_backlog &= !rt_list_empty(&member->backlog);
 }
 
 static void notify(rt_protocol *protocol, const rt_channel *channel)
 {
-    rt_member_at(protocol, channel->peer)->holding = true;
+    rt_member_at(protocol, channel->peer)->told_our_backlog = true;
     rt_acknowledge(protocol, channel->peer, &channel->topic->key, false);
 }
 
@@ -26,7 +26,7 @@ bool rt_backlog_add(rt_protocol *protocol, rt_op *send)
     rt_channel *channel = send->channel = rt_channel_open(protocol, &send->key, send->peer);
     if (!channel)
         return false;
-    bool first = !rt_channel_has_backlog(channel);
+    bool first = !rt_channel_in_our_backlog(channel);
     rt_list_append(&channel->sends, &send->of_backlog);
     update(protocol, channel);
     if (first && rt_member_at(protocol, send->peer)->state == RT_MEMBER_LINKED)
@@ -112,24 +112,42 @@ void rt_backlog_start(rt_protocol *protocol, int peer)
         notify(protocol, RT_OWNER(node, rt_channel, of_backlog));
 }
 
-/* Channels take turns. */
+/* Whether the next header is so long that its refusal says little about the other channels'. */
+static bool next_is_long(const rt_protocol *protocol, const rt_channel *channel)
+{
+    return !channel->tombstones &&
+           RT_FIRST(&channel->sends, rt_op, of_backlog)->description.length >
+               protocol->credits / 256;
+}
+
+/* Channels take turns, until a header of ordinary length is refused or a whole round is. */
 void rt_backlog_resume(rt_protocol *protocol, int peer)
 {
     rt_list *backlog = &rt_member_at(protocol, peer)->backlog;
-    rt_channel *channel;
-    do {
-        if (!(channel = RT_FIRST(backlog, rt_channel, of_backlog)))
-            return;
+    rt_channel *channel, *first_refused = NULL;
+    while ((channel = RT_FIRST(backlog, rt_channel, of_backlog)) && channel != first_refused) {
         rt_list_remove(&channel->of_backlog);
         rt_list_append(backlog, &channel->of_backlog);
-    } while (send_next(protocol, channel, false));
+        if (send_next(protocol, channel, false))
+            first_refused = NULL;
+        else if (!next_is_long(protocol, channel))
+            return;
+        else if (!first_refused)
+            first_refused = channel;
+    }
 }
 
-void rt_on_ask(rt_protocol *protocol, int peer, const rt_message *ask)
+const char *rt_on_ask(rt_protocol *protocol, int peer, const rt_message *ask)
 {
+    const rt_member *member = rt_member_at(protocol, peer);
     rt_channel *channel = rt_channel_find(protocol, &ask->key, peer);
-    if (channel && rt_channel_has_backlog(channel) && rt_member_at(protocol, peer)->holding)
-        send_next(protocol, channel, true);
-    else
+    if (!channel || !rt_channel_in_our_backlog(channel) || !member->told_our_backlog) {
         rt_acknowledge(protocol, peer, &ask->key, true);
+        return NULL;
+    }
+    /* A lawful peer overfills the journal by at most 8 MiB of offers and 5 MiB of answers. */
+    if (member->journal.end - member->journal.start > 2 * RT_CREDITS)
+        return "an ask while its ACKs are long overdue";
+    send_next(protocol, channel, true);
+    return NULL;
 }

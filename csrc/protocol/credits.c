@@ -13,7 +13,7 @@ uint32_t rt_credit_cost(const rt_key *key, rt_bytes description, uint64_t payloa
     return (uint32_t)(RT_HEADER_OVERHEAD + rt_key_length(key) + description.length + payload);
 }
 
-/* What answers an ask or fills an offer is bounded by the receiver's own receives. */
+/* An answer or a write into an offer is free: the receiver called for it, and limits those. */
 static uint32_t cost_of(const rt_message *header)
 {
     if (header->ask || header->offered)

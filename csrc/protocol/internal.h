@@ -44,6 +44,8 @@ struct rt_channel {
     rt_list rdescs; /* all, whatever their state */
     rt_rdesc *offer;
     bool asked; /* and not yet answered (rule 16) */
+    rt_list of_deferred_asks;
+    uint64_t deferred_at; /* its member's `pings` then */
     rt_held_offer *held;
     size_t tombstones; /* the backlog: these, and then the sends */
     rt_list sends;
@@ -60,7 +62,10 @@ typedef struct rt_aborted {
 
 extern const char rt_out_of_memory[];
 
-/* topic.c. Pruning frees or caches what is unused, so only entry points do it, and last. */
+/*
+ * topic.c. Pruning frees or caches an unused channel and its topic. After a call that prunes, such
+ * as starting or ending a send, a pointer to either is good only if something still uses it.
+ */
 /* Of the scope and key, without the step. */
 uint64_t rt_text_hash(const rt_key *key);
 uint64_t rt_key_hash(const rt_key *key, uint64_t text_hash);
@@ -90,7 +95,7 @@ void rt_unkeep(rt_bytes *kept, const char *small);
 
 /* member.c */
 const char *rt_member_loss(const rt_member *member);
-void rt_member_set_backlogged(rt_protocol *protocol, rt_member *member, bool backlogged);
+void rt_member_hear_backlog(rt_protocol *protocol, rt_member *member, bool backlog);
 /* Fails the receives that only a backlog could have served, unless they are being asked for. */
 void rt_channel_give_up(rt_protocol *protocol, rt_channel *channel);
 void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message);
@@ -114,7 +119,7 @@ void rt_backlog_drop_tombstones(rt_protocol *protocol, rt_channel *channel, bool
 /* These two send what the credits allow: on a new link, and when some have come back. */
 void rt_backlog_start(rt_protocol *protocol, int peer);
 void rt_backlog_resume(rt_protocol *protocol, int peer);
-void rt_on_ask(rt_protocol *protocol, int peer, const rt_message *ask);
+const char *rt_on_ask(rt_protocol *protocol, int peer, const rt_message *ask);
 
 /* definition.c */
 /* Makes an eager header short if it has a definition, or gives it one if it is worth it. */
@@ -123,8 +128,12 @@ const char *rt_on_definition(rt_protocol *protocol, int peer, const rt_message *
 void rt_definitions_clear(rt_definitions *all);
 
 /* ask.c */
-/* Asks if a receive waits, and the peer has a backlog. */
+/* Asks, now or later, if a receive waits and the peer has a backlog. */
 void rt_channel_ask(rt_protocol *protocol, rt_channel *channel);
+/* For an ask that has been answered, or whose link is gone. */
+void rt_channel_end_ask(rt_protocol *protocol, rt_channel *channel);
+/* Sends the deferred asks that may now go. Prunes. */
+void rt_asks_resume(rt_protocol *protocol, int peer);
 /* The same of every peer, for a receive from any source. False without memory. */
 bool rt_topic_ask(rt_protocol *protocol, rt_topic *topic);
 bool rt_topic_is_asked(const rt_topic *topic);
@@ -145,7 +154,7 @@ void rt_journal_restart(rt_member *member);
 /* sender.c */
 /* Numbers a header whose record is reserved, and emits it. */
 void rt_emit_header(rt_protocol *protocol, int peer, rt_message *header, const rt_layout *payload);
-/* Emits the header of a send that is next on its channel. False if there are no credits for it. */
+/* Emits the header of a send that is next on its channel, and prunes. False without credits. */
 bool rt_send_start(rt_protocol *protocol, rt_op *send, bool asked);
 rt_status rt_send_cancel(rt_protocol *protocol, rt_op *send);
 void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const char *detail);
@@ -184,7 +193,7 @@ bool rt_receive_accepts(const rt_op *receive, rt_bytes description);
 void rt_receive_bind(rt_protocol *protocol, rt_op *receive, rt_rdesc *rdesc);
 void rt_receive_unbind(rt_protocol *protocol, rt_op *receive);
 void rt_receive_end(rt_protocol *protocol, rt_op *receive, rt_status status, const char *detail);
-/* The engine fences a peer that leaves the CANCEL unanswered, which frees the exposed memory. */
+/* The worker fences a peer that leaves the CANCEL unanswered, which frees the exposed memory. */
 void rt_receive_set_cancel_pending(rt_protocol *protocol, rt_op *receive);
 void rt_receive_clear_cancel_pending(rt_protocol *protocol, rt_op *receive);
 bool rt_receive_take_eager(rt_protocol *protocol, rt_op *receive, int peer,
@@ -228,9 +237,14 @@ static inline bool rt_member_is_absent(const rt_member *member)
     return member->state == RT_MEMBER_LOST || member->state == RT_MEMBER_LEAVING;
 }
 
-static inline bool rt_channel_has_backlog(const rt_channel *channel)
+static inline bool rt_channel_in_our_backlog(const rt_channel *channel)
 {
     return !rt_list_empty(&channel->of_backlog);
+}
+
+static inline bool rt_channel_is_asked(const rt_channel *channel)
+{
+    return channel->asked || !rt_list_empty(&channel->of_deferred_asks);
 }
 
 /* A peer that releases credits and sends no ACK must not make the journal grow. */

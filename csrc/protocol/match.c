@@ -225,7 +225,7 @@ static void receive_from(rt_protocol *protocol, rt_op *receive, rt_channel *chan
     } else {
         rt_offer_make(protocol, channel);
         rt_channel_ask(protocol, channel);
-        if (rt_member_is_absent(member) && !channel->asked)
+        if (rt_member_is_absent(member) && !rt_channel_is_asked(channel))
             rt_receive_end(protocol, receive, RT_PEER_LOST, rt_member_loss(member));
     }
     rt_channel_prune(protocol, channel);

@@ -25,10 +25,10 @@ static void set_state(rt_protocol *protocol, int peer, rt_member_state state)
         protocol->absent += rt_member_is_absent(member) - was_absent;
 }
 
-void rt_member_set_backlogged(rt_protocol *protocol, rt_member *member, bool backlogged)
+void rt_member_hear_backlog(rt_protocol *protocol, rt_member *member, bool backlog)
 {
-    protocol->backlogged += backlogged - member->backlogged;
-    member->backlogged = backlogged;
+    protocol->backlogs_heard += backlog - member->heard_its_backlog;
+    member->heard_its_backlog = backlog;
 }
 
 static void say_goodbye(rt_protocol *protocol, int peer, bool last)
@@ -45,7 +45,7 @@ static void say_goodbye(rt_protocol *protocol, int peer, bool last)
 static bool awaits_our_successor(const rt_member *member)
 {
     return member->lead > member->matched_lead && !member->headers_sent &&
-           rt_list_empty(&member->sends) && !member->holding;
+           rt_list_empty(&member->sends) && !member->told_our_backlog;
 }
 
 /* Rule 15: a successor counts from 1, so nothing would stand for a header that was not seen. */
@@ -129,7 +129,7 @@ void rt_channel_give_up(rt_protocol *protocol, rt_channel *channel)
 {
     const rt_member *member = rt_member_at(protocol, channel->peer);
     rt_topic *topic = channel->topic;
-    if (rt_member_is_absent(member) && !channel->asked)
+    if (rt_member_is_absent(member) && !rt_channel_is_asked(channel))
         fail_receives(protocol, &channel->receives, RT_PEER_LOST, rt_member_loss(member));
     if (!rt_list_empty(&topic->any_source) && all_others_gone(protocol) &&
         !rt_topic_is_asked(topic))
@@ -159,7 +159,7 @@ static void end_traffic(rt_protocol *protocol, rt_channel *channel)
     rt_offer_void(protocol, channel);
     rt_backlog_drop_tombstones(protocol, channel, true);
     if (!rt_member_is_linked(member)) {
-        channel->asked = false;
+        rt_channel_end_ask(protocol, channel);
         rt_channel_lose(protocol, channel);
     }
     rt_channel_match(protocol, channel);
@@ -177,9 +177,9 @@ static void stop_waiting(rt_protocol *protocol, int peer, rt_status status, cons
     }
     RT_EACH (of_member, &member->channels) {
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
-        bool asked = channel->asked;
+        bool asked = rt_channel_is_asked(channel);
         end_traffic(protocol, channel);
-        if (!channel->asked)
+        if (!rt_channel_is_asked(channel))
             fail_receives(protocol, &channel->receives, status, reason);
         if (asked && !is_other_rank(protocol, peer))
             rt_channel_give_up(protocol, channel);
@@ -201,7 +201,7 @@ static void await_successor(rt_protocol *protocol, int peer, const char *reason)
         else if (!linked)
             rt_send_fail(protocol, send, RT_PEER_LOST, reason);
     }
-    member->holding = false;
+    member->told_our_backlog = false;
     RT_EACH (of_member, &member->channels) {
         rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
         end_traffic(protocol, channel);
@@ -232,7 +232,8 @@ void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const c
     member->last_header = NULL;
     rt_definitions_clear(&member->our_definitions);
     rt_definitions_clear(&member->its_definitions);
-    rt_member_set_backlogged(protocol, member, false);
+    rt_member_hear_backlog(protocol, member, false);
+    member->pings_answered = member->pings;
     /* What stays queued counts against the next link too, or each link would add as much again. */
     if (rt_member_is_linked(member)) {
         member->credits_taken -= member->credits_released;

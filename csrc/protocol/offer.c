@@ -127,13 +127,14 @@ void rt_offer_void(rt_protocol *protocol, rt_channel *channel)
 
 void rt_on_cancel_ack(rt_protocol *protocol, int peer, const rt_message *message)
 {
+    rt_member *member = rt_member_at(protocol, peer);
+    if (message->rbuf.buffer == 0 && member->pings_answered < member->pings)
+        member->pings_answered++;
     rt_rdesc *offer = rt_rdesc_by_id(protocol, peer, message->rbuf.buffer);
     /* Rule 5. */
     if (!offer || offer->state != RT_RDESC_RECALLED)
         return;
     rt_channel *channel = offer->channel;
     rt_offer_void(protocol, channel);
-    rt_channel_match(protocol, channel);
-    rt_offer_make(protocol, channel);
-    rt_channel_prune(protocol, channel);
+    rt_topic_progress(protocol, channel->topic);
 }

@@ -11,6 +11,7 @@ bool rt_protocol_init(rt_protocol *protocol, const rt_protocol_ops *ops, int siz
         .rank = rank,
         .credits = RT_CREDITS,
         .most_definitions = RT_DEFINITIONS,
+        .most_asks = RT_ASKS,
         .room_for_spares = RT_SPARE_RDESCS,
     };
     rt_list_init(&protocol->spare_rdescs);
@@ -45,6 +46,7 @@ int rt_protocol_add_member(rt_protocol *protocol)
     rt_list_init(&member->channels);
     rt_list_init(&member->backlog);
     rt_list_init(&member->sends);
+    rt_list_init(&member->deferred_asks);
     return protocol->count++;
 }
 
@@ -158,7 +160,7 @@ void rt_emit(rt_protocol *protocol, int peer, rt_message *message, const rt_layo
         return;
     member->credits_reported = member->credits_released;
     message->released = member->credits_released;
-    message->backlog = member->holding;
+    message->backlog = member->told_our_backlog;
     protocol->ops->emit(protocol, peer, message, payload);
 }
 
@@ -183,6 +185,8 @@ void rt_protocol_heartbeat(rt_protocol *protocol, int peer)
 /* No buffer has the id 0. */
 void rt_protocol_ping(rt_protocol *protocol, int peer)
 {
+    rt_member *member = rt_member_at(protocol, peer);
+    member->pings += rt_member_is_linked(member);
     rt_emit(protocol, peer, &(rt_message){.type = RT_CANCEL}, NULL);
 }
 
@@ -194,8 +198,7 @@ static const char *dispatch(rt_protocol *protocol, int peer, const rt_message *m
     case RT_TENSOR_REQUEST:
         if (!message->ask)
             return rt_on_tensor_request(protocol, peer, message);
-        rt_on_ask(protocol, peer, message);
-        break;
+        return rt_on_ask(protocol, peer, message);
     case RT_BUFFER_RESPONSE:
         return rt_on_buffer_response(protocol, peer, message);
     case RT_TENSOR_WRITE:
@@ -236,13 +239,15 @@ const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message
         return "credit for more than it was sent";
     member->credits_returned = message->released;
     if (member->state != RT_MEMBER_LINKED && rt_message_is_header(message) &&
-        !(member->state == RT_MEMBER_LEAVING && member->backlogged))
+        !(member->state == RT_MEMBER_LEAVING && member->heard_its_backlog))
         return "a header after GOODBYE";
-    if (member->backlogged != message->backlog)
-        rt_member_set_backlogged(protocol, member, message->backlog);
+    if (member->heard_its_backlog != message->backlog)
+        rt_member_hear_backlog(protocol, member, message->backlog);
 
     const char *protocol_error = dispatch(protocol, peer, message);
-    if (member->holding && !protocol_error && (returned || message->type == RT_ACK))
+    if (member->told_our_backlog && !protocol_error && (returned || message->type == RT_ACK))
         rt_backlog_resume(protocol, peer);
+    if (!rt_list_empty(&member->deferred_asks) && !protocol_error)
+        rt_asks_resume(protocol, peer);
     return protocol_error;
 }

@@ -1,5 +1,5 @@
 /*
- * The rendezvous state machine. It has no I/O, threads or clock: an engine feeds it events, one at
+ * The rendezvous state machine. It has no I/O, threads or clock: the worker feeds it events, one at
  * a time, and carries out what it asks. The rules cited by number are those of docs/protocol.md.
  */
 #ifndef RT_PROTOCOL_PROTOCOL_H
@@ -28,6 +28,7 @@ enum {
     RT_UNDEFINED_SETS = 4096,
     RT_REMEMBERED_ABORTS = 65536,
     RT_HEADERS_PER_ACK = 256,
+    RT_ASKS = 16,     /* that one peer has not answered */
     RT_TAG_BITS = 22, /* the low bits of a buffer's id, by which payload names it */
     RT_TAGS = 1 << RT_TAG_BITS,
 };
@@ -40,7 +41,7 @@ typedef struct rt_topic rt_topic;
 typedef enum rt_op_state {
     RT_OP_QUEUED,    /* a send in the backlog: it waits for a link, or for credits */
     RT_OP_ANNOUNCED, /* a send that waits for BUFFER_RESPONSE */
-    RT_OP_MOVING,    /* a send whose payload the engine is pushing */
+    RT_OP_MOVING,    /* a send whose payload is being pushed */
     RT_OP_PUBLISHED, /* a send whose payload the receiver may read */
     RT_OP_WAITING,   /* a receive that can match */
     RT_OP_RECALLING, /* a receive whose exposed `out` is being taken back (rule 6) */
@@ -48,7 +49,7 @@ typedef enum rt_op_state {
     RT_OP_ENDED,
 } rt_op_state;
 
-/* A send or a receive. The engine owns it, zeroes it, and fills in the first group. */
+/* A send or a receive. The worker owns it, zeroes it, and fills in the first group. */
 typedef struct rt_op {
     bool sending;
     int peer;
@@ -85,11 +86,11 @@ typedef struct rt_op {
 } rt_op;
 
 typedef enum rt_rdesc_state {
-    RT_RDESC_PREPARING, /* an offer whose memory the engine is still exposing */
+    RT_RDESC_PREPARING, /* an offer whose memory the payload layer is still exposing */
     RT_RDESC_OFFERED,
     RT_RDESC_RECALLED,  /* an offer whose CANCEL is unanswered */
     RT_RDESC_ANNOUNCED, /* a BUFFER_REQUEST with no buffer yet */
-    RT_RDESC_ACCEPTING, /* matched; the engine is still exposing its memory */
+    RT_RDESC_ACCEPTING, /* matched; the payload layer is still exposing its memory */
     RT_RDESC_AWAITED,   /* BUFFER_RESPONSE is out */
     RT_RDESC_MOVING,
     RT_RDESC_ARRIVED,
@@ -114,6 +115,7 @@ struct rt_rdesc {
     bool started;  /* its target may have been written to */
     uint32_t lead; /* its sender's, when it came (rule 15) */
     uint32_t credits;
+    uint32_t answer_cost; /* what its header would have cost, if it answered an ask */
     rt_bytes description;
     rt_list of_channel;
     rt_list channel_queue;
@@ -158,7 +160,7 @@ typedef struct rt_member {
     uint64_t last_abort_told;
     rt_list channels;
 
-    /* Rule 15. The engine sets the first two for each link. */
+    /* Rule 15. The worker sets the first two for each link. */
     uint32_t lead;         /* how many endpoints it has opened beyond the one that we are at */
     bool behind;           /* the reverse, until it claims a tensor */
     uint32_t matched_lead; /* the highest of any tensor of its that a receive has matched */
@@ -171,10 +173,10 @@ typedef struct rt_member {
     rt_definitions our_definitions;
     uint32_t credits_used; /* cumulative, and wraps */
     uint32_t credits_returned;
-    uint32_t kept_by_peer; /* its `credits_taken` as a link begins; the engine sets it */
+    uint32_t kept_by_peer; /* its `credits_taken` as a link begins; the worker sets it */
     size_t held_offers;    /* their cost, as for headers */
     rt_list backlog;       /* of channels */
-    bool holding;          /* it has been told of that backlog */
+    bool told_our_backlog; /* it has been told of that backlog */
     rt_list sends;
     rt_table sends_by_number;
 
@@ -182,10 +184,15 @@ typedef struct rt_member {
     uint64_t headers_seen;
     uint64_t headers_reported;
     rt_definitions its_definitions;
-    bool backlogged;        /* it says that it holds headers back */
+    bool heard_its_backlog; /* it says that it holds headers back */
     uint32_t credits_taken; /* between links: the cost of what the last one left here */
     uint32_t credits_released;
     uint32_t credits_reported;
+    size_t asks;           /* unanswered */
+    rt_list deferred_asks; /* channels, oldest first */
+    uint64_t answers_kept; /* the `answer_cost` of its receive descriptors */
+    uint64_t pings;
+    uint64_t pings_answered;
     size_t cancel_pending;
     size_t matched;
     uint64_t arriving; /* bytes of the receive descriptors that are moving */
@@ -195,7 +202,7 @@ typedef struct rt_member {
 
 typedef struct rt_protocol rt_protocol;
 
-/* What the state machine asks of its engine. None of these may call back into the protocol. */
+/* What the state machine asks of the payload layer and the worker. None may call back into it. */
 typedef struct rt_protocol_ops {
     /* Copies the message, and the payload of an eager one, for delivery in order. */
     void (*emit)(rt_protocol *, int peer, const rt_message *, const rt_layout *payload);
@@ -233,9 +240,10 @@ struct rt_protocol {
     int rank;
     uint32_t credits;        /* RT_CREDITS, except in tests */
     size_t most_definitions; /* RT_DEFINITIONS, except in tests */
+    size_t most_asks;        /* RT_ASKS, except in tests */
     bool closing;
-    int absent;     /* other members of the cluster that are lost or leaving */
-    int backlogged; /* members that are */
+    int absent;         /* other members of the cluster that are lost or leaving */
+    int backlogs_heard; /* members with `heard_its_backlog` */
     rt_member **members;
     uint64_t last_ticket;
     uint64_t last_id;
@@ -282,7 +290,7 @@ bool rt_protocol_abort(rt_protocol *protocol, rt_bytes scope, uint64_t step, rt_
 void rt_protocol_close(rt_protocol *protocol);
 /* Whether a send could go in one message now. */
 bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send);
-/* Frees the results that the engine has not taken. */
+/* Frees the results that the worker has not taken. */
 void rt_protocol_clear(rt_protocol *protocol, rt_op *op);
 
 /*
@@ -297,7 +305,8 @@ bool rt_protocol_can_receive(rt_protocol *protocol, const rt_key *key);
 /* Moves over what a closed protocol has kept (rule 15). False without memory. */
 bool rt_protocol_inherit(rt_protocol *protocol, rt_protocol *predecessor);
 
-/* For a cancelled send that is published, or whose stream the engine has stopped (rule 10). */
+/* For a cancelled send that is published, or whose stream the payload layer has stopped (rule 10).
+ */
 void rt_protocol_withdraw(rt_protocol *protocol, rt_op *send);
 /* Asks the peer for an answer, which changes nothing (rule 5). */
 void rt_protocol_ping(rt_protocol *protocol, int peer);
@@ -335,7 +344,7 @@ bool rt_rdesc_target(const rt_rdesc *rdesc, rt_layout *target);
 void rt_protocol_exposed(rt_protocol *protocol, rt_rdesc *rdesc);
 void rt_protocol_landed(rt_protocol *protocol, rt_rdesc *rdesc);
 void rt_protocol_moved(rt_protocol *protocol, rt_op *send);
-/* For the engine's own messages, which pace a payload. */
+/* For the payload layer's own messages, which pace a payload. */
 void rt_protocol_tell(rt_protocol *protocol, int peer, rt_message *message);
 /* The send whose header has this number, or NULL. */
 rt_op *rt_protocol_sending(rt_protocol *protocol, int peer, uint64_t number);

@@ -57,6 +57,10 @@ bool rt_rdesc_describe(rt_protocol *protocol, rt_rdesc *rdesc, const rt_message 
     if (!rt_keep(&rdesc->description, header->description, rdesc->small_description,
                  sizeof rdesc->small_description))
         return false;
+    if (header->ask) {
+        rdesc->answer_cost = rt_credit_cost(&header->key, header->description, 0);
+        member_of(protocol, rdesc)->answers_kept += rdesc->answer_cost;
+    }
     rdesc->size = header->size;
     rdesc->number = header->number;
     rdesc->arrival = ++protocol->last_arrival;
@@ -147,6 +151,7 @@ void rt_rdesc_free(rt_protocol *protocol, rt_rdesc *rdesc)
 {
     rt_member *member = member_of(protocol, rdesc);
     rt_rdesc_enter(protocol, rdesc, RT_RDESC_LOST);
+    member->answers_kept -= rdesc->answer_cost;
     if (rdesc->credits)
         rt_credits_release(protocol, rdesc->channel->peer, rdesc->credits);
     if (rt_rdesc_is_offer(rdesc))

@@ -147,10 +147,10 @@ static bool may_be_eager(const rt_protocol *protocol, const rt_op *send)
 
 static bool is_behind_backlog(const rt_protocol *protocol, const rt_op *send)
 {
-    if (!rt_member_at(protocol, send->peer)->holding)
+    if (!rt_member_at(protocol, send->peer)->told_our_backlog)
         return false;
     const rt_channel *channel = rt_channel_find((rt_protocol *)protocol, &send->key, send->peer);
-    return channel && rt_channel_has_backlog(channel);
+    return channel && rt_channel_in_our_backlog(channel);
 }
 
 bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send)
@@ -339,7 +339,7 @@ void rt_send_fail(rt_protocol *protocol, rt_op *send, rt_status status, const ch
 {
     /* Rule 13: should the peer turn up after all, it must not take the next tensor for this. */
     if (send->state == RT_OP_QUEUED &&
-        (send->promised || rt_member_at(protocol, send->peer)->holding))
+        (send->promised || rt_member_at(protocol, send->peer)->told_our_backlog))
         send->number = rt_journal_add(rt_member_at(protocol, send->peer), &send->key);
     /* The payload may have been read although BUFFER_IDLE never came. */
     if (send->state == RT_OP_PUBLISHED && protocol->ops->retract(protocol, send, true) == RT_OK)

@@ -112,7 +112,7 @@ rt_topic *rt_topic_open(rt_protocol *protocol, const rt_key *key)
 static bool is_unused(const rt_channel *channel)
 {
     return rt_list_empty(&channel->receives) && rt_list_empty(&channel->rdescs) && !channel->held &&
-           !channel->asked && !rt_channel_has_backlog(channel);
+           !rt_channel_is_asked(channel) && !rt_channel_in_our_backlog(channel);
 }
 
 /* The one that a cached topic keeps, or NULL. */
@@ -177,6 +177,7 @@ rt_channel *rt_channel_open_hashed(rt_protocol *protocol, const rt_key *key, uin
         rt_list_init(&channel->rdescs);
         rt_list_init(&channel->sends);
         rt_list_init(&channel->of_backlog);
+        rt_list_init(&channel->of_deferred_asks);
         rt_list_append(&topic->channels, &channel->of_topic);
     } else {
         rt_topic_prune(protocol, topic);
@@ -192,9 +193,17 @@ rt_channel *rt_channel_open(rt_protocol *protocol, const rt_key *key, int peer)
     return rt_channel_open_hashed(protocol, key, rt_text_hash(key), peer);
 }
 
+/* A deferred ask lasts only as long as its receives. */
+static void drop_stale_ask(rt_channel *channel)
+{
+    if (!rt_list_empty(&channel->of_deferred_asks) && !rt_oldest_receive(channel))
+        rt_list_remove(&channel->of_deferred_asks);
+}
+
 void rt_channel_prune(rt_protocol *protocol, rt_channel *channel)
 {
     rt_topic *topic = channel->topic;
+    drop_stale_ask(channel);
     if (!is_unused(channel))
         return;
     if (spare_channel(topic)) {
@@ -211,6 +220,7 @@ void rt_topic_progress(rt_protocol *protocol, rt_topic *topic)
         rt_channel *channel = RT_OWNER(node, rt_channel, of_topic);
         rt_channel_match(protocol, channel);
         rt_offer_make(protocol, channel);
+        drop_stale_ask(channel);
         if (is_unused(channel) && !spare_channel(topic))
             free_channel(channel);
     }

@@ -25,7 +25,7 @@ typedef enum rt_message_type {
     RT_WITHDRAW,
     RT_ABORT,
     RT_GOODBYE,
-    RT_READY, /* these three pace a payload, and are the engine's to handle */
+    RT_READY, /* these three pace a payload, and the payload layer handles them */
     RT_GRANT,
     RT_FILLED,
 } rt_message_type;

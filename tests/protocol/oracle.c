@@ -173,7 +173,8 @@ void judge_nothing_left(void)
         for (int peer = 0; peer < world.size; peer++) {
             const rt_member *other = rt_member_at(protocol, peer);
             EXPECT(!rt_protocol_busy(protocol, peer) && other->held_offers == 0);
-            EXPECT(!other->holding && rt_list_empty(&other->backlog));
+            EXPECT(!other->told_our_backlog && rt_list_empty(&other->backlog));
+            EXPECT(!other->asks && !other->answers_kept && rt_list_empty(&other->deferred_asks));
             EXPECT(other->journal.reserved == 0 && other->arriving == 0);
             EXPECT(other->sends_by_number.count == 0 && other->rdescs_by_id.count == 0 &&
                    other->rdescs_by_number.count == 0);

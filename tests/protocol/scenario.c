@@ -46,7 +46,8 @@ static void play(const scenario *chosen, link_kind kind)
 
 static const scenario *find(const char *name)
 {
-    const scenario *lists[] = {races, relinking, restoring, backlog, definitions, protocol_errors};
+    const scenario *lists[] = {races,  relinking,   restoring,      backlog,
+                               bounds, definitions, protocol_errors};
     for (size_t index = 0; index < sizeof lists / sizeof *lists; index++) {
         for (const scenario *each = lists[index]; each->name; each++) {
             if (strcmp(each->name, name) == 0)

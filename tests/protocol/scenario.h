@@ -30,6 +30,7 @@ extern const scenario races[];
 extern const scenario relinking[];
 extern const scenario restoring[];
 extern const scenario backlog[];
+extern const scenario bounds[];
 extern const scenario definitions[];
 extern const scenario protocol_errors[];
 

@@ -71,6 +71,7 @@ static void make_members(void)
     for (int rank = 0; rank < world.size; rank++) {
         protocol_of(rank)->credits = credits;
         protocol_of(rank)->most_definitions = chance(50) ? 1 : RT_DEFINITIONS;
+        protocol_of(rank)->most_asks = chance(50) ? 1 : RT_ASKS;
         protocol_of(rank)->room_for_spares = sometimes(25, 2);
         /* Tags, the low halves of ids, wrap. */
         protocol_of(rank)->last_id = chance(20) ? UINT32_MAX - 3 : 0;

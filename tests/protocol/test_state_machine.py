@@ -9,9 +9,9 @@ from support.c_programs import build_with_world, cases_in, run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 HERE = Path(__file__).resolve().parent
-STEMS = ("races", "relinking", "restoring", "backlog", "definitions", "protocol_errors")
+STEMS = ("races", "relinking", "restoring", "backlog", "bounds", "definitions", "protocol_errors")
 CASES = [HERE / f"{stem}.c" for stem in STEMS]
-RACES, RELINKING, RESTORING, BACKLOG, DEFINITIONS, PROTOCOL_ERRORS = (
+RACES, RELINKING, RESTORING, BACKLOG, BOUNDS, DEFINITIONS, PROTOCOL_ERRORS = (
     cases_in(source, "SCENARIO") for source in CASES
 )
 
@@ -43,6 +43,11 @@ def test_restoring(scenario, name):
 
 @pytest.mark.parametrize("name", BACKLOG)
 def test_backlog(scenario, name):
+    run(scenario, name)
+
+
+@pytest.mark.parametrize("name", BOUNDS)
+def test_bounds(scenario, name):
     run(scenario, name)
 
 
