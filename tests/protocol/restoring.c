@@ -105,7 +105,9 @@ static void successor_gets_what_arrived_and_then_what_was_announced(void)
     take(RECEIVER, RT_BUFFER_REQUEST);
     close_member(RECEIVER);
     take(RECEIVER, RT_BUFFER_REQUEST);
+    take(SENDER, RT_ACK);
     take(SENDER, RT_GOODBYE);
+    take(SENDER, RT_ACK);
     cut(RECEIVER, SENDER);
     cut(SENDER, RECEIVER);
     EXPECT(answer->status == RT_PENDING && world.members[RECEIVER].discarded == 0);
