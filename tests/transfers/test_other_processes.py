@@ -21,7 +21,8 @@ each_path = pytest.mark.parametrize(
         ("shm", LARGE),
         ("shm", 17 << 20),
         ("tcp", LARGE),
-        pytest.param("verbs", LARGE, marks=pytest.mark.verbs),
+        # From 1 MiB, `out` itself is written to on any device.
+        pytest.param("verbs", 1 << 20, marks=pytest.mark.verbs),
     ],
 )
 

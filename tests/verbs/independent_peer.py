@@ -51,6 +51,7 @@ LOW_22 = 0x3FFFFF
 LOW_32 = 0xFFFFFFFF
 ADDRESS = struct.Struct("<16sIIHHHH")
 HEAD = struct.Struct("<BBBBIII6Q")
+SHORT, SHORT_HEAD = 128, struct.Struct("<BBHIQ")
 
 
 class Control:
@@ -348,6 +349,8 @@ class Peer:
         self.streams = collections.defaultdict(bytearray)
         self.puts = collections.defaultdict(Puts)
         self.offers = {}
+        self.definitions = {}
+        self.ids = {}
         self.buffers = itertools.count(1 << 32 | 1)
         self.sent = self.seen = self.acknowledged = 0
         self.spent = self.their_released = self.released = self.released_told = 0
@@ -368,18 +371,34 @@ class Peer:
     def say(self, kind, **fields):
         it = Message(kind, **fields)
         lengths = len(it.scope), len(it.key), len(it.description)
-        rest = HEAD.pack(*it[:3], *lengths, self.released & LOW_32, *it[3:9]) + b"".join(it[9:])
+        head = HEAD.pack(*it[:3], *lengths, self.released & LOW_32, *it[3:9])
+        self.send_message(head + b"".join(it[9:]))
+
+    def send_message(self, rest):
         self.released_told = self.released
         while len(rest) > LONGEST_BODY:
             self.link.send_frame(PARTIAL, rest[:LONGEST_BODY])
             rest = rest[LONGEST_BODY:]
         self.link.send_frame(MESSAGE, rest)
 
-    def hear(self, body):
+    def read_short(self, body):
+        _, flags, known_as, self.their_released, step = SHORT_HEAD.unpack_from(body)
+        payload = body[SHORT_HEAD.size :]
+        defined = self.definitions[known_as]
+        return defined._replace(flags=flags, step=step, number=self.seen + 1, payload=payload)
+
+    def read_long(self, body):
         kind, flags, path, *lengths, self.their_released = HEAD.unpack_from(body)[:7]
         edges = [*itertools.accumulate(lengths, initial=HEAD.size), len(body)]
         parts = [body[start:end] for start, end in itertools.pairwise(edges)]
         message = Message(kind, flags, path, *HEAD.unpack_from(body)[7:], *parts)
+        if (kind, path) == (TENSOR_WRITE, EAGER) and message.buffer:
+            self.definitions[message.buffer] = message
+        return message
+
+    def hear(self, body):
+        message = self.read_short(body) if body[0] == SHORT else self.read_long(body)
+        kind = message.type
         if kind == BUFFER_REQUEST or (kind == TENSOR_WRITE and message.key):
             self.seen += 1
             assert message.number == self.seen
@@ -433,7 +452,7 @@ class Peer:
         self.spent += cost(Message(TENSOR_WRITE, **header, **eager))
         self.until(lambda: (self.spent - self.their_released) & LOW_32 <= CREDITS)
         if eager:
-            self.say(TENSOR_WRITE, **header, **eager)
+            self.send_eager(header, payload)
             return
         if how == "offered":
             rbuf = self.expect([TENSOR_REQUEST], lambda it: is_named(it, key, step))
@@ -455,6 +474,17 @@ class Peer:
             self.fill_grants(rbuf.buffer, payload)
         else:
             self.fill(rbuf._replace(path=PATHS[path]), payload, itertools.count())
+
+    def send_eager(self, header, payload):
+        """Defines an id for each tensor that can have one, and uses it from then on."""
+        tensor = header["key"], header["description"]
+        if tensor in self.ids:
+            fields = header["flags"], self.ids[tensor], self.released & LOW_32, header["step"]
+            self.send_message(SHORT_HEAD.pack(SHORT, *fields) + payload)
+            return
+        if sum(map(len, tensor)) <= 512 and len(self.ids) < 2048:
+            self.ids[tensor] = len(self.ids) + 1
+        self.say(TENSOR_WRITE, payload=payload, buffer=self.ids.get(tensor, 0), **header)
 
     def fill(self, rbuf, payload, numbers):
         if rbuf.path == WRITE:
