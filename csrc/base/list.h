@@ -52,4 +52,11 @@ static inline void rt_list_remove(rt_list *node)
     rt_list_init(node);
 }
 
+/* To the end of `list`, from whichever it is in. */
+static inline void rt_list_move(rt_list *list, rt_list *node)
+{
+    rt_list_remove(node);
+    rt_list_append(list, node);
+}
+
 #endif

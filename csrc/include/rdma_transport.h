@@ -339,7 +339,8 @@ const char *rt_message_name(unsigned type);
 typedef struct rt_peer_stats {
     const char *transport; /* NULL if never linked */
     bool linked;
-    double silence; /* seconds since it was heard from, if its heartbeat is overdue; else 0 */
+    bool backlogged; /* it holds tensors back, for want of credit */
+    double silence;  /* seconds since it was heard from, if its heartbeat is overdue; else 0 */
     uint64_t bytes_sent;
     uint64_t bytes_received;
     uint64_t bytes_staged;

@@ -21,6 +21,7 @@ struct rt_topic {
     rt_list channels;
     rt_list any_source; /* waiting receives */
     rt_list unexpected; /* receive descriptors from every peer, oldest first */
+    bool unsorted;      /* that, and its channels' queues, until rt_topic_sort */
     char text[];
 };
 
@@ -175,6 +176,7 @@ rt_rdesc *rt_rdesc_by_id(rt_protocol *protocol, int peer, uint64_t id);
 void rt_rdesc_enqueue(rt_protocol *protocol, rt_rdesc *rdesc);
 /* Back to its place in the order of arrival. */
 void rt_rdesc_requeue(rt_protocol *protocol, rt_rdesc *rdesc);
+void rt_topic_sort(rt_protocol *protocol, rt_topic *topic);
 /* Frees its header's number for another incarnation. */
 void rt_rdesc_unnumber(rt_protocol *protocol, rt_rdesc *rdesc);
 void rt_rdesc_dequeue(rt_rdesc *rdesc);

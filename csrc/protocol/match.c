@@ -180,6 +180,8 @@ void rt_channel_match(rt_protocol *protocol, rt_channel *channel)
         rt_op *receive = rt_oldest_receive(channel);
         if (!receive || (receive->rdesc && !rt_offer_take_back(protocol, receive)))
             return;
+        if (channel->topic->unsorted)
+            rt_topic_sort(protocol, channel->topic);
         match(protocol, receive, RT_FIRST(&channel->unexpected, rt_rdesc, channel_queue));
     }
     rt_channel_ask(protocol, channel);
@@ -200,6 +202,8 @@ static void receive_from_any(rt_protocol *protocol, rt_op *receive)
 {
     rt_topic *topic = receive->topic;
     rt_list_append(&topic->any_source, &receive->queue);
+    if (topic->unsorted)
+        rt_topic_sort(protocol, topic);
     rt_rdesc *rdesc = first_for_any_source(topic);
     if (rdesc) {
         rt_channel *channel = rdesc->channel;

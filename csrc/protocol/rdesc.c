@@ -1,6 +1,10 @@
 /* Receive descriptors: the receiver's records of tensors and offers. */
 #include "protocol/internal.h"
 
+enum {
+    NEAR_AN_END = 64
+};
+
 static rt_member *member_of(rt_protocol *protocol, const rt_rdesc *rdesc)
 {
     return rt_member_at(protocol, rdesc->channel->peer);
@@ -84,29 +88,57 @@ void rt_rdesc_enqueue(rt_protocol *protocol, rt_rdesc *rdesc)
     rt_list_append(&protocol->unexpected, &rdesc->protocol_queue);
 }
 
-/* `offset` is that of the queue's node. It looks from both ends, since its place is near one. */
-static void insert_by_arrival(rt_list *queue, rt_rdesc *rdesc, size_t offset)
+static uint64_t arrival_at(const rt_list *node, size_t offset)
+{
+    return ((const rt_rdesc *)((const char *)node - offset))->arrival;
+}
+
+/* `offset` is that of the queue's node. False if its place is near neither end, and it went last.
+ */
+static bool insert_by_arrival(rt_list *queue, rt_rdesc *rdesc, size_t offset)
 {
     rt_list *node = (rt_list *)((char *)rdesc + offset);
     rt_list *front = queue->next;
     rt_list *back = queue->previous;
-    for (; front != queue; front = front->next, back = back->previous) {
-        if (((rt_rdesc *)((char *)front - offset))->arrival > rdesc->arrival)
-            break;
-        if (((rt_rdesc *)((char *)back - offset))->arrival < rdesc->arrival) {
-            front = back->next;
-            break;
+    for (int steps = 0; steps < NEAR_AN_END; steps++, front = front->next, back = back->previous) {
+        bool at_front = front == queue || arrival_at(front, offset) > rdesc->arrival;
+        if (at_front || arrival_at(back, offset) < rdesc->arrival) {
+            rt_list_prepend(at_front ? front->previous : back, node);
+            return true;
         }
     }
-    rt_list_prepend(front->previous, node);
+    rt_list_append(queue, node);
+    return false;
 }
 
 void rt_rdesc_requeue(rt_protocol *protocol, rt_rdesc *rdesc)
 {
-    rt_channel *channel = rdesc->channel;
-    insert_by_arrival(&channel->unexpected, rdesc, offsetof(rt_rdesc, channel_queue));
-    insert_by_arrival(&channel->topic->unexpected, rdesc, offsetof(rt_rdesc, topic_queue));
+    rt_topic *topic = rdesc->channel->topic;
+    topic->unsorted |=
+        !insert_by_arrival(&rdesc->channel->unexpected, rdesc, offsetof(rt_rdesc, channel_queue));
+    topic->unsorted |=
+        !insert_by_arrival(&topic->unexpected, rdesc, offsetof(rt_rdesc, topic_queue));
     rt_list_append(&protocol->unexpected, &rdesc->protocol_queue);
+}
+
+/* A radix sort, which needs no memory. */
+void rt_topic_sort(rt_protocol *protocol, rt_topic *topic)
+{
+    rt_list ones;
+    for (uint64_t bit = 1; bit && bit <= protocol->last_arrival; bit <<= 1) {
+        rt_list_init(&ones);
+        RT_EACH (node, &topic->unexpected) {
+            if (RT_OWNER(node, rt_rdesc, topic_queue)->arrival & bit)
+                rt_list_move(&ones, node);
+        }
+        RT_EACH (node, &ones)
+            rt_list_move(&topic->unexpected, node);
+    }
+    RT_EACH (node, &topic->unexpected) {
+        rt_rdesc *rdesc = RT_OWNER(node, rt_rdesc, topic_queue);
+        rt_list_move(&rdesc->channel->unexpected, &rdesc->channel_queue);
+    }
+    topic->unsorted = false;
 }
 
 void rt_rdesc_dequeue(rt_rdesc *rdesc)

@@ -70,6 +70,7 @@ static rt_topic *make_topic(rt_protocol *protocol, const rt_key *key, uint64_t h
     rt_list_init(&topic->channels);
     rt_list_init(&topic->any_source);
     rt_list_init(&topic->unexpected);
+    topic->unsorted = false;
     rt_list_append(&protocol->all_topics, &topic->of_protocol);
     if (cached && *place)
         free_topic(*place);

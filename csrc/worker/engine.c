@@ -45,7 +45,7 @@ static bool init_fields(rt_engine *engine, const rt_options *options)
         &engine->cork.sends};
     for (size_t index = 0; index < sizeof lists / sizeof *lists; index++)
         rt_list_init(lists[index]);
-    engine->next_tick = engine->next_beat = INFINITY;
+    engine->next_tick = engine->next_beat = engine->next_stall_check = INFINITY;
     rt_mover *mover = &engine->mover;
     mover->ops = &ops;
     mover->protocol_ops = (rt_protocol_ops){.emit = rt_outbox_emit, .discarded = rt_note_discarded};

@@ -135,6 +135,8 @@ struct rt_engine {
     double last_tick;
     double next_tick;
     double next_beat;
+    uint64_t aborts_seen;
+    double next_stall_check; /* while aborted transfers have not ended */
 
     rt_callers callers;
     rt_background background;
@@ -165,8 +167,7 @@ static inline rt_member *rt_member_of(const rt_engine *engine, const rt_peer *pe
 /* Has the peer served at the next flush. */
 static inline void rt_peer_touch(rt_engine *engine, rt_peer *peer)
 {
-    rt_list_remove(&peer->dirty);
-    rt_list_append(&engine->dirty, &peer->dirty);
+    rt_list_move(&engine->dirty, &peer->dirty);
 }
 
 /* Has its lane polled directly, since an event is expected. */

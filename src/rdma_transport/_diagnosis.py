@@ -259,6 +259,11 @@ class Diagnosis:
         other = self._engine.nearest_unexpected(wanted)
         if other is None:
             return ""
+        if other.peer is not None and self._engine.peer_stats(other.peer)["backlogged"]:
+            return (
+                f"{self._sender(other.peer)} is so far ahead that it holds tensors back, and "
+                "asking it for one takes a round trip."
+            )
         if other.key == wanted.key:
             return self._how_it_differs(wanted, other)
         if difflib.get_close_matches(wanted.key[:300], [other.key[:300]], cutoff=0.8):

@@ -322,3 +322,12 @@ def test_everyone_dialling_at_once_makes_one_link_a_pair(members, caplog, secret
     assert all(it.result() for it in [in_background(exchange, me) for me in everyone])
     eventually(lambda: caplog.text.count("is linked to") >= 12)
     assert (caplog.text.count("is linked to"), caplog.text.count(" lost ")) == (12, 0)
+
+
+def test_a_wait_for_a_member_that_was_refused_for_its_version_says_so(endpoint, cluster):
+    me = endpoint(cluster, rank=0, connect_timeout=0.2)
+    with call(cluster["worker"][0]) as talk:
+        talk.say({"type": "hello", "version": 1})
+        talk.hear_the_rest()
+    with pytest.raises(rt.TransferTimeoutError, match=r"was refused: .* protocol version 1"):
+        me.recv("x", 1)

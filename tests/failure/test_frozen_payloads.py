@@ -41,10 +41,10 @@ def strided(tensor):
     return spread
 
 
-def send_a_part_and_freeze(me):
+def send_a_part_and_freeze(me, step=None):
     """A strided tensor is copied through the link, which takes this process's help."""
     eventually(lambda: received(me, "TENSOR_REQUEST"))
-    me.sending = me.isend("w", strided(pattern(SIZE)), 0)
+    me.sending = me.isend("w", strided(pattern(SIZE)), 0, step=step)
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
@@ -94,8 +94,8 @@ def test_a_receive_into_out_times_out_and_leaves_out_alone(ends, link, time_out)
     assert (out == 7).all()
 
 
-def offer(me):
-    me.offered = me.irecv("w", 0, out=np.empty(SIZE, np.uint8))
+def offer(me, step=None):
+    me.offered = me.irecv("w", 0, out=np.empty(SIZE, np.uint8), step=step)
 
 
 def result_of_offer(me):
@@ -177,3 +177,32 @@ def test_an_empty_send_behind_a_stuck_one_is_not_called_withdrawn(ends):
     time_out_blocking(sends[1])
     sleeper.thaw()
     assert sleeper.outcome() == 0
+
+
+@pytest.mark.parametrize("sending", [False, True])
+def test_an_abort_ends_a_transfer_that_nobody_waits_for(ends, link, sending):
+    me, sleeper = ends
+    if sending:
+        sleeper.ask(offer, 7)
+        eventually(lambda: received(me, "TENSOR_REQUEST"))
+        sleeper.freeze()
+        transfer = me.isend("w", strided(pattern(SIZE)), 1, step=7)
+    else:
+        out = np.zeros(SIZE, np.uint8)
+        transfer = me.irecv("w", 1, out=out, step=7)
+        sleeper.order(send_a_part_and_freeze, 7)
+        await_stop(sleeper)
+        eventually(lambda: out[:64].any())
+    me.abort(7)
+    eventually(lambda: me.stats()["pending"] == [])
+    # A card may have written all of it without its host's help.
+    if link != "verbs" or transfer.exception():
+        assert isinstance(transfer.exception(), rt.StepAbortedError)
+    sleeper.thaw()
+    if not sending:
+        out[:] = 7
+        sleeper.outcome()
+    if link != "verbs":
+        assert me.alive == ["worker:1"]
+        converse(me, sleeper, 1)
+    assert sending or (out == 7).all()

@@ -45,3 +45,11 @@ def test_to_numpy_refuses_bad_arguments():
 def test_is_failure_follows_the_exit_status():
     assert not any(map(interop.is_failure, [None, SystemExit(), SystemExit(0)]))
     assert all(map(interop.is_failure, [SystemExit(1), ValueError(), KeyboardInterrupt()]))
+
+
+def test_what_is_not_one_tensor_is_refused_as_such():
+    for wrong in ({"w": np.zeros(1)}, rt.DEAD):
+        with pytest.raises(TypeError, match="one tensor, not DEAD or a mapping"):
+            interop.to_numpy(wrong, timeout=None)
+    with pytest.raises(TypeError, match="mask"):
+        interop.copy_from_numpy(np.ma.masked_array([1.0], [True]), np.zeros(1))

@@ -64,3 +64,9 @@ def test_what_a_predecessor_left_counts_against_its_successor(endpoint, link):
         sender.close(0)
         eventually(lambda: not receiver.alive)
     assert receiver.recv(KEY, 0, step=0) == 0
+
+
+def test_a_time_out_does_not_blame_the_steps_of_a_sender_that_is_far_ahead(pair):
+    send_backlog(pair.a, pair.b)
+    with pytest.raises(rt.TransferTimeoutError, match="worker:0 is so far ahead"):
+        pair.b.recv(KEY, 0, step=10 * COUNT, timeout=0)

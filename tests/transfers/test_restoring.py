@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import signal
 import threading
 
@@ -285,3 +286,15 @@ def test_closing_logs_the_tensors_that_arrived_and_were_never_received(pair, cap
     pair.b.close()
     expected = "3 arrived tensors were never received, beginning with 'unread' (step 0)"
     assert f"worker:1, with worker:0: {expected}" in caplog.text
+
+
+@pytest.mark.parametrize("source", [0, None])
+def test_receives_that_are_dropped_in_any_order_leave_their_tensors_in_order(pair, source):
+    values = list(range(400))
+    receives = [pair.b.irecv("w", 0) for _ in values]
+    for value in values:
+        pair.a.send("w", value)
+    eventually(lambda: not pair.b.stats()["pending"])
+    random.Random(0).shuffle(receives)
+    receives.clear()
+    assert [pair.b.recv("w", source) for _ in values] == values

@@ -186,6 +186,7 @@ cdef extern from "rdma_transport.h" nogil:
     ctypedef struct rt_peer_stats:
         const char *transport
         bint linked
+        bint backlogged
         double silence
         uint64_t bytes_sent
         uint64_t bytes_received

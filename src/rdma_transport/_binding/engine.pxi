@@ -237,6 +237,7 @@ cdef class Engine:
         return {
             "transport": text_at(stats.transport) or None,
             "linked": stats.linked,
+            "backlogged": stats.backlogged,
             "silence": stats.silence,
             "bytes_sent": stats.bytes_sent,
             "bytes_received": stats.bytes_received,

@@ -80,6 +80,7 @@ class ConnectionManager:
         self._leaving = False
 
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._acceptor: Acceptor | None = None
         self._loop = new_loop()
         self._stopping = asyncio.Event()
         self._thread = threading.Thread(
@@ -137,7 +138,8 @@ class ConnectionManager:
         async with contextlib.AsyncExitStack() as serving:
             if listener := self._joined.listener:
                 serving.enter_context(listener)
-                await serving.enter_async_context(Acceptor(listener, self._me.name, self._answer))
+                self._acceptor = Acceptor(listener, self._me.name, self._answer)
+                await serving.enter_async_context(self._acceptor)
             await self._stopping.wait()
             for task in self._tasks:
                 task.cancel()
@@ -214,9 +216,11 @@ class ConnectionManager:
 
     def _give_up(self, peer: Peer) -> None:
         obstacle = self._obstacles.get(peer.rank, "no answer")
+        refusal = self._acceptor.last_refusal if self._acceptor else ""
         reason = (
             f"{peer.name} was not reached within connect_timeout "
             f"({self._settings.connect_timeout:g} s): {obstacle}. Was it started?"
+            f"{' Meanwhile ' + refusal if refusal else ''}"
         )
         self._engine.give_up(peer.rank, Ending.UNREACHABLE, reason)
 
