@@ -9,8 +9,10 @@ import pytest
 from remote_process import SMALL, give, take
 
 from support import eventually, loopback_cluster
+from support.traffic import without_verbs
 
-pytestmark = pytest.mark.slow
+# The soft-RoCE guest has one CPU.
+pytestmark = [pytest.mark.slow, without_verbs]
 
 CPUS = sorted(os.sched_getaffinity(0))
 
