@@ -30,7 +30,7 @@ static uint64_t budget_left(rt_poller *poller)
 static void size_lane(rt_qp *qp, const rt_verbs_interface *interface, uint64_t lockable)
 {
     const struct ibv_device_attr *limits = &interface->device->limits;
-    uint64_t affordable = lockable / SHARE_OF_WHAT_IS_LEFT / (2 * RT_VERBS_SLOT);
+    uint64_t affordable = lockable / SHARE_OF_WHAT_IS_LEFT / (3 * RT_VERBS_SLOT / 2);
     uint64_t wanted = rt_min((uint64_t)qp->options.queue_depth,
                              rt_min((uint64_t)limits->max_qp_wr, (uint64_t)limits->max_cqe / 2));
     uint64_t share = rt_min(wanted, affordable);

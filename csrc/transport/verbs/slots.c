@@ -121,8 +121,11 @@ rt_status rt_slots_provide(rt_qp *qp, rt_error *error)
         uint64_t wanted = rt_min(interface->shares, interface->srq_capacity);
         receives = (uint32_t)(wanted - rt_min(wanted, interface->srq_count));
     }
-    /* For sending: a whole share for the first lane, and a quarter of one for each other. */
-    uint64_t sends = (interface->shares + 3 * qp->share) / 4;
+    /*
+     * For sending: this lane's share, and a quarter of each other's. Where memory is short it adds
+     * only half of its own, since a put takes a receive and no slot to send from.
+     */
+    uint64_t sends = (interface->shares + (qp->share < qp->depth ? 1 : 3) * qp->share) / 4;
     uint64_t spare = receives + rt_max(sends - rt_min(sends, interface->sending_count),
                                        interface->by_number.count);
     int code = 0;
