@@ -197,6 +197,8 @@ class Endpoint(_core.Scope):
             self._leave(orderly=seconds > 0)
             self._await_first_calls(min(deadline, time.monotonic() + _GRACE))
             self._drain(deadline)
+            self._await_last_links(min(deadline, time.monotonic() + _GRACE))
+            self._drain(deadline)
         finally:
             self._shut()
 
@@ -214,6 +216,11 @@ class Endpoint(_core.Scope):
 
     def _await_first_calls(self, deadline: float) -> None:
         while not self._connections.has_tried_everyone and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def _await_last_links(self, deadline: float) -> None:
+        """The peer may have attached such a link and sent on it, so it needs a goodbye too."""
+        while not self._connections.stop_linking() and time.monotonic() < deadline:
             time.sleep(0.002)
 
     def _drain(self, deadline: float) -> None:

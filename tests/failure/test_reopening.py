@@ -1,9 +1,11 @@
 """Members close their endpoints and open new ones, each in its own time."""
 
+import asyncio
 import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +15,7 @@ from remote_process import await_link
 
 import rdma_transport as rt
 from rdma_transport import collectives
+from rdma_transport._cluster import links
 from support import SLOWNESS, assert_same, eventually, loopback_cluster, pattern
 from support.traffic import LARGE, SMALL, received
 
@@ -253,3 +256,21 @@ def test_what_had_not_left_the_sender_when_the_old_endpoint_closed_is_not_lost(m
     slow.outcome()
     slow.reopen()
     slow.ask(take_burst)
+
+
+def test_a_link_that_is_made_during_close_loses_nothing(quick_and_slow, reopen, monkeypatch):
+    quick, slow = quick_and_slow
+    negotiate, agreed = links.Negotiation.run, threading.Event()
+
+    async def attach_late(negotiation):
+        outcome = await negotiate(negotiation)
+        if negotiation._me.name == slow.name and not agreed.is_set():
+            agreed.set()
+            await asyncio.sleep(0.2)
+        return outcome
+
+    monkeypatch.setattr(links.Negotiation, "run", attach_late)
+    quick.send("w", 1)
+    agreed.wait(20 * SLOWNESS)
+    slow.close()
+    assert reopen(1).recv("w", 0, timeout=5 * SLOWNESS) == 1

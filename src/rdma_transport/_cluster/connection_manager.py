@@ -78,6 +78,8 @@ class ConnectionManager:
         self._guest_ranks = guest_ranks
         self._untried: set[Peer] = set()
         self._leaving = False
+        self._takes_links = True
+        self._links_under_way = 0
 
         self._tasks: set[asyncio.Task[Any]] = set()
         self._acceptor: Acceptor | None = None
@@ -125,6 +127,11 @@ class ConnectionManager:
 
     def leave(self) -> None:
         self._leaving = True
+
+    def stop_linking(self) -> bool:
+        """Begins no more links. True once those under way are attached or have failed."""
+        self._takes_links = False
+        return not self._links_under_way
 
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)
@@ -385,6 +392,17 @@ class ConnectionManager:
 
     async def _link(
         self, peer: Peer, sock: BootstrapSocket, theirs: Introduction, *, calling: bool
+    ) -> None:
+        self._links_under_way += 1
+        try:
+            if not self._takes_links:
+                raise Refusal("busy", "this endpoint is closing")
+            await self._make_link(peer, sock, theirs, calling)
+        finally:
+            self._links_under_way -= 1
+
+    async def _make_link(
+        self, peer: Peer, sock: BootstrapSocket, theirs: Introduction, calling: bool
     ) -> None:
         restarted = peer.is_guest or peer.incarnation not in (None, "", theirs.incarnation)
         if peer.reopening and not restarted:
