@@ -94,8 +94,8 @@ def test_a_receive_into_out_times_out_and_leaves_out_alone(ends, link, time_out)
     assert (out == 7).all()
 
 
-def offer(me, step=None):
-    me.offered = me.irecv("w", 0, out=np.empty(SIZE, np.uint8), step=step)
+def offer(me, step=None, size=SIZE):
+    me.offered = me.irecv("w", 0, out=np.empty(size, np.uint8), step=step)
 
 
 def result_of_offer(me):
@@ -106,10 +106,12 @@ def result_of_offer(me):
 @pytest.mark.parametrize("layout", ["dense", "strided"])
 def test_a_send_is_withdrawn_or_delivered_whole(ends, link, time_out, layout):
     me, sleeper = ends
-    sleeper.ask(offer)
+    # A frozen receiver's card takes no more than has been granted: one segment.
+    size = min(SIZE, 4 << 20) if link == "verbs" else SIZE
+    sleeper.ask(offer, size=size)
     eventually(lambda: received(me, "TENSOR_REQUEST"))
     sleeper.freeze()
-    tensor = strided(pattern(SIZE)) if layout == "strided" else pattern(SIZE)
+    tensor = strided(pattern(size)) if layout == "strided" else pattern(size)
     send = me.isend("w", tensor, 1)
     with contextlib.suppress(TimeoutError):
         time_out(send)
@@ -120,7 +122,7 @@ def test_a_send_is_withdrawn_or_delivered_whole(ends, link, time_out, layout):
     if link == "verbs":
         # A card writes without its host's help.
         assert send.exception() is None
-        assert_same(sleeper.ask(result_of_offer), pattern(SIZE))
+        assert_same(sleeper.ask(result_of_offer), pattern(size))
     else:
         assert send.cancelled()
         with pytest.raises(rt.TransferCancelledError, match="by the sender"):
