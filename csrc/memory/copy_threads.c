@@ -31,9 +31,10 @@ static struct {
     atomic_int working;
     const rt_copy_task *task;
     size_t piece;
-    atomic_long unexpected;
+    atomic_long unclaimed;
     atomic_size_t last;
     atomic_int code;
+    cpu_set_t cpus; /* that the helpers were last moved to */
 } threads = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER,
              .disbanding = false};
 
@@ -49,7 +50,7 @@ static void copy_piece(size_t index)
 /* ---- Helpers ---- */
 
 /* Under the lock. False when it is to leave. */
-static bool await_rbuf(void)
+static bool await_place(void)
 {
     while (!threads.places && !threads.disbanding)
         pthread_cond_wait(&threads.called, &threads.lock);
@@ -60,12 +61,12 @@ static void *help(void *unused)
 {
     pthread_setname_np(pthread_self(), "rdma_copy");
     pthread_mutex_lock(&threads.lock);
-    while (await_rbuf()) {
+    while (await_place()) {
         threads.places--;
         threads.working++;
         pthread_mutex_unlock(&threads.lock);
         /* From the far end, so as not to contend for the owner's page tables. */
-        while (threads.unexpected-- > 0)
+        while (threads.unclaimed-- > 0)
             copy_piece(--threads.last);
         pthread_mutex_lock(&threads.lock);
         if (--threads.working == 0)
@@ -109,12 +110,20 @@ __attribute__((constructor)) static void watch_forks(void)
 
 /* ---- The owner ---- */
 
-static void call_helpers(int count)
+static void call_helpers(const rt_copy_task *task)
 {
     pthread_mutex_lock(&threads.lock);
-    threads.places = count;
-    while (threads.thread_count < count && start_helper())
+    threads.places = task->helpers;
+    while (threads.thread_count < task->helpers && start_helper()) {
         threads.thread_count++;
+        CPU_ZERO(&threads.cpus);
+    }
+    /* A control group that forbids this leaves them where they are. */
+    if (!CPU_EQUAL(task->cpus, &threads.cpus)) {
+        threads.cpus = *task->cpus;
+        for (int index = 0; index < threads.thread_count; index++)
+            pthread_setaffinity_np(threads.threads[index], sizeof threads.cpus, &threads.cpus);
+    }
     pthread_mutex_unlock(&threads.lock);
     pthread_cond_broadcast(&threads.called);
 }
@@ -137,13 +146,12 @@ int rt_copy_threads_run(const rt_copy_task *task)
     threads.task = task;
     threads.piece = rt_round_up(task->length / PIECES, SHORTEST_PIECE);
     threads.last = (task->length + threads.piece - 1) / threads.piece;
-    threads.unexpected = (long)threads.last;
+    threads.unclaimed = (long)threads.last;
     threads.code = 0;
     bool called = false;
-    for (size_t index = 0; threads.unexpected-- > 0; index++) {
-        if (!called && threads.unexpected > 0 &&
-            (!task->core_is_free || task->core_is_free(task))) {
-            call_helpers(task->helpers);
+    for (size_t index = 0; threads.unclaimed-- > 0; index++) {
+        if (!called && threads.unclaimed > 0 && (!task->core_is_free || task->core_is_free(task))) {
+            call_helpers(task);
             called = true;
         }
         copy_piece(index);

@@ -2,6 +2,7 @@
 #ifndef RT_MEMORY_COPY_THREADS_H
 #define RT_MEMORY_COPY_THREADS_H
 
+#include <sched.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -21,6 +22,7 @@ typedef struct rt_copy_task {
     int helpers;
     /* If not NULL, helpers are called only once this is true. */
     bool (*core_is_free)(const struct rt_copy_task *);
+    const cpu_set_t *cpus; /* on which they run */
 } rt_copy_task;
 
 /* Returns 0 or an errno, once no thread is copying any more. */

@@ -35,6 +35,7 @@ typedef struct rt_link {
     int peer;
     rt_lane *lane; /* NULL while it is not linked */
     unsigned attachments;
+    cpu_set_t cpus; /* on which the peer may run, if it is on this host */
     rt_peer_stats stats;
     rt_list pushing; /* pipelines with a fragment for the lane, which take turns */
     uint64_t pushed; /* in this turn */

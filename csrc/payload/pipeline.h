@@ -112,6 +112,7 @@ struct rt_pipeline {
     char why[RT_MAX_WHY];
     rt_error failure;
     rt_task task;
+    cpu_set_t cpus; /* for the threads that help with a get */
     rt_grant grants[RT_WINDOW];
     rt_fragment fragments[RT_WINDOW];
 };

@@ -170,6 +170,7 @@ static void got_slice(rt_pipeline *pipeline)
 static rt_next get_slice(rt_pipeline *pipeline, rt_rdesc *rdesc, char *target)
 {
     rt_mover *mover = pipeline->mover;
+    pipeline->cpus = mover->cores.spare ? mover->cores.own : pipeline->link->cpus;
     pipeline->task.get = (rt_get){
         .rbuf = rdesc->rbuf,
         .target = target,
@@ -177,7 +178,8 @@ static rt_next get_slice(rt_pipeline *pipeline, rt_rdesc *rdesc, char *target)
         .length = rt_min(rdesc->size - pipeline->offset, GET_SLICE),
         .burst = rt_member_at(&mover->protocol, pipeline->link->peer)->arriving,
         .spare_cores = mover->cores.spare,
-        .may_take_senders_core = mover->cores.suffice && mover->cores.rivals,
+        .may_take_senders_core = mover->cores.suffice,
+        .cpus = &pipeline->cpus,
     };
     pipeline->offset += pipeline->task.get.length;
     rdesc->started = true;

@@ -19,10 +19,14 @@ typedef struct rt_source_ops {
     bool (*arm)(rt_source *);
     /* Tells that one of its descriptors is ready. That may be out of date. */
     void (*ready)(rt_source *, int descriptor);
-    /* A hint, far cheaper than a poll. True where there is no such hint. */
+
+    /* Hints for a thread that spins. Each is NULL where it cannot be had. */
+    /* Far cheaper than a poll. */
     bool (*may_have_event)(rt_source *);
     /* Whether a peer was woken after `since`, and has yet to run. */
     bool (*peer_is_waking)(rt_source *, double since);
+    /* On which a peer on this host last ran, or -1. */
+    int (*peer_cpu)(rt_source *);
 } rt_source_ops;
 
 struct rt_source {

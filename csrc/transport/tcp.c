@@ -356,29 +356,25 @@ static rt_event_kind tcp_poll(rt_source *source, rt_event *event)
     }
 }
 
-static bool tcp_may_have_event(rt_source *source)
-{
-    (void)source;
-    return true;
-}
-
 static void tcp_ready(rt_source *source, int descriptor)
 {
     (void)source, (void)descriptor;
 }
 
-static bool tcp_peer_is_waking(rt_source *source, double since)
+/* On one host, a packet is received on the CPU that sent it. */
+static int tcp_peer_cpu(rt_source *source)
 {
-    (void)source, (void)since;
-    return false;
+    int cpu = -1;
+    getsockopt(RT_OWNER(source, tcp_lane, source)->lane.socket, SOL_SOCKET, SO_INCOMING_CPU, &cpu,
+               &(socklen_t){sizeof cpu});
+    return cpu;
 }
 
 static const rt_source_ops source_ops = {
     .poll = tcp_poll,
     .arm = tcp_arm,
     .ready = tcp_ready,
-    .may_have_event = tcp_may_have_event,
-    .peer_is_waking = tcp_peer_is_waking,
+    .peer_cpu = tcp_peer_cpu,
 };
 
 /* ---- Life ---- */

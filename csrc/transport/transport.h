@@ -6,6 +6,8 @@
 #ifndef RT_TRANSPORT_TRANSPORT_H
 #define RT_TRANSPORT_TRANSPORT_H
 
+#include <sched.h>
+
 #include "base/bytes.h"
 #include "memory/region.h"
 #include "transport/rbuf.h"
@@ -83,7 +85,8 @@ typedef struct rt_get {
     size_t length;
     uint64_t burst; /* as rt_copy's */
     int spare_cores;
-    bool may_take_senders_core; /* while it sleeps */
+    bool may_take_senders_core; /* while it sleeps, if there are no spare ones */
+    const cpu_set_t *cpus;      /* of those cores */
 } rt_get;
 
 /* A claim decides whether a published payload was delivered or withdrawn. */

@@ -63,7 +63,6 @@ typedef struct rt_peer {
 
     rt_losses undelivered;
     rt_losses discarded;
-    cpu_set_t cpus; /* on which it may run, if it is on this host */
 } rt_peer;
 
 typedef enum rt_background_state {
@@ -88,6 +87,7 @@ typedef struct rt_callers {
     const rt_transfer *awaited; /* by the one that polls, if it wants nothing else */
     unsigned vain_spins;        /* in a row, which ended in sleep */
     double idle_time;           /* at the end of the last wait, if that timed out */
+    double next_move;           /* before which no caller changes its CPU */
     bool poller_asleep;
     bool poller_woken;
     rt_list waiters;

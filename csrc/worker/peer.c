@@ -33,7 +33,7 @@ static void count_link(rt_engine *engine, const rt_peer *peer, int change)
 {
     engine->link_count += change;
     if (peer->same_host && peer->link.peer != engine->mover.options.rank)
-        rt_cores_count_peer(&engine->mover.cores, &peer->cpus, change);
+        rt_cores_count_peer(&engine->mover.cores, &peer->link.cpus, change);
 }
 
 rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_lane *lane,
@@ -54,7 +54,7 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_lane *lane,
         rt_protocol_forget(protocol, peer->link.peer, terms->reassigned);
     rt_link_attach(&peer->link, lane);
     peer->same_host = terms->same_host;
-    peer->cpus = rt_cores_read_mask(&engine->mover.cores, terms->cpus);
+    peer->link.cpus = rt_cores_read_mask(&engine->mover.cores, terms->cpus);
     peer->beat_interval = fmax(terms->peer_timeout / BEATS_PER_TIMEOUT, shortest_beat);
     peer->last_heard = rt_now();
     peer->wanted = peer->said_last = false;

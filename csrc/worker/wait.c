@@ -15,6 +15,7 @@ static const double yield_interval = 100e-6;
 static const double brief_spin_time = 3e-6;
 static const double longest_waking = 3e-3;
 static const double short_call = 10e-6;
+static const double move_interval = 20e-3;
 
 static void sleep_on_sources(rt_engine *engine, double now, double deadline)
 {
@@ -52,14 +53,38 @@ static double time_to_spin(const rt_engine *engine)
     if (isinf(spin))
         return spin;
     /* Spinning on a core that a peer needs, as to read a large tensor, only delays its answer. */
-    if (!cores->suffice || (engine->mover.large_published && cores->rivals && !cores->spare))
+    if (!cores->suffice || (engine->mover.large_published && !cores->spare))
         return 0;
     /* Other programs can leave two members on one core, where no spin ever succeeds. */
     return engine->callers.vain_spins < VAIN_SPINS ? spin : rt_sooner(spin, brief_spin_time);
 }
 
+/*
+ * Unless another CPU is quite idle, the kernel wakes a thread on its waker's, and two members then
+ * take turns on one core for good. This moves ours away. Its mask stays as it was.
+ */
+static void leave_peers_core(rt_engine *engine)
+{
+    double now = rt_now();
+    rt_source *source = RT_FIRST(&engine->poller.active, rt_source, active);
+    if (!engine->mover.cores.rivals || now < engine->callers.next_move || !source ||
+        !source->ops->peer_cpu)
+        return;
+    int cpu = sched_getcpu();
+    cpu_set_t mask;
+    if (cpu < 0 || source->ops->peer_cpu(source) != cpu || sched_getaffinity(0, sizeof mask, &mask))
+        return;
+    engine->callers.next_move = now + move_interval;
+    cpu_set_t others = mask;
+    CPU_CLR(cpu, &others);
+    if (sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof mask, &mask);
+}
+
 static void note_vain_spin(rt_engine *engine)
 {
+    if (engine->callers.vain_spins == VAIN_SPINS - 1)
+        leave_peers_core(engine);
     if (++engine->callers.vain_spins == VAIN_SPINS + BRIEF_SPINS)
         engine->callers.vain_spins = VAIN_SPINS - 1;
 }
@@ -76,7 +101,8 @@ static bool awaits_waking(rt_engine *engine, double now, double deadline)
         return false;
     RT_EACH (node, &engine->poller.active) {
         rt_source *source = RT_OWNER(node, rt_source, active);
-        if (source->ops->peer_is_waking(source, now - longest_waking))
+        if (source->ops->peer_is_waking &&
+            source->ops->peer_is_waking(source, now - longest_waking))
             return true;
     }
     return false;
@@ -100,7 +126,8 @@ static void peek(rt_engine *engine)
     if (engine->poller.active_count != 1)
         return;
     rt_source *only = RT_OWNER(engine->poller.active.next, rt_source, active);
-    for (int count = 0; count < PEEKS && !only->ops->may_have_event(only); count++)
+    for (int count = 0;
+         only->ops->may_have_event && count < PEEKS && !only->ops->may_have_event(only); count++)
         rt_relax();
 }
 

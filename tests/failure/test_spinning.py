@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -92,3 +94,43 @@ def test_a_spin_longer_than_the_interval_of_signal_checks_ends(pinned):
 def test_the_background_thread_polls_only_under_inf(pinned, spin, expected):
     *_, process = pinned((0, 1), spin)
     assert spins(process, background_thread(process)) == expected
+
+
+SLOW_ANSWERS = """
+import ctypes, os, subprocess, sys, time
+import rdma_transport as rt
+
+rank = len(sys.argv) - 3
+other = None if rank else subprocess.Popen([*sys.orig_argv, "other"], stdout=subprocess.DEVNULL)
+with rt.Endpoint({"worker": sys.argv[1:3]}, rank=rank, timeout=20) as me:
+    if rank:
+        # On tcp the kernel tells the true CPU. The preloaded call would not move it.
+        mask = (1 << int(os.environ["SAME_CPU"])).to_bytes(128, "little")
+        assert ctypes.CDLL("libc.so.6").sched_setaffinity(0, 128, mask) == 0
+    for _ in range(100):
+        if rank:
+            time.sleep(0.005)
+            me.send("w", 1)
+        else:
+            me.recv("w")
+sys.exit(other and other.wait())
+"""
+
+
+def test_a_wait_that_spins_in_vain_on_its_peers_cpu_moves_and_keeps_its_mask(tmp_path, link):
+    if len(CPUS) < 2:
+        pytest.skip("needs two CPUs")
+    library = tmp_path / "same_cpu.so"
+    source = Path(__file__).with_name("same_cpu.c")
+    subprocess.run(["gcc", "-D_GNU_SOURCE", "-shared", "-fPIC", source, "-o", library], check=True)
+    masks = subprocess.run(
+        [sys.executable, "-c", SLOW_ANSWERS, *loopback_cluster()["worker"]],
+        env=os.environ
+        | {"LD_PRELOAD": str(library), "SAME_CPU": str(CPUS[0]), "RDMA_TRANSPORT_TRANSPORT": link},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        timeout=60,
+    ).stdout.splitlines()
+    assert masks
+    assert masks == [f"{len(CPUS) - 1} 0", f"{len(CPUS)} 1"] * (len(masks) // 2)

@@ -169,7 +169,7 @@ int rt_shm_get(rt_lane *lane, const rt_get *get)
 {
     reading self = {
         .task = {copy_from_process, get->length, (int)rt_min(get->spare_cores, RT_MOST_HELPERS),
-                 NULL},
+                 NULL, get->cpus},
         .shm = rt_shm_of(lane),
         .address = get->rbuf.address + get->offset,
         .to = get->target + get->offset,

@@ -29,6 +29,7 @@ static void wake_if_asleep(rt_shm *shm, _Atomic uint32_t *asleep)
     if (state != RT_SHM_ASLEEP || !atomic_compare_exchange_strong(asleep, &state, RT_SHM_CALLED))
         return;
     shm->called_at = rt_now();
+    atomic_store_explicit(&shm->out->cpu, (uint32_t)(sched_getcpu() + 1), memory_order_relaxed);
     send(shm->doorbell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
@@ -37,6 +38,12 @@ static bool shm_peer_is_waking(rt_source *source, double since)
     rt_shm *shm = RT_OWNER(source, rt_shm, source);
     return !shm->lane.can.same_process && shm->called_at > since &&
            (shm->out->reader_asleep == RT_SHM_CALLED || shm->in->writer_asleep == RT_SHM_CALLED);
+}
+
+static int shm_peer_cpu(rt_source *source)
+{
+    rt_shm *shm = RT_OWNER(source, rt_shm, source);
+    return shm->lane.can.same_process ? -1 : (int)(shm->in->cpu % CPU_SETSIZE) - 1;
 }
 
 /* ---- Writing ---- */
@@ -195,4 +202,5 @@ const rt_source_ops rt_shm_source_ops = {
     .ready = shm_ready,
     .may_have_event = shm_may_have_event,
     .peer_is_waking = shm_peer_is_waking,
+    .peer_cpu = shm_peer_cpu,
 };

@@ -27,6 +27,7 @@ typedef struct rt_segment {
     _Alignas(128) _Atomic uint32_t reader_asleep;
     _Alignas(128) _Atomic uint32_t writer_asleep;
     _Alignas(128) uint64_t cookie;
+    _Atomic uint32_t cpu; /* on which its owner last woke the other side, plus 1 */
     _Alignas(4096) _Atomic uint64_t claims[RT_SHM_CLAIMS];
     _Alignas(4096) char ring[RT_SHM_RING];
 } rt_segment;

@@ -232,17 +232,4 @@ static void ready(rt_source *source, int descriptor)
     }
 }
 
-static bool may_have_event(rt_source *source)
-{
-    (void)source;
-    return true;
-}
-
-static bool peer_is_waking(rt_source *source, double since)
-{
-    (void)source, (void)since;
-    return false;
-}
-
-const rt_source_ops rt_verbs_source_ops = {poll_interface, arm, ready, may_have_event,
-                                           peer_is_waking};
+const rt_source_ops rt_verbs_source_ops = {.poll = poll_interface, .arm = arm, .ready = ready};

@@ -1,5 +1,7 @@
 # The transfer methods.
 
+cdef Py_ssize_t BRIEF_SEND = 8 << 10
+
 
 cdef class Scope:
     """A view of an endpoint's links, with keys, steps and aborts of its own."""
@@ -130,7 +132,14 @@ cdef class Scope:
         cdef rt_status status
         cdef rt_error error
         cdef Transfer transfer = self.prepare(True, key, dst, step, &name, &peer)
-        transfer.borrowed = fill_tensor(&source, &only, tensor, False)
+        # Such a send has usually ended when the call returns, and then needs no hold.
+        cdef bint brief = (type(tensor) is np_ndarray and not cnp.PyArray_BASE(tensor)
+                           and cnp.PyArray_NBYTES(tensor) <= BRIEF_SEND)
+        if brief:
+            source = rt_tensor(RT_ARRAY, 1, &only)
+            transfer.borrowed = fill_part(&only, tensor, False)
+        else:
+            transfer.borrowed = fill_tensor(&source, &only, tensor, False)
         cdef cnp.ndarray streams = streams_of(&source, transfer.borrowed)
         cdef const uintptr_t *entries = entries_of(streams)
         cdef void *gil
@@ -140,6 +149,8 @@ cdef class Scope:
         retake_gil(&gil)
         if not transfer.handle:
             raise transfer.refusal(peer, status, &error)
+        if brief and transfer.status() == RT_PENDING:
+            transfer.borrowed = hold_array(tensor)
         return transfer
 
     cdef Transfer start_receive(self, key, src, step, out, framework, device):
