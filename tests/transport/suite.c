@@ -535,7 +535,7 @@ static void a_frame_that_comes_just_before_arming_is_not_missed(void)
     b.paused = true;
     send_frames(&a, 1);
     linger();
-    if (!rt_poller_arm(&b.poller))
+    if (!rt_poller_arm(&b.poller) && b.lane->source->ops->may_have_event)
         EXPECT(b.lane->source->ops->may_have_event(b.lane->source));
     b.paused = false;
     AWAIT(b.received == 1);
