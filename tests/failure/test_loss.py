@@ -62,7 +62,8 @@ def test_a_loss_is_noticed_in_time_and_the_survivors_go_on(endpoint, member, lin
     survivor.ask(give, "anyone", 0)
     assert (from_anyone.wait().size, from_anyone.peer) == (LARGE, "worker:2")
     converse(me, survivor, 2)
-    assert (me.stats()["pending"], me.stats()["buffered_bytes"]) == ([], 0)
+    # A buffered send ends in the background, perhaps after its receiver has returned.
+    eventually(lambda: (me.stats()["pending"], me.stats()["buffered_bytes"]) == ([], 0))
 
 
 def hold_the_interpreter(me, seconds):
