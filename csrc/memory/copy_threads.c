@@ -3,11 +3,11 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 
 #include "base/bytes.h"
 #include "base/clock.h"
+#include "base/thread.h"
 
 enum {
     SHORTEST_PIECE = 128 << 10,
@@ -80,17 +80,6 @@ static void *help(void *unused)
     return unused;
 }
 
-static bool start_helper(void)
-{
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool started = pthread_create(&threads.threads[threads.thread_count], NULL, help, NULL) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return started;
-}
-
 static void after_fork_in_child(void)
 {
     pthread_mutex_init(&threads.lock, NULL);
@@ -114,7 +103,8 @@ static void call_helpers(const rt_copy_task *task)
 {
     pthread_mutex_lock(&threads.lock);
     threads.places = task->helpers;
-    while (threads.thread_count < task->helpers && start_helper()) {
+    while (threads.thread_count < task->helpers &&
+           rt_thread_start(&threads.threads[threads.thread_count], help, NULL) == 0) {
         threads.thread_count++;
         CPU_ZERO(&threads.cpus);
     }

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include "base/thread.h"
 #include "worker/progress.h"
 #include "worker/threads.h"
 

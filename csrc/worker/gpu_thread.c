@@ -2,6 +2,7 @@
 #include <math.h>
 #include <sched.h>
 
+#include "base/thread.h"
 #include "worker/progress.h"
 #include "worker/task.h"
 #include "worker/threads.h"

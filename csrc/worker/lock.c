@@ -3,7 +3,6 @@
 #include <math.h>
 #include <sched.h>
 #include <semaphore.h>
-#include <signal.h>
 #include <sys/eventfd.h>
 
 static _Thread_local struct {
@@ -165,16 +164,4 @@ void rt_forget_waits_across_engines(void)
     pthread_mutex_init(&across.lock, NULL);
     pthread_cond_init(&across.changed, NULL);
     across.count = 0;
-}
-
-int rt_thread_start(pthread_t *thread, void *(*body)(void *), void *argument)
-{
-    /* Signals are for the application's threads. */
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int code = pthread_create(thread, NULL, body, argument);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return code;
 }

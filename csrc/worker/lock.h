@@ -25,7 +25,4 @@ bool rt_wait_across_engines(bool (*done)(void *), void *context, double timeout)
 void rt_wake_across_engines(void);
 void rt_forget_waits_across_engines(void);
 
-/* With all signals blocked. Returns 0 or an errno. */
-int rt_thread_start(pthread_t *thread, void *(*body)(void *), void *argument);
-
 #endif
