@@ -19,6 +19,7 @@ enum {
     RT_MAX_PART_NAME = 16384,
     RT_MAX_DESCRIPTION = 64 << 20,
     RT_MAX_REASON = 1024,
+    RT_MAX_RAILS = 8, /* cards that one link uses */
     RT_ANY_PEER = -1,
 };
 

@@ -24,8 +24,9 @@ typedef struct rt_mr {
     rt_domain *domain;
     void *handle;
     uint32_t lkey;
-    uint32_t rkey;
     bool by_dma_buf;
+    uint64_t rkey;
+    uint64_t origin; /* the address that a peer's writes call 0; itself 0 on most devices */
 } rt_mr;
 
 /* A device's protection domain. It lives as long as the process. */

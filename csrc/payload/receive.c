@@ -44,8 +44,7 @@ static rt_next grant_next(rt_pipeline *pipeline)
     if (!fragment)
         return next;
     if (fragment->mr) {
-        fragment->rbuf.address = (uintptr_t)fragment->memory.data;
-        fragment->rbuf.rkey = fragment->mr->rkey;
+        rt_rbuf_point(&fragment->rbuf, fragment->mr, fragment->memory.data);
     } else if (rbuf.path == RT_PATH_MAP) {
         fragment->rbuf.address = fragment->memory.region->heap_offset;
     } else {

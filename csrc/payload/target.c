@@ -119,8 +119,7 @@ bool rt_target_expose(rt_protocol *protocol, int peer, rt_rdesc *rdesc)
     rt_region *region = region_to_expose(mover, lane, rdesc);
     const rt_mr *mr = region ? rt_region_mr(region, lane->can.domain) : NULL;
     if (mr) {
-        rdesc->rbuf.address = (uintptr_t)(rdesc->buffer ? rdesc->buffer->data : target.flat);
-        rdesc->rbuf.rkey = mr->rkey;
+        rt_rbuf_point(&rdesc->rbuf, mr, rdesc->buffer ? rdesc->buffer->data : target.flat);
         return true;
     }
     bool failed = !region || link->unregistrable == rdesc->rbuf.buffer;

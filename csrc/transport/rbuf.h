@@ -25,7 +25,10 @@ typedef struct rt_rbuf {
     rt_path path;
     uint64_t buffer; /* the receiver's id for it */
     uint64_t address;
-    uint64_t rkey; /* a memory key, or the slot of a claim */
+    union {
+        uint64_t rkey;                /* a memory key, or the slot of a claim */
+        uint64_t rkeys[RT_MAX_RAILS]; /* a memory key for each card of a bond */
+    };
 } rt_rbuf;
 
 static inline bool rt_path_is_pulled(rt_path path)

@@ -17,6 +17,12 @@ const rt_transport *rt_transport_find(const char *name)
     return NULL;
 }
 
+void rt_rbuf_point(rt_rbuf *rbuf, const rt_mr *mr, const char *data)
+{
+    rbuf->address = (uintptr_t)data - mr->origin;
+    rbuf->rkey = mr->rkey;
+}
+
 void rt_close(int *descriptor)
 {
     if (*descriptor >= 0)

@@ -96,6 +96,9 @@ typedef enum rt_claim {
     RT_CLAIM_DELIVERED,
 } rt_claim;
 
+/* Fills in where a peer's puts to `data` go. */
+void rt_rbuf_point(rt_rbuf *rbuf, const rt_mr *mr, const char *data);
+
 /* ---- Events ---- */
 
 typedef enum rt_event_kind {
@@ -183,12 +186,18 @@ struct rt_lane {
     rt_capabilities can;
     rt_source *source; /* of its events: its own, or its interface's */
     rt_list of_poller;
-    int socket;        /* its end tells that the peer has gone */
+    int socket;        /* its end tells that the peer has gone; a bond makes it -1 before `start` */
     int get_refusal;   /* the errno for which `can.gets` is false, or 0 */
     bool inside_chunk; /* nothing else can be sent before `stream` has ended this chunk */
     char *sink;        /* set by the user after an event: where its `following` bytes may go */
     uint64_t staged;   /* payload bytes that it has copied on their way out */
     rt_error failure;
+
+    /* On a card; NULL or 0 otherwise. These last until `free`. */
+    const char *device;
+    const void *route; /* a copy of its own, by which `open` makes a lane like it */
+    uint64_t sent;     /* bytes of frames and puts that it has taken */
+    bool port_down;    /* as the device last reported; a change gives RT_EVENT_ROOM */
 
     /* The user's. */
     void *owner;
