@@ -13,10 +13,12 @@ from typing import Any, TypeVar
 
 from rdma_transport._addresses import Address, parse_address
 from rdma_transport._arguments import as_float
+from rdma_transport._device_list import DeviceList, parse_device_list
 from rdma_transport._errors import ConfigError, show, warn_once
 
 PREFIX = "RDMA_TRANSPORT_"
-TRANSPORTS = ("shm", "verbs", "tcp")
+TRANSPORTS = ("shm", "verbs", "ofi", "tcp")
+MOST_RAILS = 8
 
 _Value = TypeVar("_Value")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
@@ -74,6 +76,15 @@ def _integer(low: int, high: int) -> Callable[[object], int]:
         return int(number)
 
     return read
+
+
+def _rails(value: object) -> int | None:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return None
+    try:
+        return _integer(1, MOST_RAILS)(value)
+    except ValueError as expected:
+        raise ValueError(f"{expected}, or auto") from None
 
 
 def _choice(*choices: _Value) -> Callable[[object], _Value]:
@@ -151,7 +162,7 @@ class Settings:
     transport: str = _setting(
         "auto",
         _choice("auto", *TRANSPORTS),
-        "`verbs`, `shm` or `tcp` insists on it; `auto` takes shm on one host, else verbs, else tcp",
+        "`shm`, `verbs`, `ofi` or `tcp` insists on it; `auto` takes the first of them that works",
     )
     timeout: float = _setting(1800.0, _seconds, "seconds, for calls and awaits that give none")
     connect_timeout: float = _setting(
@@ -172,6 +183,7 @@ class Settings:
     interface: str | None = _setting(
         None, _text, "network interface to use: a name, an address or a subnet"
     )
+    rails: int | None = _setting(None, _rails, "the most cards that one pair of peers uses")
     root: Address | None = _setting(
         None, _address, "`host:port` at which rank 0 listens for members to check in"
     )
@@ -184,7 +196,9 @@ class Settings:
     cuda_device: int | None = _setting(
         None, _integer(0, 255), "the GPU whose nearest card `gpudirect` prefers"
     )
-    verbs_device: str | None = _setting(None, _text, "RDMA device", "RDMA_DEVICE")
+    verbs_device: DeviceList | None = _setting(
+        None, parse_device_list, "RDMA devices to use, or after `^` to leave out", "RDMA_DEVICE"
+    )
     verbs_port: int | None = _setting(
         None, _integer(1, 255), "port of that device", "RDMA_DEVICE_PORT"
     )
@@ -228,12 +242,13 @@ class Settings:
     verbs_traffic_class: int = _setting(
         0, _integer(0, 255), "traffic class (DSCP times 4, on RoCE)", "RDMA_TRAFFIC_CLASS"
     )
+    ofi_provider: str = _setting("efa", _text, "libfabric provider of the `ofi` transport")
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
-def _suggest(name: str, known: list[str]) -> str:
+def suggest(name: str, known: list[str]) -> str:
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     return f"; did you mean {close[0]}?" if close else ""
 
@@ -265,7 +280,7 @@ def _warn_of_misspellings(environment: Mapping[str, str]) -> None:
     for variable in environment:
         name = variable.removeprefix(PREFIX)
         if name != variable and name not in known:
-            warn_once(variable, "%s is not a setting%s", variable, _suggest(name, known))
+            warn_once(variable, "%s is not a setting%s", variable, suggest(name, known))
 
 
 def read_settings(
@@ -274,7 +289,7 @@ def read_settings(
     """A keyword wins over its variable, unless it is None."""
     for name in keywords:
         if name not in FIELDS:
-            raise ConfigError(f"{name} is not a setting{_suggest(name, list(FIELDS))}")
+            raise ConfigError(f"{name} is not a setting{suggest(name, list(FIELDS))}")
     _warn_of_misspellings(environment)
     values: dict[str, Any] = {
         name: _from_environment(name, environment)

@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 import rdma_transport as rt
+from rdma_transport._device_list import DeviceList
 from rdma_transport._settings import FIELDS, Settings, read_settings
+
+
+def devices(*entries, excludes=False):
+    pairs = (it if isinstance(it, tuple) else (it, None) for it in entries)
+    return DeviceList(frozenset(pairs), excludes)
+
 
 # For each setting: a keyword's value, a variable's text, and what each is read as.
 GOOD = {
@@ -23,13 +30,14 @@ GOOD = {
     "auth": (True, True, "off", False),
     "secret": (b"\xff one", b"\xff one", "two", b"two"),
     "interface": ("lo", "lo", "127.0.0.0/8", "127.0.0.0/8"),
+    "rails": (1, 1, "8", 8),
     "root": ("localhost:1", ("localhost", 1), "[::1]:65535", ("::1", 65535)),
     "ports": (range(1, 65536), range(1, 65536), "30000-30063", range(30000, 30064)),
     "trace": (pathlib.Path("/one"), "/one", "/two/", "/two"),
     "cuda_ipc": (False, False, "On", True),
     "gpudirect": (False, False, "1", True),
     "cuda_device": (0, 0, "3", 3),
-    "verbs_device": ("mlx5_0", "mlx5_0", "rxe0", "rxe0"),
+    "verbs_device": ("mlx5_0", devices("mlx5_0"), "^rxe0", devices("rxe0", excludes=True)),
     "verbs_port": (1, 1, "255", 255),
     "verbs_gid_index": (0, 0, "255", 255),
     "verbs_pkey_index": (1, 1, "65535", 65535),
@@ -39,6 +47,7 @@ GOOD = {
     "verbs_service_level": (1, 1, "15", 15),
     "verbs_mtu": (256, 256, "4096", 4096),
     "verbs_traffic_class": (106, 106, "255", 255),
+    "ofi_provider": ("tcp", "tcp", "verbs;ofi_rxm", "verbs;ofi_rxm"),
 }
 TENSORFLOW_VARIABLES = {
     "RDMA_DEVICE": "verbs_device",
@@ -58,7 +67,7 @@ TENSORFLOW_VARIABLES = {
     "RDMA_QP_MTU": "verbs_mtu",
     "RDMA_TRAFFIC_CLASS": "verbs_traffic_class",
 }
-ANY_TEXT = ("secret", "interface", "trace", "verbs_device")
+ANY_TEXT = ("secret", "interface", "trace", "verbs_device", "ofi_provider")
 BAD_SECONDS = [0, -1, math.nan, True, 1j, "soon", "5m", "5ms", "1,5"]
 BAD = {
     "transport": ["rdma", "tcp,shm", 1],
@@ -71,13 +80,28 @@ BAD = {
     "auth": ["maybe", 2],
     "secret": [b"", 5, ["one"]],
     "interface": [0, b"lo"],
+    "rails": [0, 9, 1.5, True, "all"],
+    "ofi_provider": [0, ["efa"]],
     "root": ["node0", "node0:0", "node0:65536", "::1:80", 29400],
     "ports": [0, 65536, True, "any", "0-9", "9-1", "1-65536", "1-", "1-2-3", "1,2", "1-9/udp"],
     "trace": [True, b"/tmp"],
     "cuda_ipc": ["maybe", 2],
     "gpudirect": ["auto", 0.5],
     "cuda_device": ["cuda", -1, 256],
-    "verbs_device": [0],
+    "verbs_device": [
+        0,
+        [],
+        [0],
+        b"mlx5_0",
+        ",",
+        "^",
+        "a,^b",
+        "a:0",
+        "a:256",
+        "a:",
+        "a:b",
+        "mlx5_*",
+    ],
     "verbs_port": [0, 256, 1.5, True, "one"],
     "verbs_gid_index": [-1, 256],
     "verbs_pkey_index": [-1, 65536],
@@ -171,6 +195,25 @@ def test_two_spellings_of_one_variable_must_agree():
         ("ports", np.int64(300), range(300, 301)),
         ("trace", "here", os.path.abspath("here")),
         ("trace", "~/here", os.path.expanduser("~/here")),
+        ("rails", " Auto", None),
+        *(
+            ("verbs_device", value, devices("mlx5_0", "mlx5_1"))
+            for value in (
+                *(
+                    f"mlx5_0{between}mlx5_1"
+                    for between in (",", ", ", " ", "\t", ";", "\r\n", ",,")
+                ),
+                *("mlx5_1,mlx5_0,", "=mlx5_0,mlx5_1", '"mlx5_0,mlx5_1"', "['mlx5_0', 'mlx5_1']"),
+                *(["mlx5_0", " mlx5_1"], ("mlx5_0", "mlx5_1"), {"mlx5_0", "mlx5_1"}),
+            )
+        ),
+        *(
+            ("verbs_device", value, devices("mlx5_4", ("mlx5_5", 2), excludes=True))
+            for value in (
+                *("^mlx5_4,mlx5_5:2", "^=mlx5_4,mlx5_5:2", "^ mlx5_4, mlx5_5/2"),
+                ["^mlx5_4", "^mlx5_5:2"],
+            )
+        ),
         ("verbs_mtu", np.int64(1024), 1024),
         ("verbs_traffic_class", "0x68", 104),
     ],

@@ -124,8 +124,26 @@ def test_variables_narrow_the_choice(usable):
 
 
 @pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("mlx5_1", ["mlx5_1:1", "mlx5_1:2"]),
+        ("mlx5_0,mlx5_1:2", ["mlx5_0:1", "mlx5_1:2"]),
+        ("^mlx5_1", ["mlx5_0:1", "mlx5_10:1"]),
+        ("^mlx5_0,mlx5_1:1", ["mlx5_1:2", "mlx5_10:1"]),
+    ],
+)
+def test_devices_are_listed_or_excluded_by_their_whole_names(usable, text, kept):
+    places = [("mlx5_0", 1), ("mlx5_1", 1), ("mlx5_1", 2), ("mlx5_10", 1)]
+    table = [port("10.0.0.1", device=device, number=number) for device, number in places]
+    assert [f"{it.device}:{it.port}" for it in usable(table, RDMA_DEVICE=text)] == kept
+
+
+@pytest.mark.parametrize(
     ("variables", "complaint"),
     [
+        ({"RDMA_DEVICE": "mlx5_0,mlx_1"}, "with device mlx_1; this host has mlx5_0"),
+        ({"RDMA_DEVICE": "^mlx5-0"}, r"with device mlx5-0;.*; did you mean mlx5_0\?"),
+        ({"RDMA_DEVICE": "^mlx5_0"}, r"no active RDMA port with device \^mlx5_0; this host has"),
         ({"RDMA_DEVICE": "mlx5_9"}, "with device mlx5_9; this host has mlx5_0 port 1 GID 0"),
         ({"RDMA_GID_INDEX": "4"}, r"with gid_index 4;.* GID 7 \(10.0.0.1, RoCE v2\)"),
         ({"RDMA_GID_INDEX": "three"}, "RDMA_GID_INDEX must be an integer from 0 to 255"),

@@ -46,7 +46,11 @@ class Negotiation:
 
     async def run(self) -> tuple[str, _core.Lane]:
         for kind in TRANSPORTS:
-            if kind not in self._me.transports or kind not in self._peer.transports:
+            if (
+                kind == "ofi"
+                or kind not in self._me.transports
+                or kind not in self._peer.transports
+            ):
                 continue
             try:
                 lane = await (self._try_routes() if kind == "verbs" else self._connect(kind))

@@ -10,7 +10,7 @@ from rdma_transport import _core
 from rdma_transport._addresses import IP, as_ip, find_interfaces
 from rdma_transport._cluster import topology
 from rdma_transport._errors import ConfigError
-from rdma_transport._settings import Settings
+from rdma_transport._settings import Settings, suggest
 
 SYSFS = Path("/sys/class/infiniband")
 _MOST_LISTED = 16
@@ -97,20 +97,32 @@ def _describe(ports: Sequence[Port]) -> str:
 def usable_ports(settings: Settings) -> list[Port]:
     """Those that the settings allow. ConfigError says why there is none."""
     ports = _require_ports()
-    wanted = {
-        "device": settings.verbs_device,
-        "port": settings.verbs_port,
-        "gid_index": settings.verbs_gid_index,
-    }
-    given = {name: value for name, value in wanted.items() if value is not None}
+    devices = settings.verbs_device
+    named = devices.names if devices else set()
+    present = list(dict.fromkeys(port.device for port in ports))
+    listing = _describe(sorted(ports, key=lambda port: port.device not in named))
+    # A misspelt name would otherwise leave a card out, or in, without a word.
+    if absent := sorted(named.difference(present)):
+        raise ConfigError(
+            f"there is no RDMA port with device {absent[0]}; this host has {listing}"
+            f"{suggest(absent[0], present)}"
+        )
     usable = [
         port
         for port in ports
-        if not port.problem and all(getattr(port, name) == value for name, value in given.items())
+        if not port.problem
+        and (not devices or devices.allows(port.device, port.port))
+        and settings.verbs_port in (None, port.port)
+        and settings.verbs_gid_index in (None, port.gid_index)
     ]
     if not usable:
-        asked = " with " + ", ".join(f"{name} {given[name]}" for name in given) if given else ""
-        listing = _describe(sorted(ports, key=lambda port: port.device != settings.verbs_device))
+        wanted = {
+            "device": devices,
+            "port": settings.verbs_port,
+            "gid_index": settings.verbs_gid_index,
+        }
+        given = ", ".join(f"{name} {value}" for name, value in wanted.items() if value is not None)
+        asked = f" with {given}" if given else ""
         raise ConfigError(f"there is no active RDMA port{asked}; this host has {listing}")
     # The interface may be one for control traffic only, with no RDMA of its own.
     chosen = find_interfaces(settings.interface) if settings.interface else []
