@@ -53,12 +53,12 @@ class _Cluster:
     def run(self, image: _image.Image, scratch: Path) -> int:
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(self._selector)
-            cable: list[socket.socket | None] = [None]
-            if len(self._guests) == 2:
-                cable = [cleanup.enter_context(end) for end in socket.socketpair()]
-            for guest, end in zip(self._guests, cable, strict=True):
+            count = self._setup.options.nics if len(self._guests) == 2 else 0
+            cables = [[*map(cleanup.enter_context, socket.socketpair())] for _ in range(count)]
+            for guest in self._guests:
+                ends = [cable[guest.index] for cable in cables]
                 cleanup.callback(guest.close)
-                guest.boot(self._setup, self._write_ram_disk(guest, image, scratch), end)
+                guest.boot(self._setup, self._write_ram_disk(guest, image, scratch), ends)
             self._await_boot()
             status = self._run_command()
             self._drain()

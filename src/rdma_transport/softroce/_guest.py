@@ -3,7 +3,7 @@
 import contextlib
 import selectors
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import _qemu
@@ -29,13 +29,13 @@ class Guest:
         self._console = b""
         self._unfinished_report = b""
 
-    def boot(self, setup: _qemu.Setup, ram_disk: Path, cable: socket.socket | None) -> None:
+    def boot(self, setup: _qemu.Setup, ram_disk: Path, cables: Sequence[socket.socket]) -> None:
         for relay in self._relays:
             self._cleanup.callback(relay.flush)
         _, console = self._connect(self._take_console)
         self._control, control = self._connect(self._take_reports)
         ports = [control, *(self._connect(relay.feed)[1] for relay in self._relays)]
-        process = _qemu.start(setup, self.index, ram_disk, console, ports, cable)
+        process = _qemu.start(setup, self.index, ram_disk, console, ports, cables)
         # A guest has no disk and caches no writes, so it needs no orderly shutdown.
         self._cleanup.callback(process.wait)
         self._cleanup.callback(process.kill)

@@ -39,7 +39,7 @@ def files(options: Options, index: int, key: str, *, emulated: bool) -> dict[str
     """Return the files to add to the RAM disk of guest `index`."""
     settings = {
         "name": _name(index),
-        "address": _address(index),
+        "addresses": " ".join(_address(index, nic) for nic in range(options.nics)),
         "mtu": str(options.mtus[index]),
         "key": key,
         "key_file": f"/dev/shm/{keys.host_file_name(0)}",
@@ -90,8 +90,10 @@ def _name(index: int) -> str:
     return f"guest{index}"
 
 
-def _address(index: int) -> str:
-    return f"192.0.2.{index + 1}"
+def _address(index: int, nic: int = 0) -> str:
+    # Both ranges are reserved, for documentation and for benchmarks.
+    subnet = f"198.18.{nic}" if nic else "192.0.2"
+    return f"{subnet}.{index + 1}"
 
 
 def _working_folder() -> Path:

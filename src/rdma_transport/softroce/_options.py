@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ DEFAULT_MTU = 4200
 _MTU_RANGE = range(576, 9216 + 1)
 _LEAST_MEMORY_MIB = 256
 _MOST_CPUS = 64
+_MOST_NICS = 8
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -18,6 +20,7 @@ VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 class Options:
     command: list[str]
     hosts: int
+    nics: int
     needs_guest: bool
     mtus: list[int]  # One for each host.
     memory_mib: int
@@ -41,15 +44,18 @@ def parse(argv: list[str] | None) -> Options:
     mtus = given.mtu or [DEFAULT_MTU]
     if len(mtus) not in (1, given.hosts):
         parser.error(f"--mtu has {len(mtus)} values, but --hosts is {given.hosts}")
-    needs_guest = given.guest or given.hosts > 1 or given.mtu is not None
+    needs_guest = given.guest or given.hosts > 1 or given.mtu is not None or given.nics is not None
     if needs_guest and given.load_on is not None:
-        parser.error("--load-on runs on this host, but --guest, --hosts 2 and --mtu need guests")
+        parser.error(
+            "--load-on runs on this host, but --guest, --hosts 2, --nics and --mtu need guests"
+        )
     if given.out is not None and given.out.exists() and not given.out.is_dir():
         parser.error(f"--out {given.out} is not a folder")
 
     return Options(
         command=command,
         hosts=given.hosts,
+        nics=given.nics or 1,
         needs_guest=needs_guest,
         mtus=mtus if len(mtus) == given.hosts else mtus * given.hosts,
         memory_mib=given.memory,
@@ -82,6 +88,13 @@ def _make_parser() -> argparse.ArgumentParser:
         default=1,
         help="with 2, run the command in each of two guests joined by a cable (default: 1)",
     )
+    add(
+        "--nics",
+        type=functools.partial(_count, most=_MOST_NICS),
+        metavar="COUNT",
+        help=f"network cards of each guest, at most {_MOST_NICS}, each with its own cable and "
+        "subnet; implies --guest (default: 1)",
+    )
     add("--guest", action="store_true", help="use a guest even if this host has a device")
     add(
         "--mtu",
@@ -98,7 +111,7 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     add(
         "--cpus",
-        type=_cpus,
+        type=functools.partial(_count, most=_MOST_CPUS),
         metavar="COUNT",
         help="processors of each guest (default: an even share of this host's, at most 4)",
     )
@@ -153,9 +166,9 @@ def _mebibytes(text: str) -> int:
     return size
 
 
-def _cpus(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _MOST_CPUS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {_MOST_CPUS}")
+def _count(text: str, most: int) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {most}")
     return int(text)
 
 

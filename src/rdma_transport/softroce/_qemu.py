@@ -35,9 +35,9 @@ def start(
     ram_disk: Path,
     console: socket.socket,
     ports: Sequence[socket.socket],
-    cable: socket.socket | None,
+    cables: Sequence[socket.socket],
 ) -> subprocess.Popen[bytes]:
-    """Boot guest `index`. QEMU gets its own copies of the sockets."""
+    """Boot guest `index`. QEMU gets its own copies of the sockets. A lone guest has no cables."""
     arguments = [
         *_die_with_parent(),
         _programs.require(setup.machine.qemu),
@@ -50,14 +50,14 @@ def start(
         *_share_arguments("host", Path("/"), ",readonly=on"),
         *_share_arguments("out", setup.out),
         *_port_arguments(ports),
-        *_network_arguments(index, cable),
+        *_network_arguments(index, setup.options.nics, cables),
     ]
     return subprocess.Popen(
         arguments,
         stdin=subprocess.DEVNULL,
         stdout=console.fileno(),
         stderr=subprocess.STDOUT,
-        pass_fds=[end.fileno() for end in (*ports, cable) if end is not None],
+        pass_fds=[end.fileno() for end in (*ports, *cables)],
         # Ctrl-C should reach only this process, or it would look like a guest's death.
         start_new_session=True,
     )
@@ -99,9 +99,14 @@ def _port_arguments(ports: Sequence[socket.socket]) -> list[str]:
     return arguments
 
 
-def _network_arguments(index: int, cable: socket.socket | None) -> list[str]:
-    # The empty romfile spares the user a package of network boot firmware.
-    card = f"virtio-net-pci,romfile=,mac=02:00:00:00:00:{index + 1:02x}"
-    if cable is None:
-        return ["-device", card]
-    return ["-netdev", f"socket,id=cable,fd={cable.fileno()}", "-device", f"{card},netdev=cable"]
+def _network_arguments(index: int, nics: int, cables: Sequence[socket.socket]) -> list[str]:
+    # The guest numbers its interfaces in this order.
+    arguments = []
+    for nic in range(nics):
+        # The empty romfile spares the user a package of network boot firmware.
+        card = f"virtio-net-pci,romfile=,mac=02:00:00:00:{nic:02x}:{index + 1:02x}"
+        if cables:
+            arguments += ["-netdev", f"socket,id=cable{nic},fd={cables[nic].fileno()}"]
+            card += f",netdev=cable{nic}"
+        arguments += ["-device", card]
+    return arguments

@@ -3,7 +3,7 @@
 A guest has three virtio ports: control, standard output and standard error. The serial console
 is left to the kernel. The control port carries these lines, in this order:
 
-    guest: ready      the device is active
+    guest: ready      the devices are active
     host:  start      every guest is ready
     guest: exit N     the command ended; the guest stays up for its peer
     host:  stop       the guest writes END_OF_OUTPUT to both streams; may come before exit
@@ -85,12 +85,25 @@ chmod 600 settings
 
 hostname "$name"
 ip link set lo up
-# Duplicate detection would keep the link-local address unusable for the first seconds.
-echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad
-ip address add "$address/24" dev eth0
-ip link set eth0 mtu "$mtu" up
-"$rdma" link add rxe0 type rxe netdev eth0
-until grep -q ACTIVE /sys/class/infiniband/rxe0/ports/1/state; do sleep 0.05; done
+nic=0
+for address in $addresses; do
+    # Duplicate detection would keep the link-local address unusable for the first seconds.
+    echo 0 >/proc/sys/net/ipv6/conf/eth$nic/accept_dad
+    if [ -e /sys/class/net/eth1 ]; then
+        # ARP uses only this card's own address, or one cable could stand in for another.
+        echo 1 >/proc/sys/net/ipv4/conf/eth$nic/arp_ignore
+        echo 2 >/proc/sys/net/ipv4/conf/eth$nic/arp_announce
+    fi
+    ip address add "$address/24" dev eth$nic
+    ip link set eth$nic mtu "$mtu" up
+    "$rdma" link add rxe$nic type rxe netdev eth$nic
+    nic=$((nic + 1))
+done
+for port in /sys/class/infiniband/rxe*/ports/1; do
+    until grep -q ACTIVE "$port/state"; do sleep 0.05; done
+done
+# An interface starts sending up to a second after its port is active.
+while grep -q down /sys/class/net/eth*/operstate; do sleep 0.05; done
 chmod 666 /dev/infiniband/*
 ulimit -H -n 524288
 
