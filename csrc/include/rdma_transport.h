@@ -19,7 +19,9 @@ enum {
     RT_MAX_PART_NAME = 16384,
     RT_MAX_DESCRIPTION = 64 << 20,
     RT_MAX_REASON = 1024,
-    RT_MAX_RAILS = 8, /* cards that one link uses */
+    RT_MAX_RAILS = 8,   /* cards that one link uses */
+    RT_MAX_BONDED = 16, /* and its lanes on them */
+    RT_MAX_DEVICE = 64,
     RT_ANY_PEER = -1,
 };
 
@@ -177,6 +179,7 @@ typedef enum rt_notice_kind {
     RT_NOTICE_LEFT,
     RT_NOTICE_REOPENING, /* its link has ended; please link its process's next endpoint */
     RT_NOTICE_WARNING,
+    RT_NOTICE_RECOVERED, /* from what a warning told of */
 } rt_notice_kind;
 
 typedef struct rt_notice {
@@ -212,6 +215,12 @@ rt_lane *rt_lane_open(rt_engine *engine, const char *transport, const rt_lane_op
  */
 rt_status rt_lane_connect(rt_engine *engine, rt_lane *lane, rt_bytes theirs, rt_address *mine,
                           rt_error *error);
+/*
+ * Makes one lane of several connected ones on cards, and takes them, also on failure. `rails` has
+ * the number of each one's card, rising from 0, and is the same at both ends.
+ */
+rt_lane *rt_lane_bond(rt_engine *engine, rt_lane *const *lanes, const int *rails, int count,
+                      bool calling, rt_error *error);
 /* 0, or the errno with which the kernel keeps a lane from reading a peer on this host. */
 int rt_lane_get_refusal(const rt_lane *lane);
 void rt_lane_close(rt_engine *engine, rt_lane *lane);
@@ -337,6 +346,12 @@ typedef enum rt_gpu_path {
 
 const char *rt_message_name(unsigned type);
 
+typedef struct rt_rail_stats {
+    char device[RT_MAX_DEVICE];
+    bool up;
+    uint64_t bytes_sent; /* of messages and payloads */
+} rt_rail_stats;
+
 typedef struct rt_peer_stats {
     const char *transport; /* NULL if never linked */
     bool linked;
@@ -356,6 +371,8 @@ typedef struct rt_peer_stats {
 } rt_peer_stats;
 
 void rt_engine_peer_stats(rt_engine *engine, int peer, rt_peer_stats *stats);
+/* Of the cards that the peer's link uses now. Returns how many there are. */
+int rt_engine_rail_stats(rt_engine *engine, int peer, rt_rail_stats stats[RT_MAX_RAILS]);
 
 typedef enum rt_item_kind {
     RT_ITEM_SEND,

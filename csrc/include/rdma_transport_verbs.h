@@ -16,6 +16,9 @@ typedef struct rt_verbs_options {
     int service_level;
     int mtu;
     int traffic_class;
+    bool was_used; /* then the GID is found by these two, since a port that returns may move it */
+    uint8_t gid[16];
+    uint32_t gid_type;
 } rt_verbs_options;
 
 /* One usable or unusable address of one port. */

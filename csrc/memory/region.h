@@ -37,6 +37,8 @@ struct rt_domain {
     /* Older kernels hide registered pages from a forked child, and a user's data with them. */
     bool own_pages_only;
     unsigned generation;
+    int part_count; /* 0 in a device's own */
+    rt_domain *parts[RT_MAX_RAILS];
 };
 
 typedef enum rt_region_kind {
@@ -94,6 +96,11 @@ rt_region *rt_region_borrow(void *data, uint64_t size, bool writable);
 const rt_mr *rt_region_mr(const rt_region *region, const rt_domain *domain);
 /* Slow, so never under an engine's lock. Returns 0 or an errno. */
 int rt_region_register(rt_region *region, rt_domain *domain);
+
+/* domain.c: the one that stands for these. NULL without memory. */
+rt_domain *rt_domain_join(rt_domain *const *parts, int count);
+/* The registration with one part of its domain. A device's own domain is its only part. */
+const rt_mr *rt_mr_part(const rt_mr *mr, int index);
 
 /* pool.c: private memory, 64-byte aligned and kept warm. */
 rt_region *rt_pool_allocate(uint64_t size);

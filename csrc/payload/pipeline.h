@@ -20,6 +20,8 @@ enum {
 
     /* A put's immediate is its buffer's tag, a flag, and its number among the payload's puts. */
     RT_PUT_NUMBERS = 1 << 9,
+    /* The receiver must be able to tell a put that is early from one that comes again. */
+    RT_PUT_SPAN = RT_PUT_NUMBERS / 4,
     RT_PUT_ENDS_GRANT = RT_PUT_NUMBERS,
     RT_PUT_TAG_SHIFT = 32 - RT_TAG_BITS,
 };
@@ -90,9 +92,8 @@ struct rt_pipeline {
     uint64_t grants_used;
     uint64_t granted;
     unsigned puts_made;
-    unsigned puts_under_way;
-    unsigned puts_in_run; /* since none was under way */
-    rt_region *buffer;    /* while it is being buffered */
+    unsigned oldest_put; /* that is under way */
+    rt_region *buffer;   /* while it is being buffered */
     uint64_t buffered;
 
     /* With a GPU. */
@@ -115,6 +116,7 @@ struct rt_pipeline {
     cpu_set_t cpus; /* for the threads that help with a get */
     rt_grant grants[RT_WINDOW];
     rt_fragment fragments[RT_WINDOW];
+    rt_fragment *puts[RT_PUT_SPAN]; /* whose each is, by number; NULL once it is done */
 };
 
 static inline rt_mover *rt_mover_of(rt_protocol *protocol)

@@ -3,8 +3,6 @@
 
 enum {
     TURN_BYTES = RT_SCALED(2 << 20),
-    /* The receiver must be able to tell a put that is early from one that comes again. */
-    LONGEST_RUN = RT_PUT_NUMBERS / 4,
 };
 
 void rt_push_tell(rt_pipeline *pipeline, rt_message message)
@@ -25,7 +23,8 @@ static void cross(rt_pipeline *pipeline, rt_fragment *fragment)
 
 static bool has_more(const rt_pipeline *pipeline)
 {
-    return pipeline->linked < pipeline->copied && pipeline->puts_in_run < LONGEST_RUN &&
+    return pipeline->linked < pipeline->copied &&
+           pipeline->puts_made - pipeline->oldest_put < RT_PUT_SPAN &&
            rt_pipeline_op(pipeline)->state == RT_OP_MOVING && !pipeline->failed;
 }
 
@@ -44,20 +43,35 @@ void rt_push_hand_on(rt_pipeline *pipeline)
     }
 }
 
+/* How much could go before it had to wait for this put, with a margin. */
+static uint64_t ahead_of(const rt_pipeline *pipeline, const rt_fragment *fragment, uint64_t longest)
+{
+    uint64_t left = rt_pipeline_op(pipeline)->size - fragment->offset - fragment->moved;
+    uint64_t fragments = rt_max(pipeline->window / 2, 1);
+    return rt_min(left, rt_min(fragments * fragment->length, RT_PUT_SPAN / 4 * longest));
+}
+
 static bool put(rt_pipeline *pipeline, rt_fragment *fragment)
 {
     rt_lane *lane = pipeline->lane;
     uint64_t left = fragment->length - fragment->moved;
+    uint64_t longest = fragment->mr ? lane->can.max_put : lane->can.max_copied_put;
+    if (lane->transport->plan_put)
+        longest =
+            rt_min(longest, lane->transport->plan_put(lane, ahead_of(pipeline, fragment, longest)));
+    if (!longest)
+        return false;
+    rt_fragment **record = &pipeline->puts[pipeline->puts_made % RT_PUT_SPAN];
     rt_put put = {
         .data = fragment->memory.data + fragment->moved,
-        .length =
-            (uint32_t)rt_min(left, fragment->mr ? lane->can.max_put : lane->can.max_copied_put),
+        .length = (uint32_t)rt_min(left, longest),
         .mr = fragment->mr,
         .address = fragment->rbuf.address + fragment->moved,
         .rkey = fragment->rbuf.rkey,
         .immediate = (uint32_t)fragment->rbuf.buffer << RT_PUT_TAG_SHIFT |
                      pipeline->puts_made % RT_PUT_NUMBERS,
-        .context = fragment,
+        .context = record,
+        .rkeys = fragment->rbuf.rkeys,
     };
     if (put.length == left && fragment->ends_grant)
         put.immediate |= RT_PUT_ENDS_GRANT;
@@ -66,17 +80,18 @@ static bool put(rt_pipeline *pipeline, rt_fragment *fragment)
     fragment->moved += put.length;
     fragment->puts++;
     pipeline->puts_made++;
-    pipeline->puts_under_way++;
-    pipeline->puts_in_run++;
+    *record = fragment;
     return true;
 }
 
 void rt_on_put_done(void *context)
 {
-    rt_fragment *fragment = context;
+    rt_fragment **record = context, *fragment = *record;
     rt_pipeline *pipeline = fragment->pipeline;
-    if (--pipeline->puts_under_way == 0)
-        pipeline->puts_in_run = 0;
+    *record = NULL;
+    while (pipeline->oldest_put != pipeline->puts_made &&
+           !pipeline->puts[pipeline->oldest_put % RT_PUT_SPAN])
+        pipeline->oldest_put++;
     if (--fragment->puts == 0 && fragment->moved == fragment->length)
         cross(pipeline, fragment);
     rt_push_hand_on(pipeline);

@@ -12,6 +12,7 @@ enum {
     FLAG_BACKLOG = 32,
     FLAG_ASK = 64,
     ALL_FLAGS = 127,
+    PATHS = 8,          /* the rest of the path's byte counts the keys of further cards */
     SHORT_HEADER = 128, /* in place of the type */
 };
 
@@ -51,7 +52,7 @@ static int encode_short(const rt_message *message, char *head, rt_bytes *pieces)
     return 1;
 }
 
-int rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE],
+int rt_wire_encode(const rt_message *message, char head[RT_LONGEST_HEAD],
                    rt_bytes pieces[RT_WIRE_PIECES])
 {
     if (message->is_short)
@@ -62,7 +63,10 @@ int rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE],
                      (message->backlog ? FLAG_BACKLOG : 0) | (message->ask ? FLAG_ASK : 0);
     rt_store(head, 1, message->type);
     rt_store(head + 1, 1, flags);
-    rt_store(head + 2, 1, message->rbuf.path);
+    size_t further = message->rbuf.path == RT_PATH_WRITE ? RT_MAX_RAILS - 1 : 0;
+    while (further && !message->rbuf.rkeys[further])
+        further--;
+    rt_store(head + 2, 1, message->rbuf.path + further * PATHS);
     rt_store(head + 3, 1, message->key.scope.length);
     rt_store(head + 4, 4, message->key.text.length);
     rt_store(head + 8, 4, message->description.length);
@@ -72,22 +76,27 @@ int rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE],
     rt_store(head + 32, 8, message->size);
     rt_store(head + 40, 8, message->definition ? message->definition : message->rbuf.buffer);
     rt_store(head + 48, 8, message->rbuf.address);
-    rt_store(head + 56, 8, message->rbuf.rkey);
-    pieces[0] = (rt_bytes){head, RT_HEAD_SIZE};
+    for (size_t index = 0; index <= further; index++)
+        rt_store(head + 56 + 8 * index, 8, message->rbuf.rkeys[index]);
+    pieces[0] = (rt_bytes){head, RT_HEAD_SIZE + 8 * further};
     pieces[1] = message->key.scope;
     pieces[2] = message->key.text;
     pieces[3] = message->description;
     return RT_WIRE_PIECES;
 }
 
-static const char *decode_head(const char *head, rt_message *message)
+/* `length` is that of the head with its further keys, which are left to be read. */
+static const char *decode_head(const char *head, rt_message *message, size_t *length)
 {
     uint64_t type = rt_load(head, 1);
     uint64_t flags = rt_load(head + 1, 1);
-    uint64_t path = rt_load(head + 2, 1);
+    uint64_t path = rt_load(head + 2, 1) % PATHS;
+    uint64_t further = rt_load(head + 2, 1) / PATHS;
+    *length = RT_HEAD_SIZE + 8 * further;
     if (!rt_message_name((unsigned)type))
         return "a message of an unknown type";
-    if (flags > ALL_FLAGS || path > RT_PATH_IPC)
+    if (flags > ALL_FLAGS || path > RT_PATH_IPC ||
+        further >= (path == RT_PATH_WRITE ? RT_MAX_RAILS : 1))
         return "a message with unknown flags or an unknown path";
     *message = (rt_message){
         .type = (rt_message_type)type,
@@ -149,10 +158,9 @@ static size_t names_length(const rt_message *message)
     return rt_key_length(&message->key) + message->description.length;
 }
 
-static uint64_t whole_length(const rt_message *message)
+static uint64_t whole_length(const rt_message *message, size_t head_length)
 {
-    return RT_HEAD_SIZE + names_length(message) +
-           (rt_message_is_eager(message) ? message->size : 0);
+    return head_length + names_length(message) + (rt_message_is_eager(message) ? message->size : 0);
 }
 
 static bool is_short(rt_bytes bytes)
@@ -167,8 +175,9 @@ const char *rt_wire_check_start(rt_bytes bytes)
     if (bytes.length < RT_HEAD_SIZE)
         return NULL;
     rt_message message;
-    const char *problem = decode_head(bytes.data, &message);
-    return problem || bytes.length <= whole_length(&message) ? problem : wrong_length;
+    size_t head_length;
+    const char *problem = decode_head(bytes.data, &message, &head_length);
+    return problem || bytes.length <= whole_length(&message, head_length) ? problem : wrong_length;
 }
 
 /* A compiler that knew where the copy came from could read the original again. */
@@ -206,12 +215,15 @@ const char *rt_wire_decode(rt_bytes bytes, char *spare, size_t capacity, rt_mess
     if (bytes.length < RT_HEAD_SIZE)
         return "a message shorter than its head";
     const char *head = spare ? snapshot(spare, bytes.data, RT_HEAD_SIZE) : bytes.data;
-    const char *problem = decode_head(head, message);
+    size_t head_length;
+    const char *problem = decode_head(head, message, &head_length);
     if (problem)
         return problem;
-    if (whole_length(message) != bytes.length)
+    if (whole_length(message, head_length) != bytes.length)
         return wrong_length;
-    const char *names = bytes.data + RT_HEAD_SIZE;
+    for (size_t at = RT_HEAD_SIZE, index = 1; at < head_length; at += 8)
+        message->rbuf.rkeys[index++] = rt_load(bytes.data + at, 8);
+    const char *names = bytes.data + head_length;
     message->payload = names + names_length(message);
     message->key.scope.data = spare ? snapshot(spare, names, names_length(message)) : names;
     message->key.text.data = message->key.scope.data + message->key.scope.length;

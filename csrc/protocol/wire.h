@@ -8,9 +8,11 @@
 
 enum {
     RT_HEAD_SIZE = 64,
+    RT_LONGEST_HEAD = RT_HEAD_SIZE + 8 * (RT_MAX_RAILS - 1), /* with the keys of further cards */
     RT_SHORT_HEAD_SIZE = 16,
     RT_WIRE_PIECES = 4,
-    RT_MAX_MESSAGE = RT_HEAD_SIZE + RT_MAX_SCOPE + RT_MAX_KEY + RT_MAX_DESCRIPTION + RT_MAX_EAGER,
+    RT_MAX_MESSAGE = RT_LONGEST_HEAD + RT_MAX_SCOPE + RT_MAX_KEY + RT_MAX_DESCRIPTION +
+        RT_MAX_EAGER,
 };
 
 typedef enum rt_message_type {
@@ -69,7 +71,7 @@ static inline bool rt_message_is_header(const rt_message *message)
 }
 
 /* Gives the message as pieces, of which `head` is the first, and their count. A payload follows. */
-int rt_wire_encode(const rt_message *message, char head[RT_HEAD_SIZE],
+int rt_wire_encode(const rt_message *message, char head[RT_LONGEST_HEAD],
                    rt_bytes pieces[RT_WIRE_PIECES]);
 /* As rt_protocol_decode, except that a short header lacks what its definition gives. */
 const char *rt_wire_decode(rt_bytes bytes, char *spare, size_t capacity, rt_message *message);

@@ -1,6 +1,7 @@
 /* Polls the sources that are in use, and leaves the others to epoll. */
 #include "transport/lane.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -17,6 +18,9 @@ enum {
 static const double epoll_interval = 20e-6;
 static const double epoll_interval_all_active = 1e-3;
 
+/* Timers that are due this close together run together. */
+static const double timer_grain = 0.01;
+
 static bool control(rt_poller *poller, int operation, int descriptor, uint32_t events)
 {
     struct epoll_event event = {events, {.fd = descriptor}};
@@ -30,7 +34,8 @@ static rt_source *source_of(const rt_poller *poller, int descriptor)
 
 bool rt_poller_open(rt_poller *poller)
 {
-    *poller = (rt_poller){.eventfd = -1};
+    *poller = (rt_poller){.eventfd = -1, .due = INFINITY};
+    rt_list_init(&poller->timed);
     rt_list_init(&poller->lanes);
     rt_list_init(&poller->interfaces);
     rt_list_init(&poller->active);
@@ -77,6 +82,7 @@ void rt_source_add(rt_poller *poller, rt_source *source, const rt_source_ops *op
 {
     *source = (rt_source){.ops = ops, .poller = poller, .added = true};
     rt_list_init(&source->active);
+    rt_list_init(&source->timed);
     poller->source_count++;
     rt_source_activate(source);
 }
@@ -86,6 +92,7 @@ void rt_source_remove(rt_source *source)
     if (!source->added)
         return;
     deactivate(source);
+    rt_list_remove(&source->timed);
     source->poller->source_count--;
     source->added = false;
 }
@@ -117,6 +124,40 @@ void rt_source_unwatch(rt_source *source, int descriptor)
         return;
     control(source->poller, EPOLL_CTL_DEL, descriptor, 0);
     source->poller->by_descriptor[descriptor] = NULL;
+}
+
+/* ---- Timers ---- */
+
+void rt_source_wake_at(rt_source *source, double due)
+{
+    rt_poller *poller = source->poller;
+    due = ceil(due / timer_grain) * timer_grain;
+    if (!source->added || (!rt_list_empty(&source->timed) && source->due <= due))
+        return;
+    source->due = due;
+    rt_list_move(&poller->timed, &source->timed);
+    /* Whoever sleeps must learn of the nearer deadline. */
+    if (due < poller->due)
+        rt_source_activate(source);
+    poller->due = rt_sooner(poller->due, due);
+}
+
+static void run_timers(rt_poller *poller, double now)
+{
+    rt_list expired;
+    rt_list_init(&expired);
+    poller->due = INFINITY;
+    RT_EACH (node, &poller->timed) {
+        double due = RT_OWNER(node, rt_source, timed)->due;
+        if (due <= now)
+            rt_list_move(&expired, node);
+        else
+            poller->due = rt_sooner(poller->due, due);
+    }
+    for (rt_source *source; (source = RT_FIRST(&expired, rt_source, timed));) {
+        rt_list_remove(&source->timed);
+        source->ops->expire(source, now);
+    }
 }
 
 /* ---- Polling and sleeping ---- */
@@ -168,6 +209,8 @@ void rt_poller_dispatch(rt_poller *poller, const struct epoll_event *ready, int 
 
 void rt_poller_look(rt_poller *poller, double now)
 {
+    if (now >= poller->due)
+        run_timers(poller, now);
     bool all_active = poller->active_count == poller->source_count;
     if (now - poller->last_epoll < (all_active ? epoll_interval_all_active : epoll_interval))
         return;

@@ -19,6 +19,10 @@ typedef struct rt_source_ops {
     bool (*arm)(rt_source *);
     /* Tells that one of its descriptors is ready. That may be out of date. */
     void (*ready)(rt_source *, int descriptor);
+    /* For one that calls rt_source_wake_at. */
+    void (*expire)(rt_source *, double now);
+    /* Activates the other sources by which its lane's events come. NULL if there are none. */
+    void (*expect)(rt_source *);
 
     /* Hints for a thread that spins. Each is NULL where it cannot be had. */
     /* Far cheaper than a poll. */
@@ -33,6 +37,8 @@ struct rt_source {
     const rt_source_ops *ops;
     rt_poller *poller;
     rt_list active;
+    rt_list timed;
+    double due;
     unsigned idle_polls; /* in a row that gave nothing but RT_EVENT_ROOM */
     bool added;          /* and not removed; otherwise activating or removing it does nothing */
 };
@@ -55,6 +61,8 @@ struct rt_poller {
     rt_source **by_descriptor;
     size_t descriptor_count;
     double last_epoll;
+    rt_list timed;
+    double due; /* no timer is sooner, so nobody may sleep beyond it */
 };
 
 /* ---- For the worker ---- */
@@ -66,7 +74,7 @@ void rt_poller_close(rt_poller *poller);
 /* In a forked child: closes every descriptor of the poller and its lanes, and touches no device. */
 void rt_poller_disown(rt_poller *poller);
 
-/* Activates the armed sources that have events. It asks the kernel only now and then. */
+/* Runs timers, and activates the armed sources that have events, now and then asking the kernel. */
 void rt_poller_look(rt_poller *poller, double now);
 /* Ends a source's turn. One that stays idle among many is armed. */
 void rt_source_end_turn(rt_source *source, bool idle);
@@ -87,6 +95,17 @@ static inline void rt_source_activate(rt_source *source)
     source->idle_polls = 0;
 }
 
+/* The next active source, in turn. Polling one may remove any number of others. */
+static inline rt_source *rt_poller_next(rt_poller *poller)
+{
+    rt_source *source = RT_FIRST(&poller->active, rt_source, active);
+    if (poller->active_count > 1)
+        rt_list_move(&poller->active, &source->active);
+    return source;
+}
+
+/* Has `expire` called once at that time, unless it is to be called sooner. */
+void rt_source_wake_at(rt_source *source, double due);
 /* It starts active. */
 void rt_source_add(rt_poller *poller, rt_source *source, const rt_source_ops *ops);
 /* Its descriptors must be unwatched first. */

@@ -21,6 +21,8 @@ void rt_rbuf_point(rt_rbuf *rbuf, const rt_mr *mr, const char *data)
 {
     rbuf->address = (uintptr_t)data - mr->origin;
     rbuf->rkey = mr->rkey;
+    for (int index = 1; index < mr->domain->part_count; index++)
+        rbuf->rkeys[index] = rt_mr_part(mr, index)->rkey;
 }
 
 void rt_close(int *descriptor)
@@ -40,6 +42,7 @@ void *rt_lane_new(size_t size, const rt_transport *transport, rt_poller *poller,
         return NULL;
     }
     lane->transport = transport;
+    lane->poller = poller;
     lane->socket = socket;
     rt_list_append(&poller->lanes, &lane->of_poller);
     return lane;

@@ -14,6 +14,7 @@
 
 #define RT_HUNG_UP "its process ended, or it cut the link"
 
+typedef struct rt_bonded rt_bonded;
 typedef struct rt_poller rt_poller;
 typedef struct rt_source rt_source;
 
@@ -75,6 +76,7 @@ typedef struct rt_put {
     uint64_t rkey;
     uint32_t immediate;
     void *context;
+    const uint64_t *rkeys; /* for a bond: those of the remote buffer */
 } rt_put;
 
 /* A read of part of what the peer has published. */
@@ -104,10 +106,13 @@ void rt_rbuf_point(rt_rbuf *rbuf, const rt_mr *mr, const char *data);
 typedef enum rt_event_kind {
     RT_EVENT_NONE,
     RT_EVENT_FRAME,
-    RT_EVENT_LANDED,   /* a put of the peer's is in our memory; `frame.tag` is its immediate */
-    RT_EVENT_PUT_DONE, /* one of ours has reached the peer, and its data is free again */
-    RT_EVENT_ROOM,     /* the lane refused something, and it is worth trying again */
-    RT_EVENT_FAILED,   /* after all that had arrived; the lane's `failure` says why */
+    RT_EVENT_LANDED,    /* a put of the peer's is in our memory; `frame.tag` is its immediate */
+    RT_EVENT_PUT_DONE,  /* one of ours has reached the peer, and its data is free again */
+    RT_EVENT_ROOM,      /* it is worth trying again what the lane has refused, if anything */
+    RT_EVENT_FAILED,    /* after all that had arrived; the lane's `failure` says why */
+    RT_EVENT_RAIL_DOWN, /* a bond has lost a card; in these two, `data` is a sentence that says so
+                         */
+    RT_EVENT_RAIL_UP,
 } rt_event_kind;
 
 /* Valid until the next poll of its source. */
@@ -153,6 +158,8 @@ typedef struct rt_transport {
     bool (*stream)(rt_lane *, rt_stream *);
     /* Ends a run of those and of puts. False while the lane still holds some back. */
     bool (*flush)(rt_lane *);
+    /* In place of the last `flush`, where the peer might not see the fence. NULL elsewhere. */
+    bool (*hang_up)(rt_lane *);
     /*
      * Afterwards the lane gives no events, the peer sees it end, and neither the peer nor a card
      * can touch our memory. It may be called twice, and on a lane that was never connected.
@@ -168,6 +175,11 @@ typedef struct rt_transport {
 
     /* With `puts`. */
     bool (*put)(rt_lane *, const rt_put *);
+    /*
+     * If not NULL, it may be asked just before a put how long that should be, when so many bytes of
+     * the payload could follow at once. 0 is a refusal.
+     */
+    uint32_t (*plan_put)(rt_lane *, uint64_t ahead);
 
     /* With `shares_heap`. The first fills in the remote buffer, or returns false if it cannot. */
     bool (*publish)(rt_lane *, uint64_t number, const char *data, const rt_region *, rt_rbuf *);
@@ -185,7 +197,9 @@ struct rt_lane {
     const rt_transport *transport;
     rt_capabilities can;
     rt_source *source; /* of its events: its own, or its interface's */
+    rt_poller *poller;
     rt_list of_poller;
+    rt_bonded *bonded; /* its place in a bond, or NULL */
     int socket;        /* its end tells that the peer has gone; a bond makes it -1 before `start` */
     int get_refusal;   /* the errno for which `can.gets` is false, or 0 */
     bool inside_chunk; /* nothing else can be sent before `stream` has ended this chunk */
@@ -203,6 +217,12 @@ struct rt_lane {
     void *owner;
     int holds;
 };
+
+static inline void rt_lane_destroy(rt_lane *lane)
+{
+    lane->transport->fence(lane);
+    lane->transport->free(lane);
+}
 
 /* NULL if there is none of that name. "self" gives a connected shm lane to this very process. */
 const rt_transport *rt_transport_find(const char *name);

@@ -67,7 +67,7 @@ static void work_while_alone(rt_engine *engine, unsigned progress_count)
         /* With spin=inf it parks only now and then, to trim the pool. */
         bool polls = isinf(engine->mover.options.spin) && engine->link_count;
         if (!active && (!polls || now - last_park > 1) && rt_arm(engine)) {
-            park(engine, RT_BACKGROUND_WATCHING, polls ? 0 : engine->next_tick - now);
+            park(engine, RT_BACKGROUND_WATCHING, polls ? 0 : rt_next_timer(engine) - now);
             last_park = now;
         } else {
             rt_yield_lock(engine);

@@ -173,8 +173,18 @@ static inline void rt_peer_touch(rt_engine *engine, rt_peer *peer)
 /* Has its lane polled directly, since an event is expected. */
 static inline void rt_peer_activate(rt_peer *peer)
 {
-    if (peer->link.lane)
-        rt_source_activate(peer->link.lane->source);
+    rt_source *source = peer->link.lane ? peer->link.lane->source : NULL;
+    if (!source || !source->added)
+        return;
+    rt_source_activate(source);
+    if (source->ops->expect)
+        source->ops->expect(source);
+}
+
+/* Until when a thread with nothing to do may sleep. */
+static inline double rt_next_timer(const rt_engine *engine)
+{
+    return rt_sooner(engine->next_tick, engine->poller.due);
 }
 
 /* Whether some thread must go on, even if no descriptor becomes ready. */

@@ -1,4 +1,5 @@
 /* Passes lanes' events to the payload layer. Handlers return NULL or the peer's protocol error. */
+#include "transport/bond.h"
 #include "worker/lock.h"
 #include "worker/peer.h"
 #include "worker/report.h"
@@ -7,8 +8,6 @@ enum {
     /* The most that one turn reads, so that other sources and threads are served too. */
     PROGRESS_EVENTS = 256,
     PROGRESS_BYTES = 2 << 20,
-    /* A source that other peers keep busy never runs dry. */
-    MOST_FAILING_TURNS = 64,
 };
 
 /* A message that is still in a lane's memory could be changed by the peer once it is checked. */
@@ -96,6 +95,9 @@ static bool handle(rt_engine *engine, rt_event_kind kind, const rt_event *event,
         protocol_error = rt_link_on_put(&engine->mover, &peer->link, event->frame.tag);
     } else if (kind == RT_EVENT_PUT_DONE) {
         rt_on_put_done(event->context);
+    } else if (kind == RT_EVENT_RAIL_DOWN || kind == RT_EVENT_RAIL_UP) {
+        rt_notify(engine, kind == RT_EVENT_RAIL_UP ? RT_NOTICE_RECOVERED : RT_NOTICE_WARNING,
+                  peer->link.peer, event->data);
     } else if (kind == RT_EVENT_FAILED) {
         rt_peer_drop(engine, peer, RT_PEER_LOST, event->lane->failure.text);
         return false;
@@ -105,20 +107,6 @@ static bool handle(rt_engine *engine, rt_event_kind kind, const rt_event *event,
     rt_error reason;
     rt_fail(&reason, RT_PEER_LOST, "it sent %s", protocol_error);
     rt_peer_drop(engine, peer, RT_PEER_LOST, reason.text);
-    return false;
-}
-
-/* Dropping a peer may free the source, so each turn drops at most one. */
-static bool drop_failing(rt_engine *engine, const rt_source *source, bool drained)
-{
-    RT_EACH (node, &engine->failing) {
-        rt_peer *peer = RT_OWNER(node, rt_peer, failing);
-        if (peer->link.lane->source == source &&
-            (drained || ++peer->failing_turns > MOST_FAILING_TURNS)) {
-            rt_peer_drop(engine, peer, RT_PEER_LOST, peer->failure.text);
-            return true;
-        }
-    }
     return false;
 }
 
@@ -132,7 +120,7 @@ bool rt_inbox_poll(rt_engine *engine, rt_source *source, double now)
     bool drained = false;
     for (int events = 0; events < PROGRESS_EVENTS && bytes < PROGRESS_BYTES; events++) {
         rt_event event = {0};
-        rt_event_kind kind = source->ops->poll(source, &event);
+        rt_event_kind kind = rt_source_poll(source, &event);
         if ((drained = kind == RT_EVENT_NONE))
             break;
         active |= kind != RT_EVENT_ROOM;
@@ -143,8 +131,6 @@ bool rt_inbox_poll(rt_engine *engine, rt_source *source, double now)
         if (awaited && awaited->status != RT_PENDING)
             break;
     }
-    if (drop_failing(engine, source, drained))
-        return true;
     rt_source_end_turn(source, drained && !active);
-    return active;
+    return active || !drained;
 }

@@ -1,6 +1,7 @@
 /* Opens and connects lanes for the owner, and attaches them to peers or takes them away. */
 #include <unistd.h>
 
+#include "transport/bond.h"
 #include "worker/progress.h"
 
 static bool lock_if_open(rt_engine *engine)
@@ -38,6 +39,20 @@ rt_status rt_lane_connect(rt_engine *engine, rt_lane *lane, rt_bytes theirs, rt_
     return status;
 }
 
+rt_lane *rt_lane_bond(rt_engine *engine, rt_lane *const *lanes, const int *rails, int count,
+                      bool calling, rt_error *error)
+{
+    if (!lock_if_open(engine)) {
+        for (int index = 0; index < count; index++)
+            rt_lane_close(engine, lanes[index]);
+        rt_fail(error, RT_CLOSED, "the endpoint is closed");
+        return NULL;
+    }
+    rt_lane *bond = rt_bond_open(lanes, rails, count, calling, error);
+    rt_unlock(engine);
+    return bond;
+}
+
 int rt_lane_get_refusal(const rt_lane *lane)
 {
     return lane->get_refusal;
@@ -49,8 +64,7 @@ void rt_lane_close(rt_engine *engine, rt_lane *lane)
     if (engine->inert)
         return;
     rt_lock(engine);
-    lane->transport->fence(lane);
-    lane->transport->free(lane);
+    rt_lane_destroy(lane);
     rt_unlock(engine);
 }
 

@@ -59,7 +59,7 @@ void rt_outbox_emit(rt_protocol *protocol, int index, const rt_message *message,
     /* Nothing may follow a message that was lost. */
     if (rt_peer_is_failing(peer))
         return;
-    char head[RT_HEAD_SIZE];
+    char head[RT_LONGEST_HEAD];
     rt_bytes pieces[RT_WIRE_PIECES + 1];
     int count = rt_wire_encode(message, head, pieces);
     pieces[count++] = flatten(engine, payload);

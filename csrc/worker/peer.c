@@ -41,8 +41,7 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_lane *lane,
 {
     rt_protocol *protocol = &engine->mover.protocol;
     if (engine->mover.closed || peer->link.lane) {
-        lane->transport->fence(lane);
-        lane->transport->free(lane);
+        rt_lane_destroy(lane);
         return rt_fail(error, RT_CLOSED, "the endpoint is closed, or has this link already");
     }
     if (terms->restarted || !peer->link.attachments) {
@@ -134,7 +133,8 @@ void rt_peer_part(rt_engine *engine, rt_peer *peer)
         return;
     rt_lane *lane = peer->link.lane;
     if (finished) {
-        if (rt_list_empty(&peer->outbox) && lane->transport->flush(lane))
+        if (rt_list_empty(&peer->outbox) &&
+            (lane->transport->hang_up ?: lane->transport->flush)(lane))
             rt_peer_fail(engine, peer, "it closed its endpoint");
     } else if (!peer->said_last) {
         peer->said_last = true;

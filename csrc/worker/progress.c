@@ -3,14 +3,35 @@
 
 #include "worker/task.h"
 
+enum {
+    /* Sources that other peers keep busy never run dry. */
+    MOST_FAILING_TURNS = 64
+};
+
+/* A peer that has failed here is dropped once what has arrived from it is read. */
+static bool drop_failing(rt_engine *engine, bool all_read)
+{
+    RT_EACH (node, &engine->failing) {
+        rt_peer *peer = RT_OWNER(node, rt_peer, failing);
+        if (all_read || ++peer->failing_turns > MOST_FAILING_TURNS) {
+            rt_peer_drop(engine, peer, RT_PEER_LOST, peer->failure.text);
+            return true;
+        }
+    }
+    return false;
+}
+
 bool rt_progress(rt_engine *engine, double now)
 {
     if (engine->mover.closed)
         return false;
     bool active = false;
     rt_poller_look(&engine->poller, now);
-    RT_EACH (node, &engine->poller.active)
-        active |= rt_inbox_poll(engine, RT_OWNER(node, rt_source, active), now);
+    rt_source *source;
+    for (int left = engine->poller.active_count; left && (source = rt_poller_next(&engine->poller));
+         left--)
+        active |= rt_inbox_poll(engine, source, now);
+    active |= drop_failing(engine, !active);
     RT_EACH (node, &engine->unfinished)
         rt_peer_touch(engine, RT_OWNER(node, rt_peer, dirty));
     if (now >= engine->next_tick) {

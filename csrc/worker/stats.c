@@ -1,4 +1,5 @@
 /* Snapshots, for stats() and for messages that say what is awaited. */
+#include "transport/bond.h"
 #include "worker/lock.h"
 
 void rt_engine_peer_stats(rt_engine *engine, int index, rt_peer_stats *stats)
@@ -19,6 +20,17 @@ void rt_engine_peer_stats(rt_engine *engine, int index, rt_peer_stats *stats)
         stats->silence = silence;
     stats->bytes_staged += peer->link.lane ? peer->link.lane->staged : 0;
     rt_unlock(engine);
+}
+
+int rt_engine_rail_stats(rt_engine *engine, int index, rt_rail_stats stats[RT_MAX_RAILS])
+{
+    if (engine->inert || index < 0 || index >= engine->peer_count)
+        return 0;
+    rt_lock(engine);
+    const rt_lane *lane = rt_peer_at(engine, index)->link.lane;
+    int count = lane ? rt_lane_rail_stats(lane, stats) : 0;
+    rt_unlock(engine);
+    return count;
 }
 
 /* Without `items` it only measures. */

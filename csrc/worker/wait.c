@@ -21,7 +21,7 @@ static void sleep_on_sources(rt_engine *engine, double now, double deadline)
 {
     rt_callers *callers = &engine->callers;
     struct epoll_event ready[RT_EPOLL_BATCH];
-    int timeout = rt_milliseconds(rt_sooner(deadline, engine->next_tick) - now);
+    int timeout = rt_milliseconds(rt_sooner(deadline, rt_next_timer(engine)) - now);
     rt_expect_delay();
     callers->poller_asleep = true;
     /* Wake the background thread afterwards: its deadline may have changed. */

@@ -24,7 +24,15 @@ from rdma_transport._tracing import Tracer
 _SLICE = 0.1
 # For calls that carry an abort to members that were not linked, and for the last callbacks.
 _GRACE = 2.0
-_PEER_STATS = ("transport", "bytes_sent", "bytes_received", "bytes_staged", "sent", "received")
+_PEER_STATS = (
+    "transport",
+    "bytes_sent",
+    "bytes_received",
+    "bytes_staged",
+    "sent",
+    "received",
+    "lanes",
+)
 
 _open: dict[int, "Endpoint"] = {}
 

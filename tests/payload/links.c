@@ -64,7 +64,7 @@ static void emit(rt_protocol *protocol, int peer, const rt_message *message,
           rt_message_name(message->type), peer, message->number, message->size,
           message->rbuf.buffer, message->rbuf.path);
     judge_sent(end, message);
-    char head[RT_HEAD_SIZE];
+    char head[RT_LONGEST_HEAD];
     rt_bytes pieces[RT_WIRE_PIECES];
     int count = rt_wire_encode(message, head, pieces);
     size_t length = 0;

@@ -13,7 +13,7 @@ WORLD = ("world", "links", "lanes", "callers", "tensors", "memory", "tasks", "gp
 # memory.c stands in for the pool and the heap.
 BENEATH = (
     *("base/error", "base/table", "transport/poller", "transport/transport"),
-    *("memory/copy", "memory/description", "memory/layout", "memory/region"),
+    *("memory/copy", "memory/description", "memory/domain", "memory/layout", "memory/region"),
 )
 
 

@@ -124,7 +124,7 @@ void frames_drop(int from, int to)
 
 size_t message_pack(const rt_message *message, char *bytes)
 {
-    char head[RT_HEAD_SIZE];
+    char head[RT_LONGEST_HEAD];
     rt_bytes pieces[RT_WIRE_PIECES];
     char *cursor = bytes;
     for (int piece = 0, count = rt_wire_encode(message, head, pieces); piece < count; piece++)

@@ -18,6 +18,23 @@ static bool is_about_qp(enum ibv_event_type type)
            type == IBV_EVENT_QP_ACCESS_ERR || type == IBV_EVENT_QP_LAST_WQE_REACHED;
 }
 
+static bool is_about_port(enum ibv_event_type type)
+{
+    return type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_PORT_ACTIVE;
+}
+
+static void note_port(rt_verbs_interface *interface, uint64_t port, bool down)
+{
+    RT_EACH (node, &interface->lanes) {
+        rt_qp *qp = RT_OWNER(node, rt_qp, of_interface);
+        if ((uint64_t)qp->options.port != port)
+            continue;
+        qp->lane.port_down = down;
+        qp->refused = qp->has_room = true;
+        rt_qp_make_ready(qp);
+    }
+}
+
 static void handle(rt_verbs_interface *interface, enum ibv_event_type type, uint64_t subject)
 {
     const char *name = rt_ibv.event_type_str(type);
@@ -34,6 +51,8 @@ static void handle(rt_verbs_interface *interface, enum ibv_event_type type, uint
     } else if (!is_about_qp(type)) {
         interface->last_alarm = name;
     }
+    if (is_about_port(type))
+        note_port(interface, subject, type == IBV_EVENT_PORT_ERR);
 }
 
 void rt_alarms_catch_up(rt_verbs_interface *interface)
@@ -57,8 +76,9 @@ void rt_alarms_read(rt_verbs_interface *interface)
     rt_device *device = interface->device;
     struct ibv_async_event event;
     while (rt_ibv.get_async_event(device->context, &event) == 0) {
-        uint64_t subject =
-            is_about_qp(event.event_type) ? event.element.qp->qp_num : subject_of(event.element.cq);
+        uint64_t subject = is_about_qp(event.event_type)     ? event.element.qp->qp_num
+                           : is_about_port(event.event_type) ? (uint8_t)event.element.port_num
+                                                             : subject_of(event.element.cq);
         uint64_t number = device->alarms_begun++;
         device->alarms[number % RT_VERBS_ALARMS] =
             (number + 1) << 48 | (uint64_t)event.event_type << 40 | subject;

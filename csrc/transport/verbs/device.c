@@ -9,7 +9,8 @@
 #include "transport/verbs/verbs.h"
 
 enum {
-    MOST_KEPT_FOR_LINKS = 64 << 20
+    MOST_KEPT_FOR_LINKS = 64 << 20,
+    GID_INDEXES = 256, /* an address vector has one byte for it */
 };
 
 /* Only ever grows, so that it needs no lock. */
@@ -148,6 +149,26 @@ static int query_gid(struct ibv_context *context, int port, int index, struct ib
 static uint32_t mtu_in_bytes(enum ibv_mtu mtu)
 {
     return 128u << mtu;
+}
+
+void rt_device_follow_gid(rt_device *device, rt_verbs_options *route)
+{
+    struct ibv_gid_entry entry;
+    if (!route->was_used &&
+        query_gid(device->context, route->port, route->gid_index, &entry) == 0) {
+        memcpy(route->gid, entry.gid.raw, sizeof route->gid);
+        route->gid_type = entry.gid_type;
+        route->was_used = true;
+        return;
+    }
+    for (int tried = 0; route->was_used && tried < GID_INDEXES; tried++) {
+        int index = (route->gid_index + tried) % GID_INDEXES;
+        if (query_gid(device->context, route->port, index, &entry) == 0 &&
+            entry.gid_type == route->gid_type && !memcmp(entry.gid.raw, route->gid, 16)) {
+            route->gid_index = index;
+            return;
+        }
+    }
 }
 
 rt_status rt_device_address(rt_device *device, const rt_verbs_options *options,

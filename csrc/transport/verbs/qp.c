@@ -155,8 +155,14 @@ static rt_status build(rt_qp *qp, rt_poller *poller, const rt_verbs_options *rou
     qp->options = *route;
     struct ibv_port_attr port;
     rt_device *device = rt_device_open(qp->options.device, error);
-    if (!device || rt_device_address(device, &qp->options, &qp->address, &port, error))
+    if (!device)
         return RT_UNAVAILABLE;
+    rt_device_follow_gid(device, &qp->options);
+    if (rt_device_address(device, &qp->options, &qp->address, &port, error))
+        return RT_UNAVAILABLE;
+    if (port.state != IBV_PORT_ACTIVE)
+        return rt_fail(error, RT_UNAVAILABLE, "port %d of %s is not active", route->port,
+                       device->name);
     if (device->limits.max_qp_wr < RT_VERBS_MIN_DEPTH ||
         device->limits.max_cqe < 2 * RT_VERBS_MIN_DEPTH || port.max_msg_sz < RT_VERBS_SLOT)
         return rt_fail(error, RT_UNAVAILABLE, "the queues of %s are too small", device->name);
@@ -171,7 +177,8 @@ static rt_status build(rt_qp *qp, rt_poller *poller, const rt_verbs_options *rou
         return rt_fail_errno(error, RT_UNAVAILABLE, errno, "no random numbers");
     qp->address.psn &= NUMBER_MASK;
     qp->address.queue_pair = qp->handle->qp_num;
-    qp->options.device = device->name;
+    qp->lane.device = qp->options.device = device->name;
+    qp->lane.route = &qp->options;
     qp->put_window = put_window(&port);
     qp->lane.can = (rt_capabilities){
         .max_frame = RT_VERBS_SLOT - RT_FRAME_HEAD,
@@ -300,7 +307,7 @@ static rt_status qp_connect(rt_lane *lane, rt_bytes theirs, rt_address *mine, rt
 static bool qp_start(rt_lane *lane)
 {
     rt_qp *qp = rt_qp_of(lane);
-    if (!rt_source_watch(lane->source, lane->socket, EPOLLIN))
+    if (lane->socket >= 0 && !rt_source_watch(lane->source, lane->socket, EPOLLIN))
         return false;
     qp->state = RT_QP_STARTED;
     rt_qp_make_ready(qp);

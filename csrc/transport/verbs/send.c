@@ -60,6 +60,7 @@ static void post(rt_qp *qp, struct ibv_send_wr wanted, void *context, uint32_t p
         request->send_flags |= IBV_SEND_SIGNALED;
     if (request->send_flags & IBV_SEND_SIGNALED)
         qp->last_signalled = qp->posted;
+    qp->lane.sent += request->sg_list->length;
     qp->spent++;
     qp->put_bytes += put_length;
     if (++qp->chained == RT_VERBS_BATCH)

@@ -182,6 +182,8 @@ uint64_t rt_measure_worth_registering(rt_domain *domain);
 
 /* device.c */
 rt_device *rt_device_open(const char *name, rt_error *error);
+/* Notes which GID the route has, or if it was used before, finds that one's index. */
+void rt_device_follow_gid(rt_device *device, rt_verbs_options *route);
 /* Fills in everything but the queue pair's own numbers. */
 rt_status rt_device_address(rt_device *device, const rt_verbs_options *options,
                             rt_verbs_address *address, struct ibv_port_attr *port, rt_error *error);

@@ -112,6 +112,7 @@ cdef extern from "rdma_transport.h" nogil:
         RT_NOTICE_LEFT
         RT_NOTICE_REOPENING
         RT_NOTICE_WARNING
+        RT_NOTICE_RECOVERED
 
     ctypedef struct rt_notice:
         rt_notice_kind kind
@@ -133,6 +134,8 @@ cdef extern from "rdma_transport.h" nogil:
 
     rt_lane *rt_lane_open(rt_engine *, const char *transport, const rt_lane_options *, rt_error *)
     rt_status rt_lane_connect(rt_engine *, rt_lane *, rt_bytes theirs, rt_address *, rt_error *)
+    rt_lane *rt_lane_bond(rt_engine *, rt_lane *const *, const int *rails, int count, bint calling,
+                          rt_error *)
     int rt_lane_get_refusal(const rt_lane *)
     void rt_lane_close(rt_engine *, rt_lane *)
 
@@ -182,6 +185,17 @@ cdef extern from "rdma_transport.h" nogil:
     void rt_transfer_release(rt_transfer *)
 
     const char *rt_message_name(unsigned type)
+
+    enum:
+        RT_MAX_RAILS
+        RT_MAX_BONDED
+
+    ctypedef struct rt_rail_stats:
+        char device[64]
+        bint up
+        uint64_t bytes_sent
+
+    int rt_engine_rail_stats(rt_engine *, int peer, rt_rail_stats *)
 
     ctypedef struct rt_peer_stats:
         const char *transport
@@ -252,6 +266,7 @@ cdef extern from "rdma_transport_verbs.h" nogil:
         int service_level
         int mtu
         int traffic_class
+        bint was_used
 
     ctypedef struct rt_verbs_port:
         char device[64]

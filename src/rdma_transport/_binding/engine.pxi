@@ -19,6 +19,7 @@ cdef dict notice_kinds = {
     RT_NOTICE_LEFT: "left",
     RT_NOTICE_REOPENING: "reopening",
     RT_NOTICE_WARNING: "warning",
+    RT_NOTICE_RECOVERED: "recovered",
 }
 cdef dict item_kinds = {RT_ITEM_SEND: "send", RT_ITEM_RECEIVE: "recv", RT_ITEM_UNEXPECTED: "unexpected"}
 
@@ -232,8 +233,11 @@ cdef class Engine:
 
     def peer_stats(self, int peer):
         cdef rt_peer_stats stats
+        cdef rt_rail_stats rails[RT_MAX_RAILS]
+        cdef int count
         with nogil:
             rt_engine_peer_stats(self.handle, peer, &stats)
+            count = rt_engine_rail_stats(self.handle, peer, rails)
         return {
             "transport": text_at(stats.transport) or None,
             "linked": stats.linked,
@@ -248,6 +252,10 @@ cdef class Engine:
             "sent": count_messages(stats.sent),
             "received": count_messages(stats.received),
             "gpu": gpu_traffic(&stats),
+            "lanes": [
+                {"device": text_at(rail.device), "up": rail.up, "bytes_sent": rail.bytes_sent}
+                for rail in rails[:count]
+            ],
         }
 
     def subjects(self):

@@ -21,6 +21,7 @@ cdef class VerbsRoute:
             service_level=settings.verbs_service_level,
             mtu=settings.verbs_mtu or 0,
             traffic_class=settings.verbs_traffic_class,
+            was_used=False,
         )
 
 
@@ -31,6 +32,7 @@ cdef class Lane:
 
     cdef rt_lane *handle
     cdef Engine engine
+    cdef bint calling
 
     def __cinit__(self, Engine engine not None, str transport not None, int socket, bint calling,
                   VerbsRoute route=None):
@@ -40,6 +42,7 @@ cdef class Lane:
         if route is not None:
             options.route = &route.options
         self.engine = engine
+        self.calling = calling
         with nogil:
             self.handle = rt_lane_open(engine.handle, name, &options, &error)
         if not self.handle:
@@ -74,6 +77,30 @@ cdef class Lane:
         if status != RT_OK:
             raise refusal(status, &error)
         return <bytes>mine.bytes[:mine.length], mine.last
+
+    @staticmethod
+    def bond(rails):
+        """Makes one of connected lanes, given as a list for each card. The first becomes it."""
+        cdef rt_lane *handles[RT_MAX_BONDED]
+        cdef int numbers[RT_MAX_BONDED]
+        cdef int count = 0
+        cdef rt_error error
+        cdef Lane lane, first = rails[0][0]
+        for number, lanes in enumerate(rails):
+            for lane in lanes:
+                if count == RT_MAX_BONDED:
+                    raise ConfigError(f"a link has at most {RT_MAX_BONDED} lanes")
+                handles[count], numbers[count] = lane.opened(), number
+                count += 1
+        for lanes in rails:
+            for lane in lanes:
+                lane.handle = NULL
+        with nogil:
+            first.handle = rt_lane_bond(first.engine.handle, handles, numbers, count, first.calling,
+                                        &error)
+        if not first.handle:
+            raise refusal(RT_UNAVAILABLE, &error)
+        return first
 
     @property
     def get_refusal(self):

@@ -162,9 +162,10 @@ class ConnectionManager:
     def read_notices(self) -> None:
         while notice := self._engine.next_notice():
             kind, rank, text = notice
-            if kind == "warning":
+            if kind in ("warning", "recovered"):
                 name = self._engine.members.names[rank]
-                logger.warning("%s, with %s: %s", self._me.name, name, text)
+                log = logger.warning if kind == "warning" else logger.info
+                log("%s, with %s: %s", self._me.name, name, text)
             elif (peer := self._peers.get(rank)) is None:
                 continue
             elif kind == "wanted":

@@ -1,0 +1,121 @@
+/*
+ * Shares a payload among the lanes by their measured rates, so that they all finish together and a
+ * slow one holds up nothing.
+ */
+#include "transport/bond/state.h"
+
+enum {
+    SHORTEST = RT_SCALED(64 << 10), /* a put that is worth cutting off */
+    PROBE = SHORTEST / 2,
+    ALIGNMENT = RT_SCALED(4096),
+    /* A lane that is too slow to use is tried again after this many times what a try costs. */
+    PROBE_SPACING = 100,
+};
+
+/* The time in which the weight of a measurement halves. */
+static const double memory = 0.25;
+
+void rt_stripe_reset(rt_bonded *bonded)
+{
+    bonded->refused = false;
+    bonded->in_flight = 0;
+    bonded->window = PROBE;
+    bonded->delivered = bonded->busy_time = 0;
+}
+
+void rt_stripe_count_put(rt_bonded *bonded, uint32_t length)
+{
+    if (!bonded->in_flight)
+        bonded->busy_since = rt_now();
+    bonded->in_flight += length;
+}
+
+void rt_stripe_count_done(rt_bonded *bonded, uint32_t length)
+{
+    double now = rt_now();
+    double weight = memory / (memory + now - bonded->last_done);
+    bonded->delivered = bonded->delivered * weight + length;
+    bonded->busy_time = bonded->busy_time * weight + now - bonded->busy_since;
+    bonded->last_done = bonded->busy_since = now;
+    bonded->in_flight -= length;
+    bonded->window += length;
+}
+
+/* The usable lanes whose rate is known, taken together. */
+typedef struct totals {
+    double rate;
+    double best_rate;
+    uint64_t in_flight;
+    double soonest; /* in which any of them would finish one more short put */
+} totals;
+
+static double time_for(const rt_bonded *bonded, uint64_t more)
+{
+    return (double)(bonded->in_flight + more) / rt_bonded_rate(bonded);
+}
+
+static totals add_up(rt_bond *bond, uint64_t least)
+{
+    totals all = {0};
+    RT_EACH_BONDED (each, bond) {
+        double rate = rt_bonded_is_usable(each) ? rt_bonded_rate(each) : 0;
+        if (!rate)
+            continue;
+        double time = time_for(each, least);
+        all.soonest = all.rate ? rt_sooner(all.soonest, time) : time;
+        all.rate += rate;
+        all.best_rate = rate > all.best_rate ? rate : all.best_rate;
+        all.in_flight += each->in_flight;
+    }
+    return all;
+}
+
+static bool is_slow(const rt_bonded *bonded, const totals *all)
+{
+    return rt_bonded_rate(bonded) < all->best_rate / 2;
+}
+
+static bool needs_probe(const rt_bonded *bonded, const totals *all)
+{
+    double rate = rt_bonded_rate(bonded);
+    if (bonded->in_flight || !rate)
+        return !bonded->in_flight;
+    return is_slow(bonded, all) &&
+           rt_now() - bonded->last_done > memory + PROBE_SPACING * SHORTEST / rate;
+}
+
+/* What it lacks of its share. A slow lane's errs on the small side, since all would wait for it. */
+static uint64_t room_of(const rt_bonded *bonded, const totals *all, uint64_t ahead)
+{
+    uint64_t work = is_slow(bonded, all) ? rt_max(all->in_flight, ahead) : all->in_flight + ahead;
+    uint64_t share = (uint64_t)((double)work * rt_bonded_rate(bonded) / all->rate);
+    return share - rt_min(share, bonded->in_flight);
+}
+
+rt_bonded *rt_stripe_choose(rt_bond *bond, uint64_t ahead, uint64_t *length)
+{
+    uint64_t least = ahead < 2 * SHORTEST ? ahead : SHORTEST;
+    totals all = add_up(bond, least);
+    rt_bonded *chosen = NULL;
+    RT_EACH_BONDED (each, bond) {
+        if (!rt_bonded_is_usable(each) || each->refused || each->in_flight >= each->window)
+            continue;
+        if (needs_probe(each, &all)) {
+            rt_stripe_reset(each);
+            *length = rt_min(least == ahead ? ahead : PROBE, bond->lane.can.max_put);
+            return each;
+        }
+        if (!rt_bonded_rate(each))
+            continue;
+        double time = time_for(each, least);
+        if ((time <= all.soonest || room_of(each, &all, ahead) >= least) &&
+            (!chosen || time < time_for(chosen, least)))
+            chosen = each;
+    }
+    if (!chosen)
+        return NULL;
+    uint64_t room = rt_min(room_of(chosen, &all, ahead), chosen->window - chosen->in_flight);
+    room = rt_max(room / ALIGNMENT * ALIGNMENT, least);
+    *length = rt_min(room + SHORTEST > ahead ? ahead : room, bond->lane.can.max_put);
+    return chosen;
+}
