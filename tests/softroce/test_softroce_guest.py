@@ -32,6 +32,7 @@ facts = {
     "folder": os.getcwd(),
     "environment": dict(os.environ),
     "port": open("/sys/class/infiniband/rxe0/ports/1/state").read(),
+    "devices": os.listdir("/sys/class/infiniband"),
     "writable": [can_write(each) for each in ("/tmp", os.environ["TMPDIR"], "/dev/shm", "/etc")],
     "network": [
         succeeds("tc qdisc add dev eth0 root netem loss 2%"),
@@ -47,18 +48,55 @@ sys.stderr.write("a complaint")
 sys.exit(42)
 """
 
-# Guest 0's command ends at once, and its server has to outlive it.
-PING_PONG = """
+# Guest 0 serves, and guest 1 reports. The run's time-out bounds every wait.
+CABLES = """
 echo "$SOFTROCE_HOSTS $SOFTROCE_ADDRESSES $(cat /sys/class/net/eth0/mtu)"
-if [ "$SOFTROCE_HOST" = 0 ]; then
-    ibv_rc_pingpong -d rxe0 -g 1 -n 20 -e &
-    until ss -ltn | grep -q :18515; do sleep 0.1; done
-    touch "$SOFTROCE_OUT/listening"
-else
-    until [ -e "$SOFTROCE_OUT/listening" ]; do sleep 0.1; done
-    sleep 1
-    ibv_rc_pingpong -d rxe0 -g 1 -n 20 -e "${SOFTROCE_ADDRESSES%,*}"
-fi
+echo addresses $(ip -4 -o address show scope global | awk '{print $2, $4}')
+
+meetings=0
+meet() {
+    meetings=$((meetings + 1))
+    touch "$SOFTROCE_OUT/$meetings.$SOFTROCE_HOST"
+    until [ -e "$SOFTROCE_OUT/$meetings.$((1 - SOFTROCE_HOST))" ]; do sleep 0.1; done
+}
+on() { if [ "$SOFTROCE_HOST" = "$1" ]; then shift; "$@"; fi; }
+received() { cat /sys/class/net/eth$1/statistics/rx_packets; }
+
+# Arguments: the device's number, and a label.
+ping_pong() {
+    set -- "$@" "ibv_rc_pingpong -d rxe$1 -g 1 -n 50 -e -p $((18515 + meetings))"
+    if [ "$SOFTROCE_HOST" = 0 ]; then
+        $3 >/dev/null &
+        until ss -ltn | grep -q ":${3##* } "; do sleep 0.1; done
+        meet
+    else
+        meet
+        [ $1 != 0 ] || sleep 1
+        before=$(received $1)
+        $3 guest0 >/dev/null && [ $(($(received $1) - before)) -ge 50 ] && echo "crossed: $2"
+    fi
+}
+flood() { bash -c 'for _ in {1..500}; do echo >/dev/udp/198.18.1.1/9; done'; }
+
+ping_pong 1 "cable 1"
+meet
+on 0 ip link set eth1 down
+before=$(received 1)
+meet
+on 1 flood
+ping_pong 2 "cable 2 while 1 is down"
+meet
+on 0 ip link set eth1 up
+sleep 1
+on 0 echo "late frames: $(($(received 1) - before))"
+ping_pong 1 "cable 1 once it is back"
+meet
+tc qdisc add dev eth1 root netem loss 100%
+ping_pong 2 "cable 2 while 1 drops everything"
+meet
+
+# Guest 0's command ends at once, and its server has to outlive it.
+ping_pong 0 "cable 0 after one command has ended"
 """
 
 
@@ -86,13 +124,15 @@ def single(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def double():
-    result = softroce("--hosts", "2", "--mtu", "1500,4200", "--", "sh", "-c", PING_PONG, text=True)
+    layout = ("--hosts", "2", "--nics", "3", "--mtu", "1500,4200")
+    result = softroce(*layout, "--", "sh", "-c", CABLES, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.splitlines()
 
 
 def test_the_device_is_active(single):
     assert single.port == "4: ACTIVE\n"
+    assert single.devices == ["rxe0"]
 
 
 def test_the_status_is_the_commands_despite_a_lingering_child(single):
@@ -131,7 +171,27 @@ def test_each_guest_knows_the_layout(double):
 
 
 def test_verbs_cross_the_cable_after_one_command_has_ended(double):
-    assert any(line.startswith("[1] 20 iters in") for line in double)
+    assert "[1] crossed: cable 0 after one command has ended" in double
+
+
+def test_each_card_has_its_own_subnet(double):
+    assert "[0] addresses eth0 192.0.2.1/24 eth1 198.18.1.1/24 eth2 198.18.2.1/24" in double
+    assert "[1] addresses eth0 192.0.2.2/24 eth1 198.18.1.2/24 eth2 198.18.2.2/24" in double
+
+
+def test_a_cable_fails_alone_and_comes_back(double):
+    assert [line for line in double if "crossed" in line][:4] == [
+        "[1] crossed: cable 1",
+        "[1] crossed: cable 2 while 1 is down",
+        "[1] crossed: cable 1 once it is back",
+        "[1] crossed: cable 2 while 1 drops everything",
+    ]
+
+
+def test_frames_sent_to_an_interface_that_is_down_are_dropped(double):
+    (late,) = (int(line.split()[-1]) for line in double if "late frames" in line)
+    # Of 500. Neighbour discovery adds a few of its own.
+    assert late < 50
 
 
 def test_the_readmes_first_example_runs_between_two_guests_with_no_key_given(tmp_path):

@@ -48,7 +48,7 @@ class FakeHost:
             self.write("dev/uverbs0")
 
     def equip_for_guests(self):
-        for name in ("qemu-system-x86_64", "rdma", "apt-get", "dpkg-deb"):
+        for name in ("qemu-system-x86_64", "ip", "rdma", "apt-get", "dpkg-deb"):
             self.add_program(name)
         self.add_program("apt-cache", "echo '  Depends: linux-image-6.12.1-amd64'")
         self.write("bin/busybox", STATIC_PROGRAM)
@@ -101,7 +101,7 @@ def test_an_unusable_device_is_passed_over(host, flaw, capsys):
     assert "in a guest" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("flag", ["--guest", "--hosts=2", "--mtu=1500"])
+@pytest.mark.parametrize("flag", ["--guest", "--hosts=2", "--nics=1", "--mtu=1500"])
 def test_some_flags_need_guests_despite_a_device(host, flag, capsys):
     host.add_device("mlx5_0")
     host.equip_for_guests()

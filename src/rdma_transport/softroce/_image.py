@@ -22,6 +22,7 @@ _REQUIRED_MODULES = (
     "rdma_ucm",
     "dummy",
     "veth",
+    "macvlan",
     "sch_netem",
 )
 # Older kernels' rdma_rxe asks the crypto layer for it by name, so it is no listed dependency.

@@ -43,6 +43,7 @@ def files(options: Options, index: int, key: str, *, emulated: bool) -> dict[str
         "mtu": str(options.mtus[index]),
         "key": key,
         "key_file": f"/dev/shm/{keys.host_file_name(0)}",
+        "iproute2": _programs.require("ip"),
         "rdma": _programs.require("rdma"),
         "end_of_output": os.fsdecode(_scripts.END_OF_OUTPUT),
     }
