@@ -148,6 +148,40 @@ def test_a_hold_changes_nothing_else_about_a_storage(torch, endpoint):
     assert_held(fixed)
 
 
+@pytest.mark.parametrize("holder", ["transfer", "registration"])
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda it: it.numpy(),
+        lambda it: it[2:].numpy(force=True),
+        lambda it: as_subclass(it).numpy(),
+        np.asarray,
+    ],
+    ids=["plain", "view", "subclass", "asarray"],
+)
+def test_an_export_to_numpy_during_a_hold_forbids_resizing_for_good(
+    torch, endpoint, holder, export
+):
+    me, tensor = endpoint(), torch.zeros(8)
+    end = me.irecv("w", out=tensor).cancel if holder == "transfer" else rt.register(tensor).close
+    array = export(tensor)
+    end()
+    assert_held(tensor)
+    tensor.fill_(3)
+    assert (array == 3).all()
+
+
+def test_views_copies_and_refused_exports_during_a_hold_forbid_nothing(torch, endpoint):
+    tensor = torch.zeros(8, dtype=torch.complex64)
+    receive = endpoint().irecv("w", out=tensor)
+    kept = [tensor[2:], tensor.clone().numpy(), tensor.conj().numpy(force=True)]
+    with pytest.raises(RuntimeError, match="conjugate bit"):
+        tensor.conj().numpy()
+    receive.cancel()
+    assert_free(tensor)
+    del kept
+
+
 def test_a_forked_child_may_resize_what_its_parent_has_lent(torch, endpoint):
     tensor = torch.zeros(4)
     receive = endpoint().irecv("w", out=tensor)

@@ -2,6 +2,7 @@
 
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.object cimport PyObject
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.string cimport memcmp
 
@@ -11,6 +12,7 @@ from libc.string cimport memcmp
 cdef Py_ssize_t resizable_offset = 0
 cdef enum:
     STORAGE_IMPL_HEAD = 80
+cdef str CANNOT_HOLD = "this release of torch cannot keep a storage in place; use tensor.numpy()"
 
 
 cdef inline uint8_t *storage_impl(object storage) except NULL:
@@ -32,10 +34,52 @@ cdef Py_ssize_t find_resizable_offset() except -1:
                     return offset
             finally:
                 of_whole[offset] = 1
-    raise TypeError("this release of torch cannot keep a storage in place; use tensor.numpy()")
+    raise TypeError(CANNOT_HOLD)
 
 
 cdef dict storage_locks = {}
+
+# `Tensor.numpy` clears that flag for good, which leaves no trace while a lock has it cleared. So
+# its C function is wrapped. The method stays the same object, by which torch's tracers know it.
+cdef extern from "Python.h":
+    ctypedef object (*PyCFunctionWithKeywords)(PyObject *, PyObject *, PyObject *)
+    ctypedef struct PyMethodDef:
+        void *ml_meth
+        int ml_flags
+    ctypedef struct PyMethodDescrObject:
+        PyMethodDef *d_method
+    enum:
+        METH_VARARGS
+        METH_KEYWORDS
+
+cdef PyCFunctionWithKeywords torch_numpy = NULL
+
+
+cdef object numpy_noting_export(PyObject *tensor, PyObject *arguments, PyObject *keywords):
+    array = torch_numpy(tensor, arguments, keywords)
+    if not (storage_locks and type(array) is np_ndarray and is_torch(array.base)):
+        return array
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        storage = array.base.untyped_storage()
+    cdef uint8_t *resizable = storage_impl(storage) + resizable_offset
+    cdef StorageLock lock = storage_locks.get(storage)
+    if lock is not None:
+        lock.was_resizable = 0
+    # Another thread may have ended the last hold since the export.
+    resizable[0] = 0
+    return array
+
+
+cdef int wrap_torch_numpy() except -1:
+    global torch_numpy
+    method = sys.modules["torch"]._C.TensorBase.numpy
+    if (type(method) is not type(str.join)
+            or (<PyMethodDescrObject *>method).d_method.ml_flags != METH_VARARGS | METH_KEYWORDS):
+        raise TypeError(CANNOT_HOLD)
+    if torch_numpy == NULL:
+        torch_numpy = <PyCFunctionWithKeywords>(<PyMethodDescrObject *>method).d_method.ml_meth
+        (<PyMethodDescrObject *>method).d_method.ml_meth = <void *>numpy_noting_export
+    return 0
 
 
 @cython.final
@@ -145,6 +189,7 @@ cdef Hold hold_torch(object tensor):
     cdef DLTensor view
     cdef size_t size
     if not resizable_offset:
+        wrap_torch_numpy()
         resizable_offset = find_resizable_offset()
     cdef Hold hold = Hold.__new__(Hold)
     storage = tensor.untyped_storage()
