@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import math
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from rdma_transport._diagnosis import Diagnosis
@@ -72,6 +74,41 @@ async def _finish(
         waited, until = until, min(2 * until, timeout)
 
 
+def _gathering_task(transfer: "Transfer", awaiter: FrameType) -> asyncio.Task[Any] | None:
+    """The current task, if asyncio made it for this transfer and keeps it from the program.
+
+    There is no public way to ask. If asyncio's private marks change, the answer is None.
+    """
+    if awaiter.f_code.co_name != "_wrap_awaitable":
+        return None
+    task = asyncio.current_task()
+    is_internal = not getattr(task, "_log_destroy_pending", True)
+    return task if is_internal and awaiter.f_locals.get("awaitable") is transfer else None
+
+
+def _hand_over_when_gathered(transfer: "Transfer", task: asyncio.Task[Any]) -> Any:
+    """Returns the task's result, which stays the transfer's until `gather` asks the task for it.
+
+    A cancelled `gather` drops its results, but first calls `cancel` on the finished tasks too.
+    """
+    value = transfer._peek()
+    withdrawn = False
+
+    def result() -> Any:
+        if not withdrawn:
+            transfer._hand_over()
+        return value
+
+    def cancel(msg: object = None) -> bool:
+        nonlocal withdrawn
+        withdrawn = True
+        transfer._withdraw()
+        return True
+
+    task.result, task.cancel = result, cancel  # type: ignore[method-assign]
+    return value
+
+
 async def wait(
     transfer: "Transfer", diagnosis: Diagnosis, timeout: float, stall_warning: float
 ) -> Any:
@@ -82,6 +119,8 @@ async def wait(
         except asyncio.CancelledError:
             await _withdraw(transfer)
             raise
+        if task := _gathering_task(transfer, sys._getframe(1)):
+            return _hand_over_when_gathered(transfer, task)
         return transfer.wait()
     except BaseException:
         transfer._withdraw()

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -96,6 +98,120 @@ def test_polling_with_asyncio_time_outs_loses_and_repeats_nothing(pair, size, in
     assert_idle(pair.a, pair.b)
 
 
+async def let_tasks_finish(receives):
+    """Lets the tasks of a `gather` finish, without looking at their transfers' outcomes."""
+    eventually(lambda: all("pending" not in repr(it) for it in receives))
+    for _ in range(5):
+        await asyncio.sleep(0.001)
+
+
+@both_sizes
+@pool_and_out
+@pytest.mark.parametrize("return_exceptions", [False, True])
+@pytest.mark.parametrize("others", ["never", "w"], ids=["other key", "same key"])
+def test_the_receives_that_had_ended_when_a_gather_timed_out(
+    pair, size, into, return_exceptions, others
+):
+    receives = [pair.b.irecv(key, 0, out=out_for(into, size)) for key in ("w", "w", *[others] * 3)]
+
+    async def main():
+        send = asyncio.to_thread(lambda: [pair.a.send("w", pattern(size, it)) for it in (1, 2)])
+        gather = asyncio.gather(*reversed(receives), return_exceptions=return_exceptions)
+        await send
+        await let_tasks_finish(receives[:2])
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(gather, 0.001)
+
+    asyncio.run(main())
+    expect_two(pair, size)
+    assert all(it.cancelled() for it in receives)
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_gather_that_is_cancelled_at_any_turn_returns_its_tensors_or_leaves_them(pair, turns):
+    async def main():
+        gather = asyncio.gather(pair.b.irecv("w"), pair.b.irecv("w"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        gather.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            return await gather
+        return []
+
+    send_two(pair, SMALL)
+    flush(pair.a, pair.b)
+    got = asyncio.run(main())
+    gc.collect()
+    got = got or [pair.b.recv("w", timeout=0) for _ in range(2)]
+    for seed, tensor in zip((1, 2), got, strict=True):
+        assert_same(tensor, pattern(SMALL, seed))
+    with pytest.raises(rt.TransferTimeoutError):
+        pair.b.recv("w", timeout=0)
+
+
+def test_the_dropped_receives_of_a_gather_that_failed(pair):
+    async def main():
+        with pytest.raises(rt.StepAbortedError):
+            await asyncio.gather(pair.b.irecv("w"), pair.b.irecv("x", step=1), pair.b.irecv("w"))
+
+    send_two(pair, SMALL)
+    flush(pair.a, pair.b)
+    pair.b.abort(1)
+    asyncio.run(main())
+    gc.collect()
+    expect_two(pair, SMALL)
+
+
+@pool_and_out
+def test_a_receive_of_a_cancelled_gather_can_be_gathered_again(pair, into):
+    receive = pair.b.irecv("w", out=out_for(into, SMALL))
+
+    async def main():
+        gather = asyncio.gather(receive, pair.b.irecv("never"))
+        await let_tasks_finish([receive])
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(gather, 0.001)
+        return await asyncio.gather(receive)
+
+    send_two(pair, SMALL)
+    assert_same(asyncio.run(main())[0], pattern(SMALL, 1))
+    assert_same(pair.b.recv("w"), pattern(SMALL, 2))
+
+
+@pytest.mark.parametrize("by", ["gather", "coroutine", "awaitable", "task"])
+def test_a_tensor_that_the_program_has_had_from_asyncio_is_not_queued_again(pair, by):
+    had = []
+
+    async def use(receive):
+        had.append(await receive)
+
+    class Using:
+        def __init__(self, receive):
+            self.receive = receive
+
+        def __await__(self):
+            had.append((yield from self.receive.__await__()))
+
+    async def main():
+        receive = pair.b.irecv("w")
+        if by == "gather":
+            had.extend(await (child := asyncio.gather(receive)))
+        elif by == "task":
+            had.append(await (child := asyncio.ensure_future(receive)))
+        else:
+            child = use(receive) if by == "coroutine" else Using(receive)
+        gather = asyncio.gather(child, pair.b.irecv("never"))
+        await let_tasks_finish([receive])
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(gather, 0.001)
+
+    send_two(pair, SMALL)
+    asyncio.run(main())
+    gc.collect()
+    assert_same(had[0], pattern(SMALL, 1))
+    assert_same(pair.b.recv("w"), pattern(SMALL, 2))
+
+
 class Interrupt(BaseException):
     pass
 
@@ -134,6 +250,27 @@ def be_interrupted_as_each_arrives(parent, cluster, link, size, into):
 @pool_and_out
 def test_a_signal_that_comes_just_before_the_tensor(remote, link, size, into):
     remote(be_interrupted_as_each_arrives, loopback_cluster(), link, size, into).hear()
+
+
+def be_interrupted_at_random(parent, into):
+    signal.signal(signal.SIGALRM, interrupt)
+    me, delays = rt.Endpoint(), random.Random(0)
+    for seed in range(2000 // SLOWNESS):
+        me.send("w", pattern(SMALL, seed), dst=0)
+        receive = me.irecv("w", 0, out=out_for(into, SMALL))
+        with contextlib.suppress(Interrupt):
+            signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-6, 2e-5))
+            receive.wait()
+            for _ in range(10_000):
+                time.sleep(0.001)
+        assert_same(receive.wait(0), pattern(SMALL, seed))
+    with pytest.raises(rt.TransferTimeoutError):
+        me.recv("w", 0, timeout=0)
+
+
+@pool_and_out
+def test_a_kept_transfer_has_its_tensor_whenever_a_handler_raises(remote, into):
+    remote(be_interrupted_at_random, into).hear()
 
 
 @both_sizes

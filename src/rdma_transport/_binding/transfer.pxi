@@ -161,6 +161,15 @@ cdef class Transfer:
         self.ask_to_end()
         self.end_if_stalled()
 
+    def _peek(self):
+        """For one that has ended. Its result, which is not the caller's until `_hand_over`."""
+        self.reclaim()
+        return self.value() if self.status() == RT_OK else self.collect()
+
+    def _hand_over(self):
+        self.see()
+        self.collected = True
+
     def _withdraw(self):
         abandon((self,))
 
