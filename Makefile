@@ -11,7 +11,7 @@ SOFTROCE := $(BIN)/python -m rdma_transport.softroce
 VERBS_SUITE := $(BIN)/python -m pytest -m verbs --no-skips -p no:cacheprovider
 AS_ON_A_REAL_CARD := $(BIN)/python tests/verbs/as_on_a_real_card.py
 
-BUILD_PACKAGES := build-essential python3-dev python3-venv libibverbs-dev ibverbs-providers
+BUILD_PACKAGES := build-essential python3-dev python3-venv libibverbs-dev ibverbs-providers libfabric-dev
 QEMU := qemu-system-$(if $(filter aarch64,$(shell uname -m)),arm,x86)
 TEST_PACKAGES := $(QEMU) busybox-static zstd git iproute2 ibverbs-utils perftest python3-pyverbs
 LAUNCHER_PACKAGES := openmpi-bin mpich slurmctld slurmd slurm-client munge

@@ -11,8 +11,12 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-VERBS = Path("csrc/transport/verbs")
-WITHOUT_VERBS = VERBS / "absent.c"
+# A transport whose library is loaded at run time: its package of headers, and a test for them.
+OPTIONAL = {
+    "verbs": ("libibverbs-dev 35", "#include <infiniband/verbs.h>\nenum ibv_fork_status recent;\n"),
+    "ofi": ("libfabric-dev 1.17", "#include <rdma/fabric.h>\nstruct fid_nic recent;\n"),
+}
+TRANSPORTS = Path("csrc/transport")
 CFLAGS = os.environ.get("CFLAGS", "")
 OPTIMIZATION = [] if any(flag.startswith("-O") for flag in CFLAGS.split()) else ["-O3"]
 # A small message passes through a hundred short functions, in many files.
@@ -35,10 +39,6 @@ class BuildWithWhatIsPresent(build_ext):
                 return False
         return True
 
-    def has_verbs_header(self) -> bool:
-        source = "#include <infiniband/verbs.h>\nenum ibv_fork_status recent_enough;\n"
-        return self.can_build(source, [])
-
     def optimize_whole(self, extension: Extension) -> None:
         """Not every linker can, and whoever gives a level in CFLAGS has chosen already."""
         if OPTIMIZATION and self.can_build("int probe(void) { return 0; }\n", WHOLE_PROGRAM):
@@ -54,21 +54,22 @@ class BuildWithWhatIsPresent(build_ext):
             record.write_text(choices)
         return str(record)
 
-    def verbs_sources(self) -> list[str]:
-        verbs = [source for source in files(VERBS, "*.c") if source != str(WITHOUT_VERBS)]
-        if not self.has_verbs_header():
-            self.warn("libibverbs-dev 35 or later is not installed: building shm and tcp only")
-            verbs = [str(WITHOUT_VERBS)]
-        return verbs
+    def sources_of(self, transport: str) -> list[str]:
+        package, probe = OPTIONAL[transport]
+        absent = str(TRANSPORTS / transport / "absent.c")
+        if self.can_build(probe, []):
+            return [source for source in files(TRANSPORTS / transport, "*.c") if source != absent]
+        self.warn(f"{package} or later is not installed: building without {transport}")
+        return [absent]
 
     def build_extension(self, extension: Extension) -> None:
-        verbs = []
+        optional = []
         if extension.name == core.name:
-            verbs = self.verbs_sources()
+            optional = [source for transport in OPTIONAL for source in self.sources_of(transport)]
             self.optimize_whole(extension)
         # Here, and not for every command, since an sdist or the metadata has no use for it.
         [translated] = cythonize([extension], build_dir=os.path.join("build", "cython"))
-        extension.sources = sorted({*translated.sources, *verbs})
+        extension.sources = sorted({*translated.sources, *optional})
         extension.depends = [*extension.depends, self.record_choices(extension)]
         super().build_extension(extension)
 
@@ -80,7 +81,7 @@ core = Extension(
     "rdma_transport._core",
     sources=[
         "src/rdma_transport/_core.pyx",
-        *(source for source in files("csrc", "*.c") if VERBS not in Path(source).parents),
+        *(source for source in files("csrc", "*.c") if Path(source).parent.name not in OPTIONAL),
     ],
     depends=files("csrc", "*.h"),
     include_dirs=["csrc", "csrc/include", numpy.get_include()],

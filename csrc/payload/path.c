@@ -90,7 +90,8 @@ static const char *obstacle_to_gpudirect(const rt_pipeline *pipeline)
 const char *rt_path_obstacle(const rt_pipeline *pipeline, const rt_lane *lane)
 {
     const rt_layout *layout = &rt_pipeline_op(pipeline)->layout;
-    const char *obstacle = lane->can.puts          ? obstacle_to_gpudirect(pipeline)
+    const char *obstacle = lane->can.host_only     ? lane->can.host_only
+                           : lane->can.puts        ? obstacle_to_gpudirect(pipeline)
                            : lane->can.shares_heap ? obstacle_to_ipc(pipeline, lane)
                                                    : "tcp carries only host memory";
     if (obstacle)

@@ -5,7 +5,8 @@
 #include "base/error.h"
 #include "transport/poller.h"
 
-extern const rt_transport rt_shm_transport, rt_self_transport, rt_tcp_transport, rt_verbs_transport;
+extern const rt_transport rt_shm_transport, rt_self_transport, rt_tcp_transport, rt_verbs_transport,
+    rt_ofi_transport;
 
 /* Closes a descriptor unless it is -1, and makes it so. */
 void rt_close(int *descriptor);

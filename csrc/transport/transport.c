@@ -9,7 +9,8 @@
 const rt_transport *rt_transport_find(const char *name)
 {
     static const rt_transport *const all[] = {&rt_shm_transport, &rt_self_transport,
-                                              &rt_tcp_transport, &rt_verbs_transport};
+                                              &rt_tcp_transport, &rt_verbs_transport,
+                                              &rt_ofi_transport};
     for (size_t index = 0; index < sizeof all / sizeof *all; index++) {
         if (strcmp(all[index]->name, name) == 0)
             return all[index];

@@ -138,6 +138,7 @@ typedef struct rt_capabilities {
     uint32_t max_copied_put;    /* without an `mr` */
     rt_domain *domain;          /* where both ends of a put are registered */
     uint64_t worth_registering; /* for one use; below it, copying costs less on this device */
+    const char *host_only;      /* why it takes no GPU's memory, or NULL */
 
     bool shares_heap; /* `publish`, `retract`, `advance`, `get` and `map` work on the heap */
     bool gets;        /* and the first four on all of the peer's memory */

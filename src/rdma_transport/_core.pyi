@@ -145,6 +145,20 @@ class VerbsRoute:
     def __new__(cls, device: str, port: int, gid_index: int, settings: Settings) -> VerbsRoute: ...
 
 @final
+class OfiRoute:
+    @property
+    def provider(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def host(self) -> str: ...
+    @property
+    def rate(self) -> int: ...
+
+def list_ofi_routes(provider: str, host: str = "") -> list[OfiRoute]: ...
+def libfabric_version() -> tuple[int, int]: ...
+
+@final
 class Lane:
     def __new__(
         cls,
@@ -152,7 +166,7 @@ class Lane:
         transport: str,
         socket: int,
         calling: bool,
-        route: VerbsRoute | None = None,
+        route: VerbsRoute | OfiRoute | None = None,
     ) -> Lane: ...
     def connect(self, theirs: bytes) -> tuple[bytes, bool] | None: ...
     @staticmethod

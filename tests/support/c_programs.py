@@ -33,17 +33,20 @@ OPTIONS = {
 }
 
 
-def core_sources():
-    """All of the core, as it is built without verbs."""
-    verbs = CORE / "transport" / "verbs"
-    others = [path for path in sorted(CORE.rglob("*.c")) if verbs not in path.parents]
-    return [*others, verbs / "absent.c"]
+def core_sources(*libraries):
+    """All of the core, as it is built with only these of "verbs" and "ofi"."""
+
+    def is_built(path):
+        optional = path.with_name("absent.c").exists()
+        return not optional or (path.name == "absent.c") != (path.parent.name in libraries)
+
+    return [path for path in sorted(CORE.rglob("*.c")) if is_built(path)]
 
 
-def transport_sources():
+def transport_sources(*libraries):
     """Those of them up to the transports, which use nothing above."""
     layers = ("base", "memory", "transport")
-    return [path for path in core_sources() if path.relative_to(CORE).parts[0] in layers]
+    return [path for path in core_sources(*libraries) if path.relative_to(CORE).parts[0] in layers]
 
 
 def cases_in(source, macro):

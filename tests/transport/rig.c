@@ -13,11 +13,36 @@ mock_network *network;
 const rt_transport *transport;
 const void *route;
 bool sleeping;
+rt_region *source, *target;
 static double last_event;
 
 static size_t short_frame(unsigned number)
 {
     return number % 200;
+}
+
+void fill(char *data, uint64_t stream, uint64_t length)
+{
+    for (uint64_t offset = 0; offset < length; offset++)
+        data[offset] = pattern(stream, offset);
+}
+
+bool matches(const char *data, uint64_t stream, uint64_t from, uint64_t length)
+{
+    for (uint64_t offset = 0; offset < length; offset++) {
+        if (data[offset] != pattern(stream, from + offset))
+            return false;
+    }
+    return true;
+}
+
+rt_ofi_device ofi_route(char **words)
+{
+    rt_ofi_device device = {0};
+    snprintf(device.provider, sizeof device.provider, "%s", words[0]);
+    snprintf(device.name, sizeof device.name, "%s", words[1]);
+    snprintf(device.host, sizeof device.host, "%s", words[2]);
+    return device;
 }
 
 void open_ends(void)
@@ -118,17 +143,17 @@ bool progress(end *self)
     bool busy = false;
     rt_poller_look(&self->poller, rt_now());
     RT_EACH (node, &self->poller.active) {
-        rt_source *source = RT_OWNER(node, rt_source, active);
+        rt_source *active = RT_OWNER(node, rt_source, active);
         rt_event event;
         rt_event_kind kind;
-        for (int count = 0; (kind = source->ops->poll(source, &event)) != RT_EVENT_NONE; count++) {
+        for (int count = 0; (kind = active->ops->poll(active, &event)) != RT_EVENT_NONE; count++) {
             CHECK(kind != RT_EVENT_ROOM || busy || count < 1000, "RT_EVENT_ROOM has no end");
             busy |= kind != RT_EVENT_ROOM;
             handle(self, kind, &event);
             if (self->failed)
                 return true;
         }
-        rt_source_end_turn(source, !busy);
+        rt_source_end_turn(active, !busy);
     }
     return busy;
 }

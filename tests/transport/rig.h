@@ -2,12 +2,14 @@
 #ifndef TESTS_TRANSPORT_RIG_H
 #define TESTS_TRANSPORT_RIG_H
 
+#include "rdma_transport_ofi.h"
 #include "support/lanes.h"
 #include "transport/mock.h"
 
 enum {
     TAGS = 1024,
     PAYLOAD = 3 << 20,
+    REGISTERED = 512 << 10,
 };
 
 typedef struct end {
@@ -39,12 +41,20 @@ extern const rt_transport *transport;
 extern const void *route;
 /* Whether idle ends arm their sources and sleep, so that a missed wake-up fails the case. */
 extern bool sleeping;
+/* Of a case's puts or gets. They are released after it. */
+extern rt_region *source, *target;
 
 /* Never 0. */
 static inline char pattern(uint64_t stream, uint64_t offset)
 {
     return (char)(1 + (stream * 101 + offset + offset / 251) % 255);
 }
+
+void fill(char *data, uint64_t stream, uint64_t length);
+bool matches(const char *data, uint64_t stream, uint64_t from, uint64_t length);
+
+/* From a provider, a device and a host. */
+rt_ofi_device ofi_route(char **words);
 
 /* Gives `a` and `b` pollers and lanes, which are not connected. */
 void open_ends(void);

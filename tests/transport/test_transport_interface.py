@@ -13,7 +13,7 @@ SEEDS = 16
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.parametrize("case", cases_in(verbs_suite.SUITE[0], "CASE")),
+    pytest.mark.parametrize("case", cases_in(verbs_suite.HERE / "cases.h", "CASE")),
 ]
 
 

@@ -39,8 +39,7 @@ done
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared_queues")
     strict_card.build_wrapper(folder)
-    layers = (c_programs.CORE / layer for layer in ("base", "memory", "transport"))
-    sources = [path for layer in layers for path in layer.rglob("*.c") if path.name != "absent.c"]
+    sources = c_programs.transport_sources("verbs")
     program = c_programs.build("shared_queues", "address", SOURCE, *sources)
     shutil.copy(program, folder / "shared_queues")
     softroce = [sys.executable, "-m", "rdma_transport.softroce", "--guest", "--timeout", "800"]

@@ -9,19 +9,11 @@
 #include "transport/verbs/verbs.h"
 
 enum {
-    MOST_KEPT_FOR_LINKS = 64 << 20,
-    GID_INDEXES = 256, /* an address vector has one byte for it */
+    GID_INDEXES = 256 /* an address vector has one byte for it */
 };
 
 /* Only ever grows, so that it needs no lock. */
 static _Atomic(rt_device *) devices;
-
-/* A tensor that is not registered is merely copied, but a link cannot do without. */
-static bool leaves_room_for_links(uint64_t size)
-{
-    rt_memlock memlock = rt_memlock_read();
-    return size + rt_min(memlock.limit / 8, MOST_KEPT_FOR_LINKS) <= memlock.left;
-}
 
 static struct ibv_mr *register_dma_buf(rt_device *device, const rt_region *region, unsigned access)
 {
@@ -38,7 +30,7 @@ static struct ibv_mr *register_dma_buf(rt_device *device, const rt_region *regio
 
 static int register_region(rt_domain *domain, const rt_region *region, rt_mr *mr)
 {
-    if (!region->gpu && !leaves_room_for_links(region->buffer.capacity))
+    if (!region->gpu && !rt_memlock_leaves_room_for_links(region->buffer.capacity))
         return ENOMEM;
     rt_device *device = RT_OWNER(domain, rt_device, domain);
     /* Completions, never payload bytes, tell us what has arrived, so ordering may be relaxed. */

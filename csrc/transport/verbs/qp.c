@@ -1,6 +1,5 @@
 /* Makes, connects and destroys a queue pair. */
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
 #include <sys/socket.h>
@@ -10,21 +9,18 @@
 #include "transport/verbs/verbs.h"
 
 enum {
-    MIN_PUT_WINDOW = 4 << 20,
-    MAX_PUT_WINDOW = 64 << 20,
     HOP_LIMIT = 255,
     RNR_DELAY = 12,  /* 0.64 ms */
     RNR_FOREVER = 7, /* a frozen peer is for the heartbeat to judge */
     NUMBER_MASK = 0xffffff,
-    FENCE_ATTEMPTS = 100,
-    FENCE_PAUSE_US = 50000,
 };
 
 /* ---- Destroying ---- */
 
 /* Destroying or resetting it, unlike the error state, waits until the card has let go. */
-static int stop_queue_pair(rt_qp *qp)
+static int stop_queue_pair(rt_lane *lane)
 {
+    rt_qp *qp = rt_qp_of(lane);
     int code = rt_ibv.destroy_qp(qp->handle);
     /* EIO means that the kernel has removed the device, and its queue pairs with it. */
     if (code == 0 || code == EIO) {
@@ -33,22 +29,6 @@ static int stop_queue_pair(rt_qp *qp)
     }
     struct ibv_qp_attr reset = {.qp_state = IBV_QPS_RESET};
     return rt_ibv.modify_qp(qp->handle, &reset, IBV_QP_STATE);
-}
-
-static void stop_or_abort(rt_qp *qp)
-{
-    int code;
-    for (int attempt = 1; (code = stop_queue_pair(qp)); attempt++) {
-        /* The card could write to memory that has been reused. Only exit still stops it. */
-        if (attempt == FENCE_ATTEMPTS) {
-            fprintf(stderr,
-                    "rdma_transport: %s can neither destroy nor reset a queue pair (%s), and may "
-                    "still write to this process's memory; aborting\n",
-                    qp->interface->device->name, strerror(code));
-            abort();
-        }
-        usleep(FENCE_PAUSE_US);
-    }
 }
 
 /* Only after that event has every shared receive that it took a completion. */
@@ -76,7 +56,8 @@ static void qp_fence(rt_lane *lane)
     if (qp->interface->srq && connected)
         await_flush(qp);
     rt_verbs_drain(qp->interface);
-    stop_or_abort(qp);
+    rt_stop_or_abort(lane, stop_queue_pair, qp->interface->device->name,
+                     "can neither destroy nor reset a queue pair");
     /* Other drivers leave them, and the next queue pair may get the same number. */
     rt_verbs_drain(qp->interface);
     rt_table_remove(&qp->interface->by_number, &qp->by_number);
@@ -134,10 +115,6 @@ static rt_status make_queue_pair(rt_qp *qp, rt_error *error)
     return code ? rt_device_refused(device, code, "the port or partition key index", error) : RT_OK;
 }
 
-/*
- * Bytes of puts in flight: what the port sends in 1.3 ms. That keeps it busy while nobody polls,
- * and is the most that a message waits behind them.
- */
 static uint64_t put_window(const struct ibv_port_attr *port)
 {
     /* Both fields have one bit set. A code that is newer than these tables is the fastest. */
@@ -145,7 +122,7 @@ static uint64_t put_window(const struct ibv_port_attr *port)
     static const uint8_t width[] = {1, 4, 8, 12, 2, 12};
     uint64_t rate = (uint64_t)gigabits[__builtin_ctz(port->active_speed | 1u << 8)] *
                     width[__builtin_ctz(port->active_width | 1u << 5)];
-    return rt_min(rt_max(rate * (160 << 10), MIN_PUT_WINDOW), MAX_PUT_WINDOW);
+    return rt_put_window(rate);
 }
 
 static rt_status build(rt_qp *qp, rt_poller *poller, const rt_verbs_options *route, rt_error *error)

@@ -4,7 +4,7 @@
 
 #include "base/table.h"
 #include "rdma_transport_verbs.h"
-#include "transport/lane.h"
+#include "transport/card.h"
 #include "transport/verbs/library.h"
 
 enum {
@@ -168,17 +168,6 @@ static inline rt_qp *rt_qp_of(rt_lane *lane)
 {
     return RT_OWNER(lane, rt_qp, lane);
 }
-
-/* memlock.c. Both are UINT64_MAX where no limit applies. */
-typedef struct rt_memlock {
-    uint64_t limit;
-    uint64_t left;
-} rt_memlock;
-
-rt_memlock rt_memlock_read(void);
-
-/* costs.c: the size from which registering for one use costs less than copying. */
-uint64_t rt_measure_worth_registering(rt_domain *domain);
 
 /* device.c */
 rt_device *rt_device_open(const char *name, rt_error *error);

@@ -25,6 +25,13 @@ cdef class VerbsRoute:
         )
 
 
+cdef const void *terms_of(route) except? NULL:
+    """A route as its transport reads it."""
+    if isinstance(route, OfiRoute):
+        return &(<OfiRoute>route).device
+    return NULL if route is None else &(<VerbsRoute?>route).options
+
+
 @cython.final
 @cython.no_gc_clear
 cdef class Lane:
@@ -35,12 +42,11 @@ cdef class Lane:
     cdef bint calling
 
     def __cinit__(self, Engine engine not None, str transport not None, int socket, bint calling,
-                  VerbsRoute route=None):
+                  route=None):
         cdef const char *name = utf8_of(transport, "a transport's name").data
-        cdef rt_lane_options options = rt_lane_options(os.dup(socket), calling, NULL)
+        cdef const void *terms = terms_of(route)
+        cdef rt_lane_options options = rt_lane_options(os.dup(socket), calling, terms)
         cdef rt_error error
-        if route is not None:
-            options.route = &route.options
         self.engine = engine
         self.calling = calling
         with nogil:

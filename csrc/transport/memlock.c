@@ -5,7 +5,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "transport/verbs/verbs.h"
+#include "transport/card.h"
+
+enum {
+    MOST_KEPT_FOR_LINKS = 64 << 20
+};
 
 /* Wrong in a user namespace, where the limit applies all the same and registering then fails. */
 static bool is_exempt(void)
@@ -35,4 +39,10 @@ rt_memlock rt_memlock_read(void)
     if (getrlimit(RLIMIT_MEMLOCK, &limit) || limit.rlim_cur == RLIM_INFINITY || is_exempt())
         return (rt_memlock){.limit = UINT64_MAX, .left = UINT64_MAX};
     return (rt_memlock){limit.rlim_cur, limit.rlim_cur - rt_min(limit.rlim_cur, pinned_bytes())};
+}
+
+bool rt_memlock_leaves_room_for_links(uint64_t size)
+{
+    rt_memlock memlock = rt_memlock_read();
+    return size + rt_min(memlock.limit / 8, MOST_KEPT_FOR_LINKS) <= memlock.left;
 }

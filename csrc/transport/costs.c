@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 
 #include "base/clock.h"
-#include "transport/verbs/verbs.h"
+#include "transport/card.h"
 
 enum {
     SMALL = 128 << 10,
