@@ -30,7 +30,7 @@ test: $(VENV)/frameworks.done test-packages
 	$(MAKE) --jobs=2 --keep-going --output-sync=target --assume-old=test-packages test-host test-verbs test-cuda
 
 test-fast: tools
-	$(PYTEST) -m "not (verbs or guest or framework or slow)"
+	$(PYTEST) -m "not (verbs or ofi or guest or framework or slow)"
 
 test-host: $(VENV)/frameworks.done test-packages
 	$(PYTEST) -m "not verbs"

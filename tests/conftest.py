@@ -15,7 +15,7 @@ import pytest
 import rdma_transport as rt
 from rdma_transport._cluster import keys, rdma
 from rdma_transport._settings import read_settings
-from support import SLOWNESS, Pair, Remote, loopback_cluster
+from support import SLOWNESS, Pair, Remote, libfabric, loopback_cluster
 
 TEST_TIME = 120
 
@@ -35,6 +35,7 @@ def _use_another_home(config):
 
 def pytest_configure(config):
     _use_another_home(config)
+    os.environ.update(libfabric.tuning(libfabric.PROVIDER))
     # A shell starts a background job with Ctrl-C ignored, which the tests' children inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -66,7 +67,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    for marker, why_not in (("verbs", _why_no_verbs), ("guest", _why_no_guest)):
+    needs = {"verbs": _why_no_verbs, "ofi": libfabric.why_not, "guest": _why_no_guest}
+    for marker, why_not in needs.items():
         if item.get_closest_marker(marker) and why_not():
             pytest.skip(why_not())
 
@@ -80,7 +82,18 @@ def pytest_runtest_makereport(item):
     return report
 
 
-@pytest.fixture(params=["shm", "tcp", pytest.param("verbs", marks=pytest.mark.verbs)])
+@pytest.fixture(autouse=True)
+def _provider_under_test(request, monkeypatch):
+    if request.node.get_closest_marker("ofi"):
+        monkeypatch.setenv(libfabric.VARIABLE, libfabric.PROVIDER)
+
+
+@pytest.fixture(
+    params=[
+        *("shm", "tcp"),
+        pytest.param("verbs", marks=pytest.mark.verbs),
+    ]
+)
 def link(request):
     return request.param
 

@@ -24,6 +24,8 @@ COMPILERS = {
     # The fences that TSan cannot follow order shared memory, which it cannot follow either.
     # Nor does it see a memcpy or memset that GCC has expanded in line.
     "thread": ["gcc", "-fsanitize=thread", "-Wno-tsan", "-fno-builtin"],
+    # For libfabric's verbs provider, whose memory monitor patches the allocator.
+    "none": ["gcc"],
     "libfuzzer": ["clang", *_ADDRESS, "-fsanitize=fuzzer"],
 }
 OPTIONS = {

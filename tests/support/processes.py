@@ -6,13 +6,17 @@ import signal
 import traceback
 from pathlib import Path
 
+from support.libfabric import VARIABLE
 from support.patience import SLOWNESS, eventually
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["numpy", "pytest", "rdma_transport"])
 
 
-def _run(function, pipe, arguments):
+def _run(function, pipe, arguments, provider):
+    # The server's variables are those of the test that first needed it.
+    os.environ.pop(VARIABLE, None)
+    os.environ.update({VARIABLE: provider} if provider else {})
     try:
         pipe.send(("said", function(_Parent(pipe), *arguments)))
     except BaseException:
@@ -43,7 +47,9 @@ class Remote(_Talker):
 
     def __init__(self, function, *arguments):
         self._pipe, theirs = _context.Pipe()
-        self.process = _context.Process(target=_run, args=(function, theirs, arguments))
+        self.process = _context.Process(
+            target=_run, args=(function, theirs, arguments, os.environ.get(VARIABLE))
+        )
         self.process.start()
         theirs.close()
 

@@ -24,7 +24,8 @@ rt_put put_of(uint32_t immediate, uint64_t offset, uint32_t length)
                     rbuf.address,
                     rbuf.rkey,
                     immediate,
-                    &a.done[immediate], NULL};
+                    &a.done[immediate],
+                    NULL};
 }
 
 void put(rt_put what)

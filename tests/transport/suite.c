@@ -77,9 +77,12 @@ int main(int count, char **words)
     }
     rt_verbs_options verbs;
     if (count == 13) {
-        verbs = (rt_verbs_options){words[3],        atoi(words[4]), atoi(words[5]), atoi(words[6]),
-                                   atoi(words[7]),  atoi(words[8]), atoi(words[9]), atoi(words[10]),
-                                   atoi(words[11]), atoi(words[12])};
+        verbs = (rt_verbs_options){.device = words[3]};
+        int *numbers[] = {&verbs.port,          &verbs.gid_index, &verbs.pkey_index,
+                          &verbs.queue_depth,   &verbs.timeout,   &verbs.retry_count,
+                          &verbs.service_level, &verbs.mtu,       &verbs.traffic_class};
+        for (int number = 0; number < 9; number++)
+            *numbers[number] = atoi(words[4 + number]);
         route = &verbs;
     }
     rt_ofi_device ofi;

@@ -7,6 +7,7 @@ import verbs_suite
 
 from rdma_transport._cluster import rdma
 from rdma_transport._settings import read_settings
+from support import libfabric
 from support.c_programs import build, cases_in, run, transport_sources
 
 SEEDS = 16
@@ -29,6 +30,12 @@ def test_on_this_host(case, transport):
 @pytest.mark.parametrize("mock", ["mock-streams", "mock-puts", "mock-gets"])
 def test_on_a_mock(case, mock):
     run(sanitized(), case, mock, SEEDS)
+
+
+@pytest.mark.ofi
+def test_on_ofi(case):
+    sources = [*verbs_suite.SUITE, *transport_sources("ofi")]
+    run(build("ofi_suite", "address", *sources), case, "ofi", *libfabric.route())
 
 
 @pytest.fixture(scope="module")
