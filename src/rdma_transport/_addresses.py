@@ -133,11 +133,12 @@ class Interface(NamedTuple):
     name: str
     number: int
     address: IP
+    prefix_length: int = 0
 
 
 def interfaces() -> list[Interface]:
     return [
-        Interface(adapter.name, adapter.index or 0, address)
+        Interface(adapter.name, adapter.index or 0, address, entry.network_prefix)
         for adapter in ifaddr.get_adapters()
         for entry in adapter.ips
         if (address := as_ip(entry.ip if isinstance(entry.ip, str) else entry.ip[0]))

@@ -8,7 +8,8 @@ from gpu import only_on_double
 from run import ROOT, header_folder
 
 from rdma_transport import _core, bench
-from rdma_transport._cluster import rdma, topology
+from rdma_transport._cluster import cards, rdma, topology
+from rdma_transport._cluster.local_ranks import LocalRank
 from rdma_transport._settings import read_settings
 from rdma_transport.doctor import _cuda
 
@@ -53,14 +54,16 @@ def test_gpudirect_prefers_the_card_nearest_the_gpu(tmp_path, monkeypatch):
         "class/infiniband/same_switch/device": "pci0:1/0:1:0/0:3:0/card",
     }
     for link, place in places.items():
-        (tmp_path / link).parent.mkdir(parents=True)
-        (tmp_path / link).symlink_to(tmp_path / "devices" / place)
-    monkeypatch.setattr(topology, "SYSFS", tmp_path)
+        (tmp_path / "sys" / link).parent.mkdir(parents=True)
+        (tmp_path / "sys" / link).symlink_to(tmp_path / "sys/devices" / place)
+    monkeypatch.setattr(topology, "ROOT", tmp_path)
     names = ["far", "same_root", "same_switch"]
     ports = [rdma.Port(bytes(16), 0, name, 1, 0, 4096, 0, "") for name in names]
-    for wanted, order in ((True, names[::-1]), (False, names)):
+    for wanted, order, own in ((True, names[::-1], 1), (False, names, 3)):
         settings = read_settings({"gpudirect": wanted, "cuda_device": 0})
-        assert [port.device for port in rdma.nearest_gpu_first(ports, settings)] == order
+        choices = cards.Chooser(settings, LocalRank()).choose(ports)
+        assert [it.card.name for it in choices] == [f"{name}:1" for name in order]
+        assert [it.own for it in choices] == [index < own for index in range(3)]
 
 
 def test_the_doctor_tries_each_link(monkeypatch):

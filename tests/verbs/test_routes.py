@@ -6,7 +6,7 @@ import types
 import pytest
 
 import rdma_transport as rt
-from rdma_transport._cluster import rdma
+from rdma_transport._cluster import pairing, rdma
 from rdma_transport._settings import read_settings
 
 
@@ -34,8 +34,13 @@ def infiniband(host, device="mlx5_4", subnet="fe80"):
 
 
 def attempts(caller, answerer, hosts=("127.0.0.1", "127.0.0.1")):
-    mine, theirs = map(rdma.by_preference, (caller, answerer), hosts)
-    return [(mine[first], theirs[second]) for first, second in rdma.pair_up(mine, theirs)]
+    """Those made with a peer that takes one lane. test_rails.py has peers that take several."""
+    mine, theirs = (
+        [pairing.Offer(*it) for it in enumerate(ports)]
+        for ports in map(rdma.by_preference, (caller, answerer), hosts)
+    )
+    pairs = pairing.possible_pairs(mine, theirs, rdma.Verbs(read_settings({}, {})).match)
+    return [(it.caller.route, it.answerer.route) for [it] in pairing.PlainPlan(pairs).rounds]
 
 
 def addresses(pairs):
@@ -53,9 +58,9 @@ def usable(monkeypatch):
 
 def test_routable_roce_v2_comes_first_and_v1_last():
     pairs = attempts(roce_card(1), roce_card(2))
-    assert [first.gid_index for first, _ in pairs[:3]] == [7, 3, 1]
-    assert [first.roce_version for first, _ in pairs[3:]] == [1, 1, 1]
-    assert all(first.gid_index == second.gid_index for first, second in pairs)
+    assert [(one.gid_index, other.gid_index) for one, other in pairs] == [(7, 7), (3, 3), (1, 1)]
+    pairs = attempts(roce_card(1)[:3], roce_card(2)[:3])
+    assert [(one.gid_index, other.gid_index) for one, other in pairs] == [(1, 1), (0, 0), (2, 2)]
 
 
 def test_infiniband_comes_before_roce():
@@ -165,7 +170,7 @@ def test_error_lists_the_device_that_was_asked_for_among_many(usable):
 
 @pytest.mark.parametrize(("address", "kept"), [("10.1.0.1", slice(10, 12)), ("9.9.9.9", slice(12))])
 def test_interface_narrows_the_choice_if_it_has_rdma(usable, monkeypatch, address, kept):
-    interface = types.SimpleNamespace(address=ipaddress.ip_address(address))
+    interface = types.SimpleNamespace(name="eth1", address=ipaddress.ip_address(address))
     monkeypatch.setattr(rdma, "find_interfaces", lambda _: [interface])
     table = roce_card(1) + roce_card(1, "mlx5_1", "10.1.0")
     assert usable(table, RDMA_TRANSPORT_INTERFACE="eth1") == table[kept]

@@ -197,6 +197,10 @@ static struct ibv_ah_attr route_to(const rt_qp *qp, const rt_verbs_address *thei
         .sl = (uint8_t)qp->options.service_level,
         .port_num = (uint8_t)qp->options.port,
     };
+    /* Beyond an InfiniBand router a LID means nothing. A routable GID holds the FLID to use. */
+    uint16_t flid = (uint16_t)(theirs->gid[4] << 8 | theirs->gid[5]);
+    if (!mine->ethernet && flid && memcmp(mine->gid + 6, theirs->gid + 6, 2))
+        route.dlid = flid;
     /* The first half of a GID is its InfiniBand subnet. */
     if (mine->ethernet || mine->global || theirs->global || memcmp(mine->gid, theirs->gid, 8)) {
         route.is_global = 1;

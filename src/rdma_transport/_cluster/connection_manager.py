@@ -19,7 +19,7 @@ from typing import Any
 
 from rdma_transport import _core
 from rdma_transport._addresses import Address
-from rdma_transport._cluster import generations, holders, keys, links
+from rdma_transport._cluster import cards, generations, holders, keys, links, local_ranks
 from rdma_transport._cluster.acceptor import Acceptor, handshake_time, new_loop, run_and_close
 from rdma_transport._cluster.address_table import Joined
 from rdma_transport._cluster.admission import Admission
@@ -63,7 +63,8 @@ class ConnectionManager:
             Introduction.new(layout.members.name, settings), generation=generations.current(joined)
         )
         self._handshake_time = handshake_time(settings)
-        self._linking_time = self._handshake_time + links.MOST_ATTEMPTS * links.probe_time(settings)
+        self._linking_time = links.linking_time(settings)
+        self._chooser = cards.Chooser(settings, local_ranks.find(layout))
 
         members = [
             Peer(name, layout.addresses[rank], rank)
@@ -418,7 +419,7 @@ class ConnectionManager:
             seen_by_peer = resume.count("seen")
             kept_by_peer = resume.count("kept", 2**32) if "kept" in resume else 0
             kind, lane = await links.Negotiation(
-                self._engine, sock, self._settings, self._me, theirs, calling
+                self._engine, sock, self._settings, self._chooser, self._me, theirs, calling
             ).run()
         peer.incarnation = theirs.incarnation
         with contextlib.closing(lane), contextlib.ExitStack() as assigning:

@@ -132,7 +132,11 @@ _LAUNCHERS = (
     _PMIX,
 )
 _TORCHRUN = _Variables("torchrun", rank="RANK", size="WORLD_SIZE", local_rank="LOCAL_RANK")
-LOCAL_RANKS = [name for it in (_TORCHRUN, *_LAUNCHERS) for name in it.local_rank.split()]
+# Each variable that holds a local rank, with the one that holds the local size.
+LOCAL_RANKS = {
+    _TORCHRUN.local_rank: "LOCAL_WORLD_SIZE",
+    **{name: it.local_size for it in _LAUNCHERS for name in it.local_rank.split()},
+}
 
 
 # ---- Reading one launcher's variables ----

@@ -1,14 +1,17 @@
-"""Chooses the RDMA device, port and GID through which to reach a peer."""
+"""The ports and GIDs that verbs can use, and which of them suit a peer's."""
 
+import functools
 import ipaddress
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rdma_transport import _core
-from rdma_transport._addresses import IP, as_ip, find_interfaces
+from rdma_transport._addresses import IP, as_ip, find_interfaces, interfaces
 from rdma_transport._cluster import topology
+from rdma_transport._cluster.control import ControlMessage
+from rdma_transport._cluster.family import Match
 from rdma_transport._errors import ConfigError
 from rdma_transport._settings import Settings, suggest
 
@@ -22,8 +25,14 @@ class Route:
 
     gid: bytes
     roce_version: int
+    # On RoCE, how many of the GID's bits are its IP subnet.
+    prefix: int = field(default=128, kw_only=True)
 
     @property
+    def fabric(self) -> str:
+        return "RoCE" if self.roce_version else "InfiniBand"
+
+    @functools.cached_property
     def address(self) -> IP:
         address = ipaddress.IPv6Address(self.gid)
         return address.ipv4_mapped or address
@@ -38,6 +47,15 @@ class Route:
 
     def shared_bits(self, other: "Route") -> int:
         return 128 - (int.from_bytes(self.gid) ^ int.from_bytes(other.gid)).bit_length()
+
+    def distance(self, other: "Route") -> int:
+        """0 on one subnet, 1 through a router, and 2 if a router would lack a LID to go by."""
+        if self.roce_version:
+            return int(self.shared_bits(other) < max(self.prefix, other.prefix))
+        # Bytes 4 and 5 of an InfiniBand GID are its FLID, which differs within a subnet.
+        if (self.gid[:4], self.gid[6:8]) == (other.gid[:4], other.gid[6:8]):
+            return 0
+        return 1 if any(self.gid[4:6]) and any(other.gid[4:6]) else 2
 
     @property
     def grade(self) -> int:
@@ -70,7 +88,12 @@ def has_device() -> bool:
 
 
 def list_ports() -> list[Port]:
-    return [Port(**fields) for fields in _core.list_verbs_ports()]
+    ports = [Port(**fields) for fields in _core.list_verbs_ports()]
+    prefixes = {
+        it.address: 128 - it.address.max_prefixlen + it.prefix_length
+        for it in (interfaces() if ports else [])
+    }
+    return [replace(port, prefix=prefixes.get(port.address, 128)) for port in ports]
 
 
 def _require_ports() -> list[Port]:
@@ -125,9 +148,19 @@ def usable_ports(settings: Settings) -> list[Port]:
         asked = f" with {given}" if given else ""
         raise ConfigError(f"there is no active RDMA port{asked}; this host has {listing}")
     # The interface may be one for control traffic only, with no RDMA of its own.
-    chosen = find_interfaces(settings.interface) if settings.interface else []
-    on_interface = [port for port in usable if any(port.address == it.address for it in chosen)]
-    return on_interface or usable
+    return (_on_interface(usable, settings.interface) if settings.interface else []) or usable
+
+
+def _on_interface(ports: Sequence[Port], interface: str) -> list[Port]:
+    """A RoCE GID is an IP address. An InfiniBand one ends with its port's GUID."""
+    chosen = find_interfaces(interface)
+    addresses = {it.address for it in chosen}
+    guids = {topology.infiniband_guid(it.name) for it in chosen}
+    return [
+        port
+        for port in ports
+        if (port.address in addresses if port.roce_version else port.gid[8:] in guids)
+    ]
 
 
 def by_preference(ports: Sequence[Port], local_host: str) -> list[Port]:
@@ -136,17 +169,41 @@ def by_preference(ports: Sequence[Port], local_host: str) -> list[Port]:
     return sorted(ports, key=lambda port: (port.grade, port.address != local))
 
 
-def nearest_gpu_first(ports: Sequence[Port], settings: Settings) -> list[Port]:
-    """Without `gpudirect`, the order stays."""
-    return sorted(ports, key=lambda port: (port.grade, topology.distance(port.device, settings)))
+class Verbs:
+    """The family of InfiniBand and RoCE cards."""
 
+    transport = "verbs"
 
-def pair_up(callers: Sequence[Route], answerers: Sequence[Route]) -> list[tuple[int, int]]:
-    """The pairs worth trying, best first. Both sides compute the same list."""
-    ranked = sorted(
-        (caller.grade, (first, second) != (0, 0), -caller.shared_bits(answerer), first, second)
-        for first, caller in enumerate(callers)
-        for second, answerer in enumerate(answerers)
-        if caller.reaches(answerer)
-    )
-    return [(first, second) for *_, first, second in ranked]
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def ports(self, local_host: str) -> list[Port]:
+        return by_preference(usable_ports(self._settings), local_host)
+
+    def describe(self, port: Port) -> dict[str, object]:
+        return {"gid": port.gid.hex(), "roce": port.roce_version, "prefix": port.prefix}
+
+    def read(self, fields: ControlMessage) -> Route:
+        prefix = fields.count("prefix", 129) if "prefix" in fields else 128
+        return Route(fields.hex("gid", 16), fields.count("roce", 3), prefix=prefix)
+
+    def match(self, caller: Route, answerer: Route) -> Match | None:
+        if not caller.reaches(answerer):
+            return None
+        unlike_bits = 128 - caller.shared_bits(answerer)
+        return Match(caller.fabric, caller.grade, caller.distance(answerer), unlike_bits)
+
+    def lanes(self, route: Route) -> int:
+        """On RoCE, switches keep each queue pair to one of their equal-cost paths."""
+        return 2 if route.roce_version else 1
+
+    def options(self, port: Port) -> _core.VerbsRoute:
+        return _core.VerbsRoute(port.device, port.port, port.gid_index, self._settings)
+
+    def overdue(self, port: Port) -> str:
+        advice = (
+            "check the switches' MTU (RDMA_MTU lowers ours), and that UDP port 4791 passes"
+            if port.roce_version
+            else "check that both ports are on one fabric and in one partition"
+        )
+        return f"a full-sized packet from {port} was not acknowledged; {advice}"
