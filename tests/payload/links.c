@@ -18,13 +18,21 @@ static link_end *end_of_lane(const rt_lane *lane)
     return RT_OWNER(lane->owner, link_end, link);
 }
 
-/* ---- The mock's table, as the payload layer sees it ---- */
+/* ---- The lane's table, as the payload layer sees it ---- */
+
+/* Both by whether it is a bond. */
+static rt_transport watched[2], originals[2];
+
+static const rt_transport *unwatched(const rt_lane *lane)
+{
+    return &originals[lane->transport - watched];
+}
 
 static bool watched_stream(rt_lane *lane, rt_stream *stream)
 {
     /* A put may overtake a delayed message, but a chunk may not. */
     return (lane->inside_chunk || rt_list_empty(&end_of_lane(lane)->outbox)) &&
-           mock_transport.stream(lane, stream);
+           unwatched(lane)->stream(lane, stream);
 }
 
 static bool watched_copy_chunk(rt_lane *lane, rt_stream *stream)
@@ -34,7 +42,7 @@ static bool watched_copy_chunk(rt_lane *lane, rt_stream *stream)
 
 static bool watched_put(rt_lane *lane, const rt_put *put)
 {
-    if (!mock_transport.put(lane, put))
+    if (!unwatched(lane)->put(lane, put))
         return false;
     TRACE("%d: puts %u bytes as %x", end_of_lane(lane)->owner->rank, put->length, put->immediate);
     transfer *send = put->mr ? owner_of(put->data) : NULL;
@@ -49,7 +57,18 @@ static void watched_free(rt_lane *lane)
 {
     CHECK(end_of_lane(lane)->reading != lane, "a lane is freed during a get");
     world.lanes--;
-    mock_transport.free(lane);
+    unwatched(lane)->free(lane);
+}
+
+static void watch(rt_lane *lane, bool bonded)
+{
+    rt_transport *table = &watched[bonded];
+    *table = originals[bonded] = *lane->transport;
+    table->stream = watched_stream;
+    table->copy_chunk = watched_copy_chunk;
+    table->put = watched_put;
+    table->free = watched_free;
+    lane->transport = table;
 }
 
 /* ---- Sending ---- */
@@ -125,7 +144,10 @@ static void part(link_end *end)
     if (!(finished || protocol->closing) || rt_protocol_busy(protocol, end->link.peer))
         return;
     if (finished) {
-        end->failing = true;
+        const rt_transport *table = end->link.lane->transport;
+        world.dropped[end->owner->rank][end->link.peer] = true;
+        world.dropped[end->link.peer][end->owner->rank] = true;
+        end->failing = !table->hang_up || table->hang_up(end->link.lane);
     } else if (!end->said_last) {
         end->said_last = true;
         rt_protocol_finish(protocol, end->link.peer);
@@ -212,7 +234,7 @@ bool poll_lane(link_end *end)
     bool any = false;
     do {
         rt_event event;
-        rt_event_kind kind = lane->source->ops->poll(lane->source, &event);
+        rt_event_kind kind = end->bonded ? poll_bond(end, &event) : rt_source_poll(lane->source, &event);
         if (kind == RT_EVENT_NONE)
             break;
         any = end->dirty = true;
@@ -225,6 +247,14 @@ bool poll_lane(link_end *end)
         CHECK(!wrong || (strstr(wrong, "memory") && world.starved) ||
                   (strstr(wrong, "no thread") && world.starved),
               "%d says that the honest %d sent %s", end->owner->rank, end->link.peer, wrong);
+        if (kind == RT_EVENT_RAIL_DOWN || kind == RT_EVENT_RAIL_UP) {
+            TRACE("%d: with %d, %s", end->owner->rank, end->link.peer, event.data);
+            end->reports++;
+            end->cards_down += kind == RT_EVENT_RAIL_DOWN ? 1 : -1;
+        }
+        CHECK(kind != RT_EVENT_FAILED || world.starved ||
+                  world.dropped[end->owner->rank][end->link.peer],
+              "a link is lost without cause: %s", lane->failure.text);
         if (wrong || kind == RT_EVENT_FAILED)
             drop_link(end, RT_PEER_LOST, wrong ?: lane->failure.text);
     } while (end->link.lane && chance(70));
@@ -248,13 +278,6 @@ void links_open(member *self)
 
 void connect_members(int first, int second, mock_options options)
 {
-    static rt_transport watched;
-    watched = mock_transport;
-    watched.stream = watched_stream;
-    watched.copy_chunk = watched_copy_chunk;
-    watched.put = watched_put;
-    watched.free = watched_free;
-
     const rt_capabilities *can = &options.can;
     TRACE("%d and %d connect: puts %d of %u, worth %lu; heap %d, gets %d; frames of %u", first,
           second, can->puts, can->max_put, can->worth_registering, can->shares_heap, can->gets,
@@ -266,18 +289,25 @@ void connect_members(int first, int second, mock_options options)
     world.sheltered++;
     world.networks[world.network_count++] = world.between[first][second] =
         world.between[second][first] = mock_open(&options);
-    mock_connect(world.between[first][second], (rt_poller *[]){&both[0]->poller, &both[1]->poller},
-                 lanes);
+    rt_poller *pollers[] = {&both[0]->poller, &both[1]->poller};
+    if (options.cards)
+        connect_bonds(world.between[first][second], &options, pollers, lanes);
+    else
+        mock_connect(world.between[first][second], pollers, lanes);
+    world.harmed[rt_min(first, second)][rt_max(first, second)] = 0;
     rt_member before[] = {*rt_member_at(&both[0]->mover.protocol, second),
                           *rt_member_at(&both[1]->mover.protocol, first)};
     for (int side = 0; side < 2; side++) {
         rt_protocol *protocol = &both[side]->mover.protocol;
         int peer = both[!side]->rank;
-        lanes[side]->transport = &watched;
+        link_end *end = &both[side]->ends[peer];
+        end->bonded = options.cards;
+        end->cards_down = 0;
+        watch(lanes[side], end->bonded);
         world.lanes++;
         rt_member_at(protocol, peer)->kept_by_peer = before[!side].credits_taken;
-        rt_link_attach(&both[side]->ends[peer].link, lanes[side]);
-        EXPECT(watched.start(lanes[side]) &&
+        rt_link_attach(&end->link, lanes[side]);
+        EXPECT(lanes[side]->transport->start(lanes[side]) &&
                rt_protocol_link(protocol, peer, can->eager_limit, before[!side].headers_seen));
     }
     world.domain = lanes[0]->can.domain ?: world.domain;
@@ -310,6 +340,8 @@ void drop_link(link_end *end, rt_status status, const char *reason)
     world.dropped[rank][peer] = world.dropped[peer][rank] = true;
     end->owner->idle_polls = 0;
     end->link.lane->transport->fence(end->link.lane);
+    if (!world.sockets_are_cut)
+        mock_fail_all(world.between[rank][peer], RT_HUNG_UP);
     rt_protocol_lose(&end->owner->mover.protocol, peer, status, reason);
     RT_EACH (node, &end->outbox)
         free(node);
@@ -329,6 +361,8 @@ void drop_link(link_end *end, rt_status status, const char *reason)
 void cut(int rank, int peer)
 {
     TRACE("the wire between %d and %d is cut", rank, peer);
-    if (end_of(rank, peer)->link.lane)
-        mock_fail(end_of(rank, peer)->link.lane, "it was cut");
+    if (!end_of(rank, peer)->link.lane)
+        return;
+    world.dropped[rank][peer] = world.dropped[peer][rank] = true;
+    mock_fail_all(world.between[rank][peer], "it was cut");
 }

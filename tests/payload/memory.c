@@ -136,7 +136,7 @@ typedef struct passing {
 } passing;
 
 static rt_list all_passing = {&all_passing, &all_passing};
-static void (*deregister_with_mock)(rt_mr *);
+static void (*deregister_unwatched[2])(rt_mr *); /* by whether the domain is a joint one */
 
 static void deregister(rt_mr *mr)
 {
@@ -146,13 +146,13 @@ static void deregister(rt_mr *mr)
             free(node);
         }
     }
-    deregister_with_mock(mr);
+    deregister_unwatched[mr->domain->part_count > 0](mr);
 }
 
 int register_region(rt_region *region, rt_domain *domain)
 {
-    if (!deregister_with_mock) {
-        deregister_with_mock = domain->deregister_mr;
+    if (domain->deregister_mr != deregister) {
+        deregister_unwatched[domain->part_count > 0] = domain->deregister_mr;
         domain->deregister_mr = deregister;
     }
     transfer *owner = owner_of(region->buffer.data);

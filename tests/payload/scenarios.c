@@ -191,7 +191,7 @@ static void small_buffered_send_is_put_without_registering(void)
     rt_region *target = rt_pool_allocate(2 * RT_SMALL_SIZE);
     EXPECT(!register_region(target, world.domain));
     rt_rbuf rbuf = {RT_PATH_WRITE, 1, (uintptr_t)target->buffer.data,
-                    rt_region_mr(target, world.domain)->rkey};
+                    {rt_region_mr(target, world.domain)->rkey}};
     EXPECT(!hear(SENDER, (rt_message){RT_BUFFER_RESPONSE, .number = send->payload.op.number,
                                       .size = send->size, .rbuf = rbuf}));
     flush(world.members[SENDER]);

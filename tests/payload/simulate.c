@@ -14,7 +14,7 @@ static struct {
     shape shapes[KEYS];
     unsigned keys;
     unsigned on_gpu, strided, lasting, buffered;
-    unsigned cancels, stalls, aborts, cuts, closes;
+    unsigned cancels, stalls, aborts, cuts, harms, closes;
     unsigned pace; /* the most steps between two actions */
 } plan;
 
@@ -67,7 +67,7 @@ static mock_options draw_lane(void)
         .duplicates = ONE_OF(0, 10, 30),
     };
     rt_capabilities *can = &options.can;
-    switch (below(5)) {
+    switch (plan.harms ? 3 : below(5)) {
     case 0:
         options.splits_chunks = true;
         break;
@@ -83,6 +83,9 @@ static mock_options draw_lane(void)
         can->max_copied_put = (uint32_t)rt_min(can->max_put, ONE_OF(128, 1000));
         can->worth_registering =
             ONE_OF(RT_SMALL_SIZE, RT_BOUNCE / 4, 2 * RT_BOUNCE, 2 * RT_SEGMENT);
+        options.cards = (int)(plan.harms ? ONE_OF(2, 3) : ONE_OF(0, 0, 1, 2));
+        options.ends_alone = options.cards && chance(70);
+        can->puts = !options.cards || chance(90);
     }
     return options;
 }
@@ -100,6 +103,8 @@ static void make_plan(void)
     plan.stalls = ONE_OF(0, 80);
     plan.aborts = ONE_OF(0, 0, 0, 5);
     plan.cuts = ONE_OF(0, 0, 8);
+    plan.harms = ONE_OF(0, 0, 0, 0, 10, 40);
+    world.early_timers = ONE_OF(0, 20);
     plan.closes = ONE_OF(0, 0, 0, 5);
     plan.pace = ONE_OF(3, 20, 100, 400);
     for (event kind = 0; kind < EVENTS; kind++)
@@ -125,6 +130,7 @@ static void make_plan(void)
 
 static void run_steps(uint64_t most)
 {
+    wait_patiently();
     for (uint64_t steps = below(most + 1); steps && step(); steps--) {
     }
 }
@@ -194,6 +200,15 @@ static void act(void)
         run_steps(plan.pace);
         if (chance(plan.cancels))
             cancel_any();
+        if (chance(plan.harms))
+            harm_card(either, from + to - either, (int)below(MOCK_CARDS), (harm)below(HARMS));
+    }
+    if (chance(plan.harms))
+        mend_cards();
+    if (chance(plan.harms) && world.frozen < 0) {
+        mend_cards();
+        settle();
+        judge_bonds();
     }
     if (chance(plan.aborts) && can_act(either))
         abort_step(either, key);
@@ -225,8 +240,10 @@ static void finish(void)
     }
     world.frozen = -1;
     world.kernels_hang = false;
+    mend_cards();
     settle();
     judge_rest();
+    judge_bonds();
     world.faults.heap = 0;
     int count = world.transfer_count;
     for (int index = 0; index < count; index++) {

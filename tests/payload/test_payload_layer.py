@@ -9,7 +9,7 @@ from support.c_programs import CORE, build, cases_in, run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 HERE = Path(__file__).resolve().parent
-WORLD = ("world", "links", "lanes", "callers", "tensors", "memory", "tasks", "gpu", "oracle")
+WORLD = ("world", "links", "lanes", "callers", "tensors", "memory", "tasks", "gpu", "oracle", "bonds")
 # memory.c stands in for the pool and the heap.
 BENEATH = (
     *("base/error", "base/table", "transport/poller", "transport/transport"),
@@ -23,15 +23,21 @@ def program(name):
         "scaled",
         *(HERE / f"{stem}.c" for stem in (name, *WORLD)),
         *(CORE / f"{stem}.c" for stem in BENEATH),
+        *sorted(CORE.glob("transport/bond/*.c")),
         *sorted(CORE.glob("protocol/*.c")),
         *sorted(CORE.glob("payload/*.c")),
-        wrap=("malloc", "calloc", "realloc"),
+        wrap=("malloc", "calloc", "realloc", "clock_gettime"),
     )
 
 
 @pytest.mark.parametrize("name", cases_in(HERE / "scenarios.c", "SCENARIO"))
 def test_scenario(name):
     run(program("scenarios"), name)
+
+
+@pytest.mark.parametrize("name", cases_in(HERE / "failover.c", "SCENARIO"))
+def test_with_two_cards(name):
+    run(program("failover"), name)
 
 
 def test_random_schedules_keep_the_guarantees():

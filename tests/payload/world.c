@@ -57,7 +57,10 @@ static member *open_member(int rank)
 
 void world_open(int size, uint64_t seed)
 {
-    world = (struct world){.random = seed, .size = size, .frozen = -1};
+    world = (struct world){.random = seed, .size = size, .frozen = -1, .now = 1};
+    /* Joint domains are never freed. */
+    for (int count = 2; count <= MOCK_CARDS; count++)
+        rt_domain_join((rt_domain *[]){mock_domain(0), mock_domain(1), mock_domain(2)}, count);
     world.heap_at_start = heap_in_use();
     for (event kind = 0; kind < EVENTS; kind++)
         world.weights[kind] = 1;
@@ -113,6 +116,11 @@ static bool happen(event kind, member *self)
 bool step(void)
 {
     CHECK(++world.steps < MOST_STEPS, "it never comes to rest");
+    world.now += 1e-6;
+    if (world.early_timers && chance(2) && run_timer()) {
+        world.early_timers--;
+        return true;
+    }
     unsigned weights[EVENTS], total = 0;
     for (event kind = 0; kind < EVENTS; kind++)
         total += weights[kind] = world.weights[kind];
@@ -134,11 +142,12 @@ bool step(void)
                 return true;
         }
     }
-    return false;
+    return run_timer();
 }
 
 void settle(void)
 {
+    wait_patiently();
     while (step()) {
     }
 }

@@ -7,6 +7,7 @@
 
 #include "payload/pipeline.h"
 #include "support/check.h"
+#include "transport/bond.h"
 #include "transport/mock.h"
 
 /* The core's allocations may fail (memory.c). Ours never do. */
@@ -100,6 +101,9 @@ typedef struct link_end {
     size_t partial_length;
     rt_table landed; /* the immediates that have come */
     rt_list all_landed;
+    bool bonded;
+    unsigned reports; /* of a card that is down or back */
+    int cards_down;
     const rt_lane *reading; /* on which a get is running */
 } link_end;
 
@@ -174,6 +178,11 @@ extern struct world {
     open_grant open_grants[MOST_OPEN_GRANTS]; /* oldest first */
     size_t open_grant_count;
     uint64_t steps;
+    double now;
+    double waits_until;    /* no later timer is run */
+    unsigned early_timers; /* that may yet run while other things could happen */
+    unsigned harmed[MOST_MEMBERS][MOST_MEMBERS]; /* a bit for each card; one is always spared */
+    bool sockets_are_cut;
     size_t heap_at_start;
 
     /* What excuses an error. */
@@ -222,6 +231,28 @@ void cut(int rank, int peer);
 bool poll_lane(link_end *end);
 void on_pushable(rt_mover *mover, rt_link *link);
 void on_fail(rt_mover *mover, rt_link *link, const char *reason);
+
+/* bonds.c */
+typedef enum harm {
+    LANE_FAILS,
+    LANE_FAILS_AT_ONE_END,
+    PATH_GOES_SILENT, /* these three hold back what is on the cable */
+    PORT_GOES_DOWN,
+    CARD_GIVES_UP,
+    HARMS,
+} harm;
+
+struct rt_bond *bond_of(const link_end *end);
+void connect_bonds(mock_network *network, const mock_options *options, rt_poller *const pollers[2],
+                   rt_lane *bonds[2]);
+rt_event_kind poll_bond(link_end *end, rt_event *event);
+/* Lets time pass for a while, whenever nothing else can happen. */
+void wait_patiently(void);
+bool run_timer(void);
+void harm_card(int rank, int peer, int card, harm kind);
+void mend_cards(void);
+/* After `mend_cards` and `settle`, with nobody frozen: every lane is back, and idle. */
+void judge_bonds(void);
 
 /* callers.c: what users do. Without a shape, a receive has no `out`. */
 transfer *post_send(int rank, int peer, int key, const shape *form, placement where);

@@ -35,6 +35,7 @@ struct mock_lane {
     rt_lane lane;
     rt_source source;
     mock_network *network;
+    const mock_route *card;
     rt_list of_network;
     uint64_t id;
     int steps;
@@ -49,7 +50,15 @@ struct mock_lane {
     uint32_t owed; /* of the chunk being streamed */
 };
 
+struct mock_route {
+    mock_network *network;
+    int index;
+    bool stalled;
+    unsigned slowness;
+};
+
 struct mock_network {
+    mock_route cards[MOCK_CARDS];
     mock_options options;
     uint64_t random;
     uint64_t lanes_made;
@@ -90,6 +99,7 @@ static uint32_t part_of(mock_network *network, uint32_t length)
 
 typedef struct registration {
     rt_list node;
+    const rt_domain *domain;
     uint32_t key;
     rt_buffer span;
     bool writable;
@@ -98,14 +108,13 @@ typedef struct registration {
 int mock_register_error;
 static rt_list registrations = {&registrations, &registrations};
 
-static int register_mr(rt_domain *unused, const rt_region *region, rt_mr *mr)
+static int register_mr(rt_domain *domain, const rt_region *region, rt_mr *mr)
 {
-    (void)unused;
     static uint32_t last_key;
     registration *made = mock_register_error ? NULL : malloc(sizeof *made);
     if (!made)
         return mock_register_error ? mock_register_error : ENOMEM;
-    *made = (registration){.key = ++last_key, .span = region->buffer, .writable = region->writable};
+    *made = (registration){.domain = domain, .key = ++last_key, .span = region->buffer, .writable = region->writable};
     rt_list_prepend(&registrations, &made->node);
     *mr = (rt_mr){.handle = made, .lkey = made->key, .rkey = made->key};
     return 0;
@@ -117,15 +126,21 @@ static void deregister_mr(rt_mr *mr)
     free(mr->handle);
 }
 
-static rt_domain domain = {.register_mr = register_mr, .deregister_mr = deregister_mr};
+rt_domain *mock_domain(int card)
+{
+    static rt_domain domains[MOCK_CARDS];
+    if (!domains[card].register_mr)
+        domains[card] = (rt_domain){.register_mr = register_mr, .deregister_mr = deregister_mr};
+    return &domains[card];
+}
 
 /* NULL if the key allows it. */
-static const char *check_access(uint64_t key, uint64_t address, uint32_t length, bool writing)
+static const char *check_access(int card, uint64_t key, uint64_t address, uint32_t length, bool writing)
 {
     RT_EACH (node, &registrations) {
         const registration *it = RT_OWNER(node, registration, node);
         uint64_t offset = address - (uintptr_t)it->span.data;
-        if (it->key != key)
+        if (it->key != key || it->domain != mock_domain(card))
             continue;
         if (offset > it->span.capacity || length > it->span.capacity - offset)
             return writing ? "a put's target is out of bounds" : "a put's source is out of bounds";
@@ -162,6 +177,18 @@ static void arrive(packet *it)
     rt_source_activate(&it->to->source);
 }
 
+/* A put that has left its card no longer needs its source. */
+static void detach(packet *it)
+{
+    packet *copy = new_packet(NULL, it->to, it->kind, it->put.length);
+    copy->put = it->put;
+    copy->put.data = memcpy(copy->bytes, it->put.data, it->put.length);
+    copy->put.mr = NULL;
+    copy->written = it->written;
+    rt_list_prepend(&it->node, &copy->node);
+    drop(it);
+}
+
 static void break_end(mock_lane *end, const char *why)
 {
     if (!end || end->broken)
@@ -169,8 +196,11 @@ static void break_end(mock_lane *end, const char *why)
     end->broken = true;
     drop_all(&end->held);
     RT_EACH (node, &end->network->under_way) {
-        if (RT_OWNER(node, packet, node)->to == end)
-            drop(RT_OWNER(node, packet, node));
+        packet *it = RT_OWNER(node, packet, node);
+        if (it->to == end)
+            drop(it);
+        else if (it->from == end && it->kind == RT_EVENT_LANDED && end->network->options.ends_alone)
+            detach(it);
     }
     rt_fail(&end->lane.failure, RT_PEER_LOST, "%s", why);
     rt_list_append(&end->network->under_way, &new_packet(NULL, end, RT_EVENT_FAILED, 0)->node);
@@ -182,14 +212,63 @@ void mock_fail(rt_lane *lane, const char *why)
     break_end(mock_of(lane)->peer, why);
 }
 
+void mock_fail_end(rt_lane *lane, const char *why)
+{
+    if (mock_of(lane)->network->options.ends_alone)
+        break_end(mock_of(lane), why);
+    else
+        mock_fail(lane, why);
+}
+
+void mock_fail_all(mock_network *network, const char *why)
+{
+    RT_EACH (node, &network->lanes)
+        break_end(RT_OWNER(node, mock_lane, of_network), why);
+}
+
+mock_route *mock_card(mock_network *network, int index)
+{
+    return &network->cards[index];
+}
+
+void mock_stall(mock_route *card, bool stalled)
+{
+    card->stalled = stalled;
+    RT_EACH (node, &card->network->lanes) {
+        mock_lane *each = RT_OWNER(node, mock_lane, of_network);
+        each->lane.port_down &= each->card != card || stalled;
+    }
+}
+
+void mock_throttle(mock_route *card, unsigned factor)
+{
+    card->slowness = factor;
+}
+
+unsigned mock_puts_under_way(mock_route *card)
+{
+    unsigned count = 0;
+    RT_EACH (node, &card->network->under_way) {
+        const packet *it = RT_OWNER(node, packet, node);
+        count += it->kind == RT_EVENT_LANDED && it->to->card == card;
+    }
+    return count;
+}
+
+void mock_report_port_down(rt_lane *lane)
+{
+    lane->port_down = mock_of(lane)->has_room = true;
+    rt_source_activate(lane->source);
+}
+
 static void write_part(mock_network *network, packet *it)
 {
     const rt_put *put = &it->put;
-    const char *violation = check_access(put->rkey, put->address, put->length, true);
+    const char *violation = check_access(it->to->card->index, put->rkey, put->address, put->length, true);
     if (!violation && put->mr)
-        violation = check_access(it->lkey, (uintptr_t)put->data, put->length, false);
+        violation = check_access(it->to->card->index, it->lkey, (uintptr_t)put->data, put->length, false);
     if (violation) {
-        mock_fail(&it->from->lane, network->violation = violation);
+        mock_fail(&it->to->lane, network->violation = violation);
         return;
     }
     uint32_t length = part_of(network, put->length - it->written);
@@ -207,7 +286,8 @@ static void land(mock_network *network, packet *it)
     if (below(network, 100) < network->options.duplicates)
         return;
     it->kind = RT_EVENT_PUT_DONE;
-    it->to = it->from;
+    if (!(it->to = it->from))
+        drop(it);
 }
 
 static packet *first_frame_to(mock_lane *to)
@@ -219,17 +299,25 @@ static packet *first_frame_to(mock_lane *to)
     }
 }
 
+static bool can_move(const rt_list *node)
+{
+    const packet *it = RT_OWNER(node, packet, node);
+    return !it->to->card->stalled || it->kind == RT_EVENT_FAILED;
+}
+
 bool mock_step(mock_network *network)
 {
     size_t count = 0;
     RT_EACH (node, &network->under_way)
-        count++;
+        count += can_move(node);
     if (!count)
         return false;
     rt_list *chosen = network->under_way.next;
-    for (uint64_t skipped = below(network, count); skipped; skipped--)
+    for (uint64_t skipped = below(network, count); !can_move(chosen) || skipped--;)
         chosen = chosen->next;
     packet *it = RT_OWNER(chosen, packet, node);
+    if (it->to->card->slowness && below(network, it->to->card->slowness))
+        return true;
     if (it->kind == RT_EVENT_LANDED) {
         (it->written < it->put.length ? write_part : land)(network, it);
         return true;
@@ -246,7 +334,8 @@ mock_network *mock_open(const mock_options *options)
     mock_network *network = malloc(sizeof *network);
     EXPECT(network && options->duplicates < 100);
     *network = (mock_network){.options = *options, .random = options->seed};
-    network->options.can.domain = options->can.puts ? &domain : NULL;
+    for (int index = 0; index < MOCK_CARDS; index++)
+        network->cards[index] = (mock_route){.network = network, .index = index};
     rt_list_init(&network->lanes);
     rt_list_init(&network->under_way);
     return network;
@@ -273,8 +362,10 @@ static bool flush(rt_lane *lane)
 {
     mock_lane *self = working(lane);
     RT_EACH (node, &self->held) {
-        rt_list_remove(node);
-        rt_list_append(&self->network->under_way, node);
+        if (self->peer && !self->peer->broken)
+            rt_list_move(&self->network->under_way, node);
+        else
+            drop(RT_OWNER(node, packet, node));
     }
     return true;
 }
@@ -296,6 +387,7 @@ static void make_room(mock_lane *self)
 
 static void transmit(mock_lane *self, packet *it)
 {
+    self->lane.sent += it->frame.length + it->put.length;
     rt_list_append(&self->held, &it->node);
     if (self->broken)
         drop(it);
@@ -372,7 +464,7 @@ static bool start_put(rt_lane *lane, const rt_put *put)
 {
     mock_lane *self = working(lane);
     EXPECT(lane->can.puts && put->length && put->length <= lane->can.max_put);
-    EXPECT(put->mr ? put->mr->domain == &domain : put->length <= lane->can.max_copied_put);
+    EXPECT(put->mr ? put->mr->domain == lane->can.domain : put->length <= lane->can.max_copied_put);
     if (self->puts == self->network->options.put_slots)
         return refuse(self);
     packet *it = new_packet(self, self->peer, RT_EVENT_LANDED, put->mr ? 0 : put->length);
@@ -424,7 +516,7 @@ static rt_event_kind poll_lane(rt_source *source, rt_event *event)
         event->data = NULL;
     }
     self->lane.sink = NULL;
-    if (!self->broken) {
+    if (!self->broken && self->peer) {
         self->peer->unpolled -= RT_FRAME_HEAD + it->frame.length;
         make_room(self->peer);
     }
@@ -532,7 +624,10 @@ static rt_lane *open_lane(rt_poller *poller, const rt_lane_options *options, rt_
     mock_lane *self = rt_lane_new(sizeof *self, &mock_transport, poller, options->socket, error);
     if (!self)
         return NULL;
-    self->network = (mock_network *)options->route;
+    self->lane.route = self->card = options->route;
+    self->network = self->card->network;
+    if (self->network->options.cards)
+        self->lane.device = (const char *[MOCK_CARDS]){"mock0", "mock1", "mock2"}[self->card->index];
     self->id = ++self->network->lanes_made;
     self->lane.source = &self->source;
     self->source.poller = poller;
@@ -558,15 +653,16 @@ static rt_status connect_lane(rt_lane *lane, rt_bytes theirs, rt_address *mine, 
             self->peer = other;
     }
     lane->can = self->network->options.can;
+    lane->can.domain = lane->can.puts ? mock_domain(self->card->index) : NULL;
     return self->peer ? RT_OK : rt_malformed_address(error);
 }
 
-void mock_connect(mock_network *network, rt_poller *const pollers[2], rt_lane *lanes[2])
+void mock_connect(const void *route, rt_poller *const pollers[2], rt_lane *lanes[2])
 {
     rt_error error;
     rt_address first[2], last;
     for (int side = 0; side < 2; side++) {
-        lanes[side] = open_lane(pollers[side], &(rt_lane_options){-1, side, network}, &error);
+        lanes[side] = open_lane(pollers[side], &(rt_lane_options){-1, side, route}, &error);
         EXPECT(lanes[side] &&
                connect_lane(lanes[side], (rt_bytes){0}, &first[side], &error) == RT_OK);
     }
@@ -579,7 +675,7 @@ void mock_connect(mock_network *network, rt_poller *const pollers[2], rt_lane *l
 static bool start(rt_lane *lane)
 {
     mock_lane *self = mock_of(lane);
-    EXPECT(!self->started && (self->peer || self->broken));
+    EXPECT(!self->started && self->steps == 2);
     self->started = true;
     rt_source_add(self->source.poller, &self->source, &source_ops);
     return true;
@@ -588,7 +684,7 @@ static bool start(rt_lane *lane)
 static void fence(rt_lane *lane)
 {
     mock_lane *self = mock_of(lane);
-    mock_fail(lane, RT_HUNG_UP);
+    mock_fail_end(lane, RT_HUNG_UP);
     RT_EACH (node, &self->network->under_way) {
         if (RT_OWNER(node, packet, node)->to == self)
             drop(RT_OWNER(node, packet, node));

@@ -7,7 +7,7 @@
 
 static const double attempt_time = 3;
 static const double shortest_pause = 0.25;
-static const double longest_pause = 30;
+static const double longest_pause = 10;
 static const double pending_pause = 0.01;
 
 /* The pause is an eighth of the outage so far, so that a long one costs little. */

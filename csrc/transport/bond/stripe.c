@@ -8,6 +8,7 @@ enum {
     SHORTEST = RT_SCALED(64 << 10), /* a put that is worth cutting off */
     PROBE = SHORTEST / 2,
     ALIGNMENT = RT_SCALED(4096),
+    GROWTH = 3, /* of the window, for each byte delivered */
     /* A lane that is too slow to use is tried again after this many times what a try costs. */
     PROBE_SPACING = 100,
 };
@@ -38,7 +39,7 @@ void rt_stripe_count_done(rt_bonded *bonded, uint32_t length)
     bonded->busy_time = bonded->busy_time * weight + now - bonded->busy_since;
     bonded->last_done = bonded->busy_since = now;
     bonded->in_flight -= length;
-    bonded->window += length;
+    bonded->window += GROWTH * (uint64_t)length;
 }
 
 /* The usable lanes whose rate is known, taken together. */
