@@ -333,7 +333,7 @@ void rt_cq_wake(rt_cq *cq);
 /* ---- Seeing inside ---- */
 
 enum {
-    RT_MESSAGE_TYPES = 15,
+    RT_MESSAGE_TYPES = 16,
     RT_MAX_WHY = 192,
 };
 

@@ -163,13 +163,22 @@ void rt_arrival_clear(rt_link *link)
         forget(link, RT_OWNER(node, early_put, of_link));
 }
 
+/* Before its TENSOR_WRITE, a descriptor has no `number` by which to say so. */
+static void tell_count(rt_mover *mover, const rt_link *link, const rt_rdesc *rdesc)
+{
+    rt_message counted = {.type = RT_COUNTED, .number = rdesc->number, .size = rdesc->puts};
+    if (rdesc->state == RT_RDESC_MOVING)
+        rt_protocol_tell(&mover->protocol, link->peer, &counted);
+}
+
 /* The last put of a payload ends its descriptor. */
 static const char *count_put(rt_mover *mover, rt_link *link, rt_rdesc *rdesc, bool ends_grant)
 {
     rt_fragment *fragment = awaited(rdesc, RT_PATH_WRITE);
     if (rdesc->rbuf.path != RT_PATH_WRITE && !(rdesc->rbuf.path == RT_PATH_PACED && fragment))
         return unannounced_put;
-    rdesc->puts++;
+    if (++rdesc->puts % RT_PUTS_PER_COUNT == 0)
+        tell_count(mover, link, rdesc);
     if (ends_grant && fragment)
         fill(fragment, fragment->length);
     else if (ends_grant)
@@ -203,13 +212,16 @@ static const char *on_tensor_write(rt_mover *mover, rt_link *link, const rt_mess
     const rt_rdesc *streamed = moving_by(mover, link, message->rbuf.buffer, RT_PATH_STREAM);
     if (streamed && streamed->puts)
         return unannounced_put;
+    const rt_rdesc *written = moving_by(mover, link, message->rbuf.buffer, RT_PATH_WRITE);
+    if (written && written->puts >= RT_PUTS_PER_COUNT)
+        tell_count(mover, link, written);
     return count_early_puts(mover, link, message->rbuf.buffer);
 }
 
 static const char *keep_early(rt_link *link, uint64_t key, bool ends_grant)
 {
     if (rt_table_find(&link->early, key))
-        return NULL;
+        return unannounced_put;
     early_put *early = link->early.count < MOST_EARLY ? malloc(sizeof *early) : NULL;
     if (!early)
         return "more RDMA writes out of order than there is memory for";
@@ -232,10 +244,7 @@ const char *rt_link_on_put(rt_mover *mover, rt_link *link, uint32_t immediate)
     uint64_t id = rdesc->rbuf.buffer;
     uint64_t ahead = (immediate - rdesc->puts) % RT_PUT_NUMBERS;
     bool ends_grant = immediate & RT_PUT_ENDS_GRANT;
-    /* One that has come before needs no grant: it may have filled the last. */
-    if (ahead >= RT_PUT_NUMBERS / 2 && RT_PUT_NUMBERS - ahead <= rdesc->puts)
-        return NULL;
-    if (ahead >= RT_PUT_NUMBERS / 2 || (paced && !awaited(rdesc, RT_PATH_WRITE)))
+    if (ahead >= RT_PUT_SPAN || (paced && !awaited(rdesc, RT_PATH_WRITE)))
         return unannounced_put;
     if (ahead || !can_count(rdesc, ends_grant))
         return keep_early(link, key_of(id, immediate), ends_grant);
@@ -260,6 +269,8 @@ const char *rt_link_on_message(rt_mover *mover, rt_link *link, const rt_message 
         return rt_send_on_grant(mover, link, message);
     case RT_FILLED:
         return on_filled(mover, link, message);
+    case RT_COUNTED:
+        return rt_push_on_counted(mover, link, message);
     default:
         return NULL;
     }

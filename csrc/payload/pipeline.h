@@ -20,8 +20,9 @@ enum {
 
     /* A put's immediate is its buffer's tag, a flag, and its number among the payload's puts. */
     RT_PUT_NUMBERS = 1 << 9,
-    /* The receiver must be able to tell a put that is early from one that comes again. */
-    RT_PUT_SPAN = RT_PUT_NUMBERS / 4,
+    /* Beyond the receiver's count. A completion would not do: its other lane may be read first. */
+    RT_PUT_SPAN = RT_PUT_NUMBERS / 2,
+    RT_PUTS_PER_COUNT = RT_PUT_SPAN / 4,
     RT_PUT_ENDS_GRANT = RT_PUT_NUMBERS,
     RT_PUT_TAG_SHIFT = 32 - RT_TAG_BITS,
 };
@@ -91,9 +92,9 @@ struct rt_pipeline {
     uint64_t grants_made;
     uint64_t grants_used;
     uint64_t granted;
-    unsigned puts_made;
-    unsigned oldest_put; /* that is under way */
-    rt_region *buffer;   /* while it is being buffered */
+    uint64_t puts_made;
+    uint64_t puts_counted; /* by the receiver, as far as it has said */
+    rt_region *buffer;     /* while it is being buffered */
     uint64_t buffered;
 
     /* With a GPU. */
@@ -116,7 +117,6 @@ struct rt_pipeline {
     cpu_set_t cpus; /* for the threads that help with a get */
     rt_grant grants[RT_WINDOW];
     rt_fragment fragments[RT_WINDOW];
-    rt_fragment *puts[RT_PUT_SPAN]; /* whose each is, by number; NULL once it is done */
 };
 
 static inline rt_mover *rt_mover_of(rt_protocol *protocol)
@@ -196,6 +196,7 @@ const char *rt_send_on_grant(rt_mover *mover, rt_link *link, const rt_message *m
 /* push.c */
 /* Offers the lane the fragments whose copies have ended. */
 void rt_push_hand_on(rt_pipeline *pipeline);
+const char *rt_push_on_counted(rt_mover *mover, rt_link *link, const rt_message *message);
 /* As rt_payload_stop. */
 bool rt_push_stop(rt_mover *mover, rt_payload *send);
 void rt_push_tell(rt_pipeline *pipeline, rt_message message);

@@ -24,7 +24,7 @@ static void cross(rt_pipeline *pipeline, rt_fragment *fragment)
 static bool has_more(const rt_pipeline *pipeline)
 {
     return pipeline->linked < pipeline->copied &&
-           pipeline->puts_made - pipeline->oldest_put < RT_PUT_SPAN &&
+           pipeline->puts_made - pipeline->puts_counted < RT_PUT_SPAN &&
            rt_pipeline_op(pipeline)->state == RT_OP_MOVING && !pipeline->failed;
 }
 
@@ -48,7 +48,7 @@ static uint64_t ahead_of(const rt_pipeline *pipeline, const rt_fragment *fragmen
 {
     uint64_t left = rt_pipeline_op(pipeline)->size - fragment->offset - fragment->moved;
     uint64_t fragments = rt_max(pipeline->window / 2, 1);
-    return rt_min(left, rt_min(fragments * fragment->length, RT_PUT_SPAN / 4 * longest));
+    return rt_min(left, rt_min(fragments * fragment->length, RT_PUT_SPAN / 8 * longest));
 }
 
 static bool put(rt_pipeline *pipeline, rt_fragment *fragment)
@@ -61,7 +61,6 @@ static bool put(rt_pipeline *pipeline, rt_fragment *fragment)
             rt_min(longest, lane->transport->plan_put(lane, ahead_of(pipeline, fragment, longest)));
     if (!longest)
         return false;
-    rt_fragment **record = &pipeline->puts[pipeline->puts_made % RT_PUT_SPAN];
     rt_put put = {
         .data = fragment->memory.data + fragment->moved,
         .length = (uint32_t)rt_min(left, longest),
@@ -69,8 +68,8 @@ static bool put(rt_pipeline *pipeline, rt_fragment *fragment)
         .address = fragment->rbuf.address + fragment->moved,
         .rkey = fragment->rbuf.rkey,
         .immediate = (uint32_t)fragment->rbuf.buffer << RT_PUT_TAG_SHIFT |
-                     pipeline->puts_made % RT_PUT_NUMBERS,
-        .context = record,
+                     (uint32_t)(pipeline->puts_made % RT_PUT_NUMBERS),
+        .context = fragment,
         .rkeys = fragment->rbuf.rkeys,
     };
     if (put.length == left && fragment->ends_grant)
@@ -80,21 +79,29 @@ static bool put(rt_pipeline *pipeline, rt_fragment *fragment)
     fragment->moved += put.length;
     fragment->puts++;
     pipeline->puts_made++;
-    *record = fragment;
     return true;
 }
 
 void rt_on_put_done(void *context)
 {
-    rt_fragment **record = context, *fragment = *record;
-    rt_pipeline *pipeline = fragment->pipeline;
-    *record = NULL;
-    while (pipeline->oldest_put != pipeline->puts_made &&
-           !pipeline->puts[pipeline->oldest_put % RT_PUT_SPAN])
-        pipeline->oldest_put++;
+    rt_fragment *fragment = context;
     if (--fragment->puts == 0 && fragment->moved == fragment->length)
-        cross(pipeline, fragment);
+        cross(fragment->pipeline, fragment);
+}
+
+/* The send may have ended since, by its completions. */
+const char *rt_push_on_counted(rt_mover *mover, rt_link *link, const rt_message *message)
+{
+    rt_op *send = rt_protocol_sending(&mover->protocol, link->peer, message->number);
+    rt_pipeline *pipeline =
+        send && send->state == RT_OP_MOVING ? rt_payload_of(send)->pipeline : NULL;
+    if (!pipeline)
+        return NULL;
+    if (message->size > pipeline->puts_made || message->size < pipeline->puts_counted)
+        return "a COUNTED of puts that were not made";
+    pipeline->puts_counted = message->size;
     rt_push_hand_on(pipeline);
+    return NULL;
 }
 
 /* `take` is the lane's `stream` or `copy_chunk`. */

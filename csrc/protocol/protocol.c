@@ -226,6 +226,7 @@ static const char *dispatch(rt_protocol *protocol, int peer, const rt_message *m
     case RT_READY:
     case RT_GRANT:
     case RT_FILLED:
+    case RT_COUNTED:
         break;
     }
     return NULL;

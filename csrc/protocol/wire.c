@@ -36,6 +36,7 @@ const char *rt_message_name(unsigned type)
         [RT_READY] = "READY",
         [RT_GRANT] = "GRANT",
         [RT_FILLED] = "FILLED",
+        [RT_COUNTED] = "COUNTED",
     };
     return type < RT_MESSAGE_TYPES ? names[type] : NULL;
 }

@@ -27,9 +27,10 @@ typedef enum rt_message_type {
     RT_WITHDRAW,
     RT_ABORT,
     RT_GOODBYE,
-    RT_READY, /* these three pace a payload, and the payload layer handles them */
+    RT_READY, /* these four pace a payload, and the payload layer handles them */
     RT_GRANT,
     RT_FILLED,
+    RT_COUNTED,
 } rt_message_type;
 
 typedef struct rt_message {

@@ -65,8 +65,8 @@ typedef struct rt_stream {
 } rt_stream;
 
 /*
- * A write to the peer's memory. It gives RT_EVENT_PUT_DONE here, once, and RT_EVENT_LANDED there.
- * That may come again until the payload is whole, but nothing is written after the first.
+ * A write to the peer's memory. It gives RT_EVENT_PUT_DONE here and RT_EVENT_LANDED there, once
+ * each. Nothing of it is written after the second.
  */
 typedef struct rt_put {
     const char *data;

@@ -33,7 +33,8 @@ void connect_bonds(mock_network *network, const mock_options *options, rt_poller
     }
     rt_error error;
     for (int side = 0; side < 2; side++)
-        CHECK(bonds[side] = rt_bond_open(lanes[side], rails, count, side, &error), "%s", error.text);
+        CHECK(bonds[side] = rt_bond_open(lanes[side], rails, count, side, &error), "%s",
+              error.text);
 }
 
 /* Only active sources are polled, and idle ones are armed, so a missed wake-up stops the link. */
@@ -65,7 +66,8 @@ bool run_timer(void)
     member *next = NULL;
     for (int rank = 0; rank < world.size; rank++) {
         member *each = world.members[rank];
-        if (rank != world.frozen && each->poller.due < (next ? next->poller.due : world.waits_until))
+        if (rank != world.frozen &&
+            each->poller.due < (next ? next->poller.due : world.waits_until))
             next = each;
     }
     if (!next)

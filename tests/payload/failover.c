@@ -45,7 +45,8 @@ static void both_cards_carry_a_large_tensor(void)
 {
     post_both(LARGE);
     expect_delivery();
-    EXPECT(stats_of(SENDER, 0).bytes_sent > LARGE / 8 && stats_of(SENDER, 1).bytes_sent > LARGE / 8);
+    EXPECT(stats_of(SENDER, 0).bytes_sent > LARGE / 8 &&
+           stats_of(SENDER, 1).bytes_sent > LARGE / 8);
 }
 
 static void slow_card_takes_little(void)
@@ -88,9 +89,9 @@ static void lost_card_is_reported_once_at_each_end(void)
     for (int rank = 0; rank < 2; rank++)
         EXPECT(end_of(rank, !rank)->reports == 2 && stats_of(rank, 0).up);
     uint64_t before = stats_of(SENDER, 0).bytes_sent;
-    post_both(LARGE);
+    post_both(4 * LARGE);
     expect_delivery();
-    EXPECT(stats_of(SENDER, 0).bytes_sent - before > LARGE / 8);
+    EXPECT(stats_of(SENDER, 0).bytes_sent - before > 4 * LARGE / 8);
 }
 
 static bool has_given_up(int card)

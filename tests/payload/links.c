@@ -8,11 +8,6 @@ typedef struct queued_message {
     char bytes[];
 } queued_message;
 
-typedef struct landed_put {
-    rt_list of_end;
-    rt_entry by_immediate;
-} landed_put;
-
 static link_end *end_of_lane(const rt_lane *lane)
 {
     return RT_OWNER(lane->owner, link_end, link);
@@ -209,23 +204,10 @@ static const char *on_frame(link_end *end, const rt_event *event)
     return rt_link_on_message(mover, &end->link, &message);
 }
 
-/* A put may come again only while its payload is incomplete. Fencing excludes a later one. */
 static const char *on_landed(link_end *end, uint32_t immediate)
 {
-    rt_mover *mover = &end->owner->mover;
-    const rt_rdesc *rdesc =
-        rt_protocol_rdesc(&mover->protocol, end->link.peer, immediate >> RT_PUT_TAG_SHIFT);
-    if (!rt_table_find(&end->landed, immediate)) {
-        landed_put *first = malloc(sizeof *first);
-        rt_list_append(&end->all_landed, &first->of_end);
-        world.sheltered++;
-        rt_table_insert(&end->landed, &first->by_immediate, immediate);
-        world.sheltered--;
-    } else if (!rdesc || rdesc->state == RT_RDESC_ARRIVED) {
-        return NULL;
-    }
     TRACE("%d: has put %x", end->owner->rank, immediate);
-    return rt_link_on_put(mover, &end->link, immediate);
+    return rt_link_on_put(&end->owner->mover, &end->link, immediate);
 }
 
 bool poll_lane(link_end *end)
@@ -234,7 +216,8 @@ bool poll_lane(link_end *end)
     bool any = false;
     do {
         rt_event event;
-        rt_event_kind kind = end->bonded ? poll_bond(end, &event) : rt_source_poll(lane->source, &event);
+        rt_event_kind kind =
+            end->bonded ? poll_bond(end, &event) : rt_source_poll(lane->source, &event);
         if (kind == RT_EVENT_NONE)
             break;
         any = end->dirty = true;
@@ -271,7 +254,6 @@ void links_open(member *self)
         link_end *end = &self->ends[peer];
         end->owner = self;
         rt_list_init(&end->outbox);
-        rt_list_init(&end->all_landed);
         EXPECT(rt_mover_add_link(&self->mover, &end->link, peer));
     }
 }
@@ -345,14 +327,7 @@ void drop_link(link_end *end, rt_status status, const char *reason)
     rt_protocol_lose(&end->owner->mover.protocol, peer, status, reason);
     RT_EACH (node, &end->outbox)
         free(node);
-    RT_EACH (node, &end->all_landed) {
-        world.sheltered++;
-        rt_table_remove(&end->landed, &RT_OWNER(node, landed_put, of_end)->by_immediate);
-        world.sheltered--;
-        free(node);
-    }
     rt_list_init(&end->outbox);
-    rt_list_init(&end->all_landed);
     end->partial_length = 0;
     end->failing = end->said_last = end->delays_frames = false;
     rt_link_detach(&end->link);

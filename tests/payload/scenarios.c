@@ -112,22 +112,6 @@ static void close_does_not_wait_for_a_kernel(void)
 
 /* ---- Puts in any order ---- */
 
-static void put_comes_again_between_two_grants(void)
-{
-    pair both = post_both(0, array_of(2 * RT_SEGMENT), ordinary);
-    const rt_payload *receive = &both.receive->payload;
-    STEP_UNTIL(receive->pipeline && receive->pipeline->prepared);
-    /* The second segment's registration is slow. */
-    world.frozen = RECEIVER;
-    while (!receive->pipeline->linked)
-        EXPECT(step() || poll_lane(end_of(RECEIVER, SENDER)));
-    EXPECT(receive->pipeline->prepared == 1);
-    EXPECT(!land(immediate_of(rdesc_of(both), 0)));
-    world.frozen = -1;
-    flush(world.members[RECEIVER]);
-    expect_delivery(both);
-}
-
 /* The receiver has offered its memory, and the sender's frames are held back. */
 static pair overtake_the_header(uint64_t size)
 {
@@ -140,12 +124,13 @@ static pair overtake_the_header(uint64_t size)
     return both;
 }
 
-static void more_puts_than_numbers_overtake_their_header(void)
+static void puts_that_overtake_their_header_wait_to_be_counted(void)
 {
     uint32_t max_put = end_of(SENDER, RECEIVER)->link.lane->can.max_put;
     pair both = overtake_the_header(2 * RT_PUT_NUMBERS * max_put);
-    STEP_UNTIL(both.send->ended);
+    STEP_UNTIL(rdesc_of(both)->puts == RT_PUT_SPAN);
     EXPECT(rdesc_of(both)->state == RT_RDESC_OFFERED);
+    EXPECT(both.send->payload.pipeline->puts_made == RT_PUT_SPAN);
     expect_delivery(both);
 }
 
@@ -190,7 +175,9 @@ static void small_buffered_send_is_put_without_registering(void)
     STEP_UNTIL(send->payload.op.promised);
     rt_region *target = rt_pool_allocate(2 * RT_SMALL_SIZE);
     EXPECT(!register_region(target, world.domain));
-    rt_rbuf rbuf = {RT_PATH_WRITE, 1, (uintptr_t)target->buffer.data,
+    rt_rbuf rbuf = {RT_PATH_WRITE,
+                    1,
+                    (uintptr_t)target->buffer.data,
                     {rt_region_mr(target, world.domain)->rkey}};
     EXPECT(!hear(SENDER, (rt_message){RT_BUFFER_RESPONSE, .number = send->payload.op.number,
                                       .size = send->size, .rbuf = rbuf}));
@@ -207,6 +194,18 @@ static void put_after_the_end_is_refused(void)
     uint32_t immediate = immediate_of(rdesc_of(both), RT_PUT_ENDS_GRANT);
     expect_delivery(both);
     expect_error(land(immediate), "not announced");
+}
+
+static void put_that_comes_again_is_refused(void)
+{
+    pair both = post_both(0, array_of(8 * RT_SEGMENT), lasting);
+    STEP_UNTIL(rdesc_of(both) && rdesc_of(both)->puts);
+    expect_error(land(immediate_of(rdesc_of(both), 0)), "not announced");
+    EXPECT(!land(immediate_of(rdesc_of(both), 100)));
+    expect_error(land(immediate_of(rdesc_of(both), 100)), "not announced");
+    rt_message counted = {RT_COUNTED, .number = both.send->payload.op.number, .size = 100};
+    expect_error(hear(SENDER, counted), "not made");
+    lose_the_link();
 }
 
 static void put_without_a_grant_is_refused(void)
@@ -276,11 +275,11 @@ static const struct scenario {
     SCENARIO(first_put_precedes_the_last_registration, ON_PUTS),
     SCENARIO(large_parts_of_a_mapping_move_in_place, ON_PUTS),
     SCENARIO(close_does_not_wait_for_a_kernel, ON_ALL),
-    SCENARIO(put_comes_again_between_two_grants, ON_PUTS),
-    SCENARIO(more_puts_than_numbers_overtake_their_header, ON_SHORT_PUTS),
+    SCENARIO(puts_that_overtake_their_header_wait_to_be_counted, ON_SHORT_PUTS),
     SCENARIO(stream_after_puts_is_refused, ON_PUTS),
     SCENARIO(small_buffered_send_is_put_without_registering, ON_PUTS),
     SCENARIO(put_after_the_end_is_refused, ON_PUTS),
+    SCENARIO(put_that_comes_again_is_refused, ON_PUTS),
     SCENARIO(put_without_a_grant_is_refused, ON_PUTS),
     SCENARIO(chunk_beyond_its_payload_is_refused, ON_STREAM),
     SCENARIO(pacing_out_of_turn_is_refused, ON_ALL),

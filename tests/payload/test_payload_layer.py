@@ -9,7 +9,18 @@ from support.c_programs import CORE, build, cases_in, run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 HERE = Path(__file__).resolve().parent
-WORLD = ("world", "links", "lanes", "callers", "tensors", "memory", "tasks", "gpu", "oracle", "bonds")
+WORLD = (
+    "world",
+    "links",
+    "lanes",
+    "callers",
+    "tensors",
+    "memory",
+    "tasks",
+    "gpu",
+    "oracle",
+    "bonds",
+)
 # memory.c stands in for the pool and the heap.
 BENEATH = (
     *("base/error", "base/table", "transport/poller", "transport/transport"),

@@ -99,8 +99,6 @@ typedef struct link_end {
     bool delays_frames; /* so that puts overtake them */
     char partial[LONGEST_MESSAGE];
     size_t partial_length;
-    rt_table landed; /* the immediates that have come */
-    rt_list all_landed;
     bool bonded;
     unsigned reports; /* of a card that is down or back */
     int cards_down;

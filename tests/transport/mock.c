@@ -114,7 +114,8 @@ static int register_mr(rt_domain *domain, const rt_region *region, rt_mr *mr)
     registration *made = mock_register_error ? NULL : malloc(sizeof *made);
     if (!made)
         return mock_register_error ? mock_register_error : ENOMEM;
-    *made = (registration){.domain = domain, .key = ++last_key, .span = region->buffer, .writable = region->writable};
+    *made = (registration){
+        .domain = domain, .key = ++last_key, .span = region->buffer, .writable = region->writable};
     rt_list_prepend(&registrations, &made->node);
     *mr = (rt_mr){.handle = made, .lkey = made->key, .rkey = made->key};
     return 0;
@@ -135,7 +136,8 @@ rt_domain *mock_domain(int card)
 }
 
 /* NULL if the key allows it. */
-static const char *check_access(int card, uint64_t key, uint64_t address, uint32_t length, bool writing)
+static const char *check_access(int card, uint64_t key, uint64_t address, uint32_t length,
+                                bool writing)
 {
     RT_EACH (node, &registrations) {
         const registration *it = RT_OWNER(node, registration, node);
@@ -264,9 +266,11 @@ void mock_report_port_down(rt_lane *lane)
 static void write_part(mock_network *network, packet *it)
 {
     const rt_put *put = &it->put;
-    const char *violation = check_access(it->to->card->index, put->rkey, put->address, put->length, true);
+    const char *violation =
+        check_access(it->to->card->index, put->rkey, put->address, put->length, true);
     if (!violation && put->mr)
-        violation = check_access(it->to->card->index, it->lkey, (uintptr_t)put->data, put->length, false);
+        violation =
+            check_access(it->to->card->index, it->lkey, (uintptr_t)put->data, put->length, false);
     if (violation) {
         mock_fail(&it->to->lane, network->violation = violation);
         return;
@@ -278,13 +282,11 @@ static void write_part(mock_network *network, packet *it)
         it->written = 0;
 }
 
-static void land(mock_network *network, packet *it)
+static void land(packet *it)
 {
     packet *landed = new_packet(it->from, it->to, RT_EVENT_LANDED, 0);
     landed->frame.tag = it->put.immediate;
     arrive(landed);
-    if (below(network, 100) < network->options.duplicates)
-        return;
     it->kind = RT_EVENT_PUT_DONE;
     if (!(it->to = it->from))
         drop(it);
@@ -319,7 +321,10 @@ bool mock_step(mock_network *network)
     if (it->to->card->slowness && below(network, it->to->card->slowness))
         return true;
     if (it->kind == RT_EVENT_LANDED) {
-        (it->written < it->put.length ? write_part : land)(network, it);
+        if (it->written < it->put.length)
+            write_part(network, it);
+        else
+            land(it);
         return true;
     }
     if (it->kind == RT_EVENT_FRAME)
@@ -627,7 +632,8 @@ static rt_lane *open_lane(rt_poller *poller, const rt_lane_options *options, rt_
     self->lane.route = self->card = options->route;
     self->network = self->card->network;
     if (self->network->options.cards)
-        self->lane.device = (const char *[MOCK_CARDS]){"mock0", "mock1", "mock2"}[self->card->index];
+        self->lane.device =
+            (const char *[MOCK_CARDS]){"mock0", "mock1", "mock2"}[self->card->index];
     self->id = ++self->network->lanes_made;
     self->lane.source = &self->source;
     self->source.poller = poller;

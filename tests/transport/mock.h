@@ -3,8 +3,8 @@
  * choices follow from the seed.
  *
  * Frames keep their order. A put is written in parts, and overtakes or trails frames and other
- * puts. It may be written again before its first RT_EVENT_LANDED, and that event may be repeated.
- * Its one RT_EVENT_PUT_DONE comes after all of those. A caller that breaks the interface aborts.
+ * puts. It may be written again before its RT_EVENT_LANDED. A caller that breaks the interface
+ * aborts.
  */
 #ifndef TESTS_TRANSPORT_MOCK_H
 #define TESTS_TRANSPORT_MOCK_H
@@ -22,7 +22,7 @@ typedef struct mock_options {
     size_t window; /* bytes of frames that the peer has not polled; one frame always fits */
     unsigned put_slots;  /* puts that are not done */
     unsigned claims;     /* payloads that a lane can publish at once */
-    unsigned duplicates; /* the chance of each repetition, in percent */
+    unsigned duplicates; /* the chance of each new write, in percent */
     bool splits_chunks;  /* as tcp does, with `inside_chunk`, `following` and `sink` */
     int cards;           /* if not 0, lanes are on a device, and can be bonded */
     bool ends_alone;     /* the peer does not see a fence, and what was on its way still arrives */

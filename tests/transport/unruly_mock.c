@@ -1,4 +1,4 @@
-/* The mock does reorder, repeat and drop, and does the same again from the same seed. */
+/* The mock does reorder and drop, and does the same again from the same seed. */
 #include "support/lanes.h"
 #include "transport/mock.h"
 
@@ -8,7 +8,7 @@ enum {
 
 typedef struct history {
     size_t count;
-    uint32_t landed[16 * PUTS];
+    uint32_t landed[PUTS];
 } history;
 
 /* Makes all puts at once, and fails the lane after so many steps. */
@@ -26,7 +26,8 @@ static history run(uint64_t seed, unsigned steps)
     rt_region *region = rt_region_borrow(target, PUTS, true);
     EXPECT(rt_region_register(region, lanes[1]->can.domain) == 0);
     for (uint32_t index = 0; index < PUTS; index++) {
-        rt_put put = {"x", 1, NULL, (uintptr_t)&target[index], region->mrs->rkey, index, NULL};
+        rt_put put = {"x",   1,    NULL, (uintptr_t)&target[index], region->mrs->rkey,
+                      index, NULL, NULL};
         EXPECT(mock_transport.put(lanes[0], &put));
     }
     while (steps-- && mock_step(network)) {
@@ -56,7 +57,7 @@ int main(void)
     int overtaken = 0;
     for (size_t index = 1; index < first.count; index++)
         overtaken += first.landed[index] < first.landed[index - 1];
-    EXPECT(first.count > PUTS && overtaken > PUTS / 4);
+    EXPECT(first.count == PUTS && overtaken > PUTS / 4);
     EXPECT(run(1, PUTS).count < PUTS);
     return 0;
 }

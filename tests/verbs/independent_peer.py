@@ -28,7 +28,7 @@ from pyverbs.wr import SGE, RecvWR, SendWR
 
 MESSAGE, PARTIAL, CHUNK, PADDING = range(1, 5)
 TENSOR_REQUEST, BUFFER_REQUEST, BUFFER_RESPONSE, TENSOR_WRITE = range(1, 5)
-ACK, CANCEL, CANCEL_ACK, GOODBYE, READY, GRANT = 6, 7, 8, 11, 12, 13
+ACK, CANCEL, CANCEL_ACK, GOODBYE, READY, GRANT, COUNTED = 6, 7, 8, 11, 12, 13, 15
 STEP, OFFERED, LAST = 1, 2, 4
 EAGER, STREAM, WRITE, PACED = 0, 1, 2, 5
 PATHS = {"stream": STREAM, "write": WRITE, "paced": PACED}
@@ -45,6 +45,7 @@ PUT_SIZE = 50_000
 GRANT_SIZE = 100_001
 MOST_GRANTS = 16
 PUT_NUMBERS = ENDS_GRANT = 512
+PUTS_PER_COUNT = 64
 TAG_SHIFT = 10
 CREDITS = 16 << 20
 LOW_22 = 0x3FFFFF
@@ -280,6 +281,7 @@ class Link:
         region.write(payload, len(payload))
         puts = list(zip(range(0, len(payload), PUT_SIZE), numbers, strict=False))
         for at, number in reversed(puts) if backwards else puts:
+            assert number < PUT_NUMBERS // 2, "beyond this, it would have to wait for COUNTED"
             size = min(PUT_SIZE, len(payload) - at)
             immediate = (rbuf.buffer & LOW_22) << TAG_SHIFT | number % PUT_NUMBERS
             immediate |= ENDS_GRANT if at + size == len(payload) else 0
@@ -293,13 +295,13 @@ class Puts:
     """Counts the grants of one payload that are filled."""
 
     def __init__(self):
-        self.first_missing = self.filled = 0
+        self.first_missing = self.filled = self.told = self.number = 0
         self.early = {}
 
     def land(self, immediate):
         ahead = (immediate - self.first_missing) % PUT_NUMBERS
-        if ahead < PUT_NUMBERS // 2:
-            self.early[self.first_missing + ahead] = bool(immediate & ENDS_GRANT)
+        assert ahead < PUT_NUMBERS // 2
+        self.early[self.first_missing + ahead] = bool(immediate & ENDS_GRANT)
         while self.first_missing in self.early:
             self.filled += self.early.pop(self.first_missing)
             self.first_missing += 1
@@ -404,7 +406,7 @@ class Peer:
             assert message.number == self.seen
         if kind == CANCEL:
             self.say(CANCEL_ACK, buffer=message.buffer)
-        elif kind != ACK:
+        elif kind not in (ACK, COUNTED):
             self.inbox.append(message)
 
     def work(self):
@@ -422,6 +424,10 @@ class Peer:
                 self.hear(whole)
             else:
                 assert kind == PADDING
+        for puts in list(self.puts.values()):
+            if puts.number and puts.first_missing - puts.told >= PUTS_PER_COUNT:
+                puts.told = puts.first_missing
+                self.say(COUNTED, number=puts.number, size=puts.told)
         if self.seen - self.acknowledged >= 256 or self.released - self.released_told >= 2 << 20:
             self.acknowledged = self.seen
             self.say(ACK, number=self.seen)
@@ -536,6 +542,7 @@ class Peer:
     def collect(self, write, region, rbuf):
         assert write.buffer == rbuf["buffer"]
         puts = self.puts[write.buffer & LOW_22]
+        puts.number = write.number
         if write.path == WRITE:
             self.until(lambda: puts.filled)
             return "write", region.read(write.size, 0)

@@ -162,8 +162,8 @@ void rt_bond_report_landed(rt_bond *bond)
         rt_bond_tell(bond, RT_BOND_LANDED, bond->lanes, reports);
 }
 
-/* One that matches nothing is of a put whose event came twice. */
-static void mark_seen(rt_bonded *bonded, uint32_t immediate)
+/* False if there is no such put. */
+static bool mark_seen(rt_bonded *bonded, uint32_t immediate)
 {
     RT_EACH (node, &bonded->puts) {
         kept_put *kept = RT_OWNER(node, kept_put, node);
@@ -172,8 +172,9 @@ static void mark_seen(rt_bonded *bonded, uint32_t immediate)
         kept->seen = true;
         if (kept->done)
             queue_finished(bonded->bond, kept);
-        return;
+        return true;
     }
+    return false;
 }
 
 bool rt_bond_on_landed(rt_bond *bond, rt_bytes reports)
@@ -182,9 +183,9 @@ bool rt_bond_on_landed(rt_bond *bond, rt_bytes reports)
         return false;
     for (size_t at = 0; at < reports.length; at += RT_BOND_REPORT_SIZE) {
         uint64_t index = rt_load(reports.data + at, 4);
-        if (index >= (uint64_t)bond->count)
+        if (index >= (uint64_t)bond->count ||
+            !mark_seen(&bond->lanes[index], (uint32_t)rt_load(reports.data + at + 4, 4)))
             return false;
-        mark_seen(&bond->lanes[index], (uint32_t)rt_load(reports.data + at + 4, 4));
     }
     return true;
 }

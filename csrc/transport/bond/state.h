@@ -49,6 +49,7 @@ struct rt_bonded {
     double busy_time;
     double last_done;
     double busy_since;
+    unsigned spacing; /* of its probes */
 
     /* Health. */
     bool proven;     /* something has come on it since it was connected */

@@ -9,8 +9,9 @@ enum {
     PROBE = SHORTEST / 2,
     ALIGNMENT = RT_SCALED(4096),
     GROWTH = 3, /* of the window, for each byte delivered */
-    /* A lane that is too slow to use is tried again after this many times what a try costs. */
-    PROBE_SPACING = 100,
+    /* A lane that is too slow to use is tried again after so many times what a try takes. */
+    FIRST_SPACING = 8,
+    LONGEST_SPACING = 512,
 };
 
 /* The time in which the weight of a measurement halves. */
@@ -35,6 +36,8 @@ void rt_stripe_count_done(rt_bonded *bonded, uint32_t length)
 {
     double now = rt_now();
     double weight = memory / (memory + now - bonded->last_done);
+    /* Short puts show the latency more than the rate, so they yield to longer ones. */
+    weight *= bonded->delivered / (bonded->delivered + length);
     bonded->delivered = bonded->delivered * weight + length;
     bonded->busy_time = bonded->busy_time * weight + now - bonded->busy_since;
     bonded->last_done = bonded->busy_since = now;
@@ -81,14 +84,13 @@ static bool needs_probe(const rt_bonded *bonded, const totals *all)
     double rate = rt_bonded_rate(bonded);
     if (bonded->in_flight || !rate)
         return !bonded->in_flight;
-    return is_slow(bonded, all) &&
-           rt_now() - bonded->last_done > memory + PROBE_SPACING * SHORTEST / rate;
+    return is_slow(bonded, all) && rt_now() - bonded->last_done > bonded->spacing * PROBE / rate;
 }
 
 /* What it lacks of its share. A slow lane's errs on the small side, since all would wait for it. */
 static uint64_t room_of(const rt_bonded *bonded, const totals *all, uint64_t ahead)
 {
-    uint64_t work = is_slow(bonded, all) ? rt_max(all->in_flight, ahead) : all->in_flight + ahead;
+    uint64_t work = all->in_flight + (is_slow(bonded, all) ? ahead / 2 : ahead);
     uint64_t share = (uint64_t)((double)work * rt_bonded_rate(bonded) / all->rate);
     return share - rt_min(share, bonded->in_flight);
 }
@@ -102,21 +104,25 @@ rt_bonded *rt_stripe_choose(rt_bond *bond, uint64_t ahead, uint64_t *length)
         if (!rt_bonded_is_usable(each) || each->refused || each->in_flight >= each->window)
             continue;
         if (needs_probe(each, &all)) {
+            unsigned spacing = rt_bonded_rate(each) ? FIRST_SPACING * each->spacing : FIRST_SPACING;
             rt_stripe_reset(each);
+            each->spacing = (unsigned)rt_min(spacing, LONGEST_SPACING);
             *length = rt_min(least == ahead ? ahead : PROBE, bond->lane.can.max_put);
             return each;
         }
         if (!rt_bonded_rate(each))
             continue;
         double time = time_for(each, least);
-        if ((time <= all.soonest || room_of(each, &all, ahead) >= least) &&
+        if ((time <= all.soonest ||
+             room_of(each, &all, ahead) >= (least == ahead ? ahead : PROBE)) &&
             (!chosen || time < time_for(chosen, least)))
             chosen = each;
     }
     if (!chosen)
         return NULL;
+    chosen->spacing = FIRST_SPACING;
     uint64_t room = rt_min(room_of(chosen, &all, ahead), chosen->window - chosen->in_flight);
-    room = rt_max(room / ALIGNMENT * ALIGNMENT, least);
+    room = rt_max(room / ALIGNMENT * ALIGNMENT, is_slow(chosen, &all) ? PROBE : least);
     *length = rt_min(room + SHORTEST > ahead ? ahead : room, bond->lane.can.max_put);
     return chosen;
 }
