@@ -8,4 +8,5 @@ void *__real_realloc(void *data, size_t size);
 
 #include "transport/mock.c"
 
-const rt_transport rt_shm_transport, rt_self_transport, rt_tcp_transport, rt_verbs_transport;
+const rt_transport rt_shm_transport, rt_self_transport, rt_tcp_transport, rt_verbs_transport,
+    rt_ofi_transport;
