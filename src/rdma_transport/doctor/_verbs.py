@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 import rdma_transport as rt
-from rdma_transport._cluster import rdma
+from rdma_transport._cluster import cards, local_ranks, rdma
 from rdma_transport._settings import Settings
+from rdma_transport.doctor import _cards
 from rdma_transport.doctor._finding import Finding, warnings_as
 
 _CAP_IPC_LOCK = 14
@@ -140,7 +141,7 @@ def check_memlock(matters: bool) -> Finding:
 def examine(settings: Settings) -> list[Finding]:
     wanted = settings.transport in ("auto", "verbs")
     try:
-        best = rdma.by_preference(rdma.usable_ports(settings), "")[0]
+        allowed = rdma.Verbs(settings).ports("")
     except rt.ConfigError as error:
         if rdma.has_device() or settings.transport == "verbs":
             finding = Finding(
@@ -152,4 +153,8 @@ def examine(settings: Settings) -> list[Finding]:
             finding = Finding("verbs", "note", summary, fix)
         return [finding, check_memlock(wanted and rdma.has_device())]
     trial = [check_transfer()] if wanted else []
-    return [*check_ports(rdma.list_ports(), best), *trial, check_memlock(wanted)]
+    ports = rdma.list_ports()
+    chooser = cards.Chooser(settings, local_ranks.from_launcher())
+    best, _ = chooser.rank_ports(allowed)[0]
+    choice = _cards.check(chooser, [port for port in ports if not port.problem], allowed, settings)
+    return [*check_ports(ports, best), *choice, *trial, check_memlock(wanted)]
