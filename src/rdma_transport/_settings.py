@@ -194,7 +194,7 @@ class Settings:
     cuda_ipc: bool = _setting(False, _switch, "copy between GPU tensors on one host by CUDA IPC")
     gpudirect: bool = _setting(False, _switch, "let the RDMA card read and write GPU memory")
     cuda_device: int | None = _setting(
-        None, _integer(0, 255), "the GPU whose nearest card `gpudirect` prefers"
+        None, _integer(0, 255), "the GPU whose nearest cards are preferred"
     )
     verbs_device: DeviceList | None = _setting(
         None, parse_device_list, "RDMA devices to use, or after `^` to leave out", "RDMA_DEVICE"

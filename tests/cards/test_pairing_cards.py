@@ -147,6 +147,16 @@ def test_the_management_card_is_better_than_tcp(host, network, caplog, size):
     assert "through mlx5_0:1, and leaves out mlx5_1:1" in caplog.text
 
 
+@pytest.mark.parametrize(("roce", "expected"), [(1, ["ib"]), (2, ["roce0", "roce1"])])
+def test_at_one_rate_the_fabric_with_more_cards_is_used_and_then_infiniband(
+    host, network, roce, expected
+):
+    for number in range(roce):
+        host.add_card(f"roce{number}", 400, subnet=f"10.{number}.0")
+    host.add_card("ib", 400)
+    assert network.link(member(host, 1), member(host, 2)).pairs == alike(expected)
+
+
 def test_subnets_pair_cards_that_the_hosts_name_differently(host, network):
     hosts.roce_rails_and_a_management_card(host)
     other = member(host, 2)

@@ -45,7 +45,7 @@ def play(name, port, ranks_per_host=1, **settings):
         assert np.array_equal(me.recv("w", peer), TENSOR)
     rt.wait_all(sends)
     cards = {
-        f"{me.name} {peer}": [it["device"] for it in me.stats()["peers"][peer]["rails"]]
+        f"{me.name} {peer}": [it["device"] for it in me.stats()["peers"][peer]["lanes"]]
         for me, peer in pairs
     }
     facts = {"cards": cards, "warnings": [it.getMessage() for it in warnings.buffer]}
@@ -61,5 +61,7 @@ if __name__ == "__main__":
     play("interface", 5020, interface="eth1" if HOST else None)
     play("exclusion", 5030, verbs_device="^rxe0")
     play("two ranks", 5040, ranks_per_host=2, transport="verbs")
-    subprocess.run("tc qdisc add dev eth1 root netem loss 100%".split(), check=True)
+    subprocess.run(
+        ["tc", "qdisc", "add", "dev", "eth1", "root", "netem", "loss", "100%"], check=True
+    )
     play("silent cable", 5050)

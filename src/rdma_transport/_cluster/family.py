@@ -23,6 +23,7 @@ class LocalPort(Protocol):
 class Match(NamedTuple):
     """How well two addresses suit each other. In the numbers, less is better."""
 
+    # Among equals, the first in the alphabet is preferred.
     fabric: str
     # The kind of address.
     grade: int = 0

@@ -115,14 +115,12 @@ class Plan:
     def __init__(self, pairs: Sequence[Pair], rails: int) -> None:
         candidates = _candidates(pairs)
         sizes = collections.Counter(pair.group for pair in candidates if not pair.crosses)
-        grades = {it.match.fabric: it.match.grade for it in reversed(candidates)}
         self._best_first = sorted(
             candidates,
             key=lambda pair: (
                 -pair.speed,
                 pair.matching,
                 -sizes[pair.group],
-                grades[pair.match.fabric],
                 pair.match.fabric,
                 not pair.caller.own or not pair.answerer.own,
                 not pair.caller.own,
