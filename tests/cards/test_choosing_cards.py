@@ -1,6 +1,7 @@
 """Which cards a process takes, on invented hosts."""
 
 import ipaddress
+import json
 
 import invented_hosts as hosts
 import pytest
@@ -162,7 +163,9 @@ def test_the_doctor_shows_the_choice_and_its_reasons(host, monkeypatch):
         "slow:1 (RoCE, 25 Gb/s, on NUMA node 0): spare, since it is slower",
         "rail2:1: left out by the settings",
     ]
-    assert findings["verbs"].facts["preferred"]["device"] == "rail1"
+    facts = json.loads(json.dumps({check: it.facts for check, it in findings.items()}))
+    assert facts["verbs"]["preferred"]["device"] == "rail1"
+    assert facts["cards"]["cards"]["rail1:1"] == "chosen"
 
 
 # ---- Local ranks ----

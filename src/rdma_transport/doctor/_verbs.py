@@ -1,6 +1,7 @@
 """Checks of RDMA devices, their ports and addresses, and the limit on locked memory."""
 
 import contextlib
+import dataclasses
 import resource
 import socket
 from pathlib import Path
@@ -52,7 +53,7 @@ def _interface_of(port: rdma.Port) -> str | None:
 
 
 def _facts_of(port: rdma.Port) -> dict[str, Any]:
-    return {**vars(port), "gid": str(port.address), "interface": _interface_of(port)}
+    return {**dataclasses.asdict(port), "gid": str(port.address), "interface": _interface_of(port)}
 
 
 def _line_of(port: rdma.Port, preferred: bool) -> str:
