@@ -1,4 +1,4 @@
-"""Two guests with two soft-RoCE cards each. One boot plays all of two_cards.py."""
+"""Two guests with two soft-RoCE cards each. One boot plays all of cards_in_guests.py."""
 
 import json
 import subprocess
@@ -13,9 +13,9 @@ pytestmark = [pytest.mark.guest, pytest.mark.slow, pytest.mark.timeout(500)]
 @pytest.fixture(scope="module")
 def scene(tmp_path_factory):
     """`scene(name)` gives the cards of each end of each link, and the warnings about cards."""
-    out = tmp_path_factory.mktemp("two_cards")
+    out = tmp_path_factory.mktemp("cards_in_guests")
     softroce = [sys.executable, "-m", "rdma_transport.softroce", "--timeout", "400", "--out", out]
-    script = [sys.executable, Path(__file__).with_name("two_cards.py")]
+    script = [sys.executable, Path(__file__).with_name("cards_in_guests.py")]
     subprocess.run([*softroce, "--hosts", "2", "--nics", "2", "--", *script], check=True)
 
     def read(name):
