@@ -116,8 +116,9 @@ def test_offence_passes_on_soft_roce_and_is_caught_by_the_wrapper(out, offence):
 def test_core_keeps_to_the_limits_that_the_card_reports(out):
     assert json.loads(said(out, "deep.out"))["intact"]
     assert not strict_card.read(out / "deep.report", "violation")
+    # Each end has two queue pairs.
     assert strict_card.read(out / "deep.report", "sending") == {
-        "depth 200, time-out 18, 7 retries": 2
+        "depth 200, time-out 18, 7 retries": 4
     }
 
 
@@ -132,7 +133,7 @@ def test_variables_reach_the_card(out):
 
 def test_routable_gid_is_picked_over_the_link_local_one(out):
     assert strict_card.read(out / "deep.report", "route") == {
-        "rxe0 GID 1, service level 0, traffic class 0": 2
+        "rxe0 GID 1, service level 0, traffic class 0": 4
     }
 
 
