@@ -1,11 +1,7 @@
 """Two guests on a cable, with Ethernet MTUs 1500 and 4200. One boot plays all of two_hosts.py."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+from two_guests import play_in_two_guests
 
 pytestmark = [pytest.mark.guest, pytest.mark.slow, pytest.mark.timeout(700)]
 
@@ -14,18 +10,7 @@ PATH_MTU = 1024
 
 @pytest.fixture(scope="module")
 def scene(tmp_path_factory):
-    """`scene(name)` gives what each of the two hosts saw."""
-    out = tmp_path_factory.mktemp("two_hosts")
-    softroce = [sys.executable, "-m", "rdma_transport.softroce", "--timeout", "600", "--out", out]
-    script = [sys.executable, Path(__file__).with_name("two_hosts.py")]
-    subprocess.run([*softroce, "--hosts", "2", "--mtu", "1500,4200", "--", *script], check=True)
-
-    def read(name):
-        hosts = [json.loads((out / f"{name}-{host}.json").read_text()) for host in (0, 1)]
-        assert not (failures := [it["failure"] for it in hosts if "failure" in it]), failures
-        return hosts
-
-    return read
+    return play_in_two_guests("two_hosts.py", tmp_path_factory, "--mtu", "1500,4200")
 
 
 def fallbacks(host):

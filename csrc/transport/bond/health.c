@@ -66,7 +66,10 @@ void rt_bonded_lose(rt_bonded *bonded, const char *cause)
 {
     rt_bond *bond = bonded->bond;
     rt_rail *rail = &bond->rails[bonded->rail];
-    /* What failed here tells more than the peer's word. */
+    bonded->lane->transport->fence(bonded->lane);
+    /* What failed here tells more than the peer's word, and a port more than its flushed queue. */
+    if (bonded->lane->port_down && rt_bond_fails_over(bond))
+        cause = "its port is not active";
     if (!rail->down && (cause || !*rail->cause))
         snprintf(rail->cause, sizeof rail->cause, "%s", cause ?: "the peer has given it up");
     if (bonded->state == RT_BONDED_UP && bonded->proven)
@@ -75,7 +78,6 @@ void rt_bonded_lose(rt_bonded *bonded, const char *cause)
     bonded->owes_ack = bonded->owes_ping = false;
     if (!rt_bond_fails_over(bond) || !has_lane_up(bond, -1))
         rt_bond_end(bond, cause ?: "it has given up the last lane");
-    bonded->lane->transport->fence(bonded->lane);
     if (bond->ending)
         return;
     rt_bond_tell(bond, RT_BOND_DOWN, bonded, (rt_bytes){0});
@@ -108,7 +110,7 @@ void rt_bond_check_ports(rt_bond *bond)
     RT_EACH_BONDED (each, bond) {
         if (has_other && rt_bond_fails_over(bond) && each->state == RT_BONDED_UP &&
             each->lane->port_down)
-            rt_bonded_lose(each, "its port is not active");
+            rt_bonded_lose(each, NULL);
     }
 }
 

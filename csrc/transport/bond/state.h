@@ -185,7 +185,7 @@ void rt_bonded_on_heard(rt_bonded *bonded);
 void rt_bond_watch(rt_bond *bond);
 void rt_bond_on_timer(rt_source *source, double now);
 void rt_bond_check_ports(rt_bond *bond);
-/* Fences it, and tells the peer. Without a cause, the peer has given it up. */
+/* Fences it, and tells the peer. Without a cause, its port is down or the peer gave it up. */
 void rt_bonded_lose(rt_bonded *bonded, const char *cause);
 /* This and the next return false if the frame was not due. */
 bool rt_bonded_on_down(rt_bonded *bonded);

@@ -1,0 +1,79 @@
+"""Two guests with two cards each. One boot plays all of two_cards.py."""
+
+import pytest
+from two_guests import play_in_two_guests
+
+pytestmark = [pytest.mark.guest, pytest.mark.slow, pytest.mark.timeout(700)]
+
+PATH_MTU = 4096
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    return play_in_two_guests("two_cards.py", tmp_path_factory, "--nics", "2")
+
+
+def test_each_driver_carries_over_a_quarter_of_a_large_tensor(scene):
+    sender, receiver = scene("striped")
+    for crossing in receiver["crossings"]:
+        assert crossing["intact"]
+        assert min(crossing["packets"]) * PATH_MTU > receiver["size"] / 4
+    assert sender["warnings"] == receiver["warnings"] == []
+
+
+def test_stats_show_each_card(scene):
+    sender, _ = scene("striped")
+    assert [(it["device"], it["up"]) for it in sender["lanes"]] == [("rxe0", True), ("rxe1", True)]
+    sent = [lane["bytes_sent"] / (2 * sender["size"]) for lane in sender["lanes"]]
+    assert min(sent) > 0.25
+    assert 1 <= sum(sent) < 1.01
+
+
+def test_rails_at_one_end_limits_both(scene):
+    for host in scene("one_rail"):
+        assert (host["intact"], len(host["lanes"])) == (True, 1)
+
+
+@pytest.mark.parametrize("name", ["cables_pulled", "paths_silenced"])
+def test_losing_either_card_in_mid_transfer_costs_nothing_and_it_is_taken_back(scene, name):
+    for host in scene(name):
+        for outage in host["outages"]:
+            assert outage["under_way"]
+            assert outage["intact"]
+            assert outage["states"] == [card != outage["card"] for card in (0, 1)]
+
+
+@pytest.mark.parametrize("name", ["cables_pulled", "paths_silenced"])
+def test_each_loss_is_logged_once(scene, name):
+    for host in scene(name):
+        assert len(host["warnings"]) == len(host["outages"])
+        for warning, outage in zip(host["warnings"], host["outages"], strict=True):
+            assert f"rxe{outage['card']} is down" in warning
+
+
+def test_writes_held_back_on_a_lost_lane_do_not_reach_out(scene):
+    sender, receiver = scene("held_back")
+    assert receiver["intact"]
+    assert sender["bytes_held"] > 4 * PATH_MTU
+    assert not receiver["touched"]
+
+
+def test_slow_card_takes_less(scene):
+    sender, receiver = scene("throttled")
+    slow, fast = receiver["packets"]
+    assert receiver["intact"]
+    assert slow < fast / 4
+    assert sender["warnings"] == receiver["warnings"] == []
+
+
+def test_closing_does_not_need_the_cable_of_the_handshake(scene):
+    leaver, stayer = scene("closed_without_the_first_cable")
+    assert stayer["intact"]
+    assert "closed its endpoint" in stayer["error"]["text"]
+    assert not leaver["outlasted_the_peer_timeout"]
+    assert [it for it in leaver["warnings"] + stayer["warnings"] if "rxe0 is down" not in it] == []
+
+
+def test_peer_is_lost_with_its_last_card(scene):
+    for host in scene("both_cables_pulled"):
+        assert host["error"]["class"] == "PeerLostError"
