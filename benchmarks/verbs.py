@@ -5,22 +5,17 @@ emulated guest's timings are not performance figures. The counts carry over to r
 """
 
 import argparse
-import compileall
 import dataclasses
 import os
 import shutil
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
-from harness import command, entries, idioms, scores
+from harness import command, entries, guests, idioms, scores
 from harness.counting import DRIVER_COUNTS, Counted, CountedFromEmpty
 from harness.native import compile_library
 from harness.perftest import WriteBandwidth
 from harness.rows import title
 
-import rdma_transport as rt
 from rdma_transport.bench import _workloads
 from rdma_transport.bench._errors import BenchError
 from rdma_transport.bench._report import EMULATION_NOTICE
@@ -94,18 +89,7 @@ def main() -> None:
         return
     if "speed" in options.parts and not shutil.which("ib_write_bw"):
         raise BenchError("ib_write_bw is missing; run 'apt-get install perftest'")
-    command.prepare_output(options.json)
-    # A guest cannot write bytecode, and compiles slowly.
-    for folder in (Path(rt.__file__).parent, Path(__file__).parent):
-        compileall.compile_dir(folder, quiet=1)
-    with tempfile.TemporaryDirectory() as out:
-        shutil.copy(compile_library("counting"), out)
-        again = [sys.executable, __file__, *sys.argv[1:], "--inside"]
-        softroce = [sys.executable, "-m", "rdma_transport.softroce", "--out", out, "--"]
-        if status := subprocess.run([*softroce, *again]).returncode:
-            sys.exit(status)
-        shutil.copy(Path(out, "verbs.json"), options.json)
-    print(f"\nWrote {options.json}")
+    guests.run_inside(options.json, "verbs.json", files=[compile_library("counting")])
 
 
 if __name__ == "__main__":

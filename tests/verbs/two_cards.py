@@ -55,7 +55,7 @@ def queue(card):
 
 
 def cross(scene, endpoint, in_the_middle=None, out=None):
-    """Moves PAYLOAD, with small tensors both ways meanwhile. The cables are slow until the middle."""
+    """Moves PAYLOAD, and small tensors both ways. The cables are slow until the middle."""
     out = np.zeros(SIZE, np.uint8) if out is None else out
     before = [packets_received(card) for card in CARDS]
     for card in CARDS if in_the_middle else ():
