@@ -217,10 +217,11 @@ rt_status rt_lane_connect(rt_engine *engine, rt_lane *lane, rt_bytes theirs, rt_
                           rt_error *error);
 /*
  * Makes one lane of several connected ones on cards, and takes them, also on failure. `rails` has
- * the number of each one's card, rising from 0, and is the same at both ends.
+ * the number of each one's card, rising from 0, and is the same at both ends. Cards from number
+ * `active` on stand by: they are used only while none of the others can be.
  */
 rt_lane *rt_lane_bond(rt_engine *engine, rt_lane *const *lanes, const int *rails, int count,
-                      bool calling, rt_error *error);
+                      int active, bool calling, rt_error *error);
 /* 0, or the errno with which the kernel keeps a lane from reading a peer on this host. */
 int rt_lane_get_refusal(const rt_lane *lane);
 void rt_lane_close(rt_engine *engine, rt_lane *lane);

@@ -8,7 +8,7 @@
 #include "transport/poller.h"
 
 /* As rt_lane_bond. */
-rt_lane *rt_bond_open(rt_lane *const *lanes, const int *rails, int count, bool calling,
+rt_lane *rt_bond_open(rt_lane *const *lanes, const int *rails, int count, int active, bool calling,
                       rt_error *error);
 /* Turns an event of a bonded lane into its bond's. What the bond keeps becomes RT_EVENT_ROOM. */
 rt_event_kind rt_bond_translate(rt_event_kind kind, rt_event *event);

@@ -40,7 +40,7 @@ rt_status rt_lane_connect(rt_engine *engine, rt_lane *lane, rt_bytes theirs, rt_
 }
 
 rt_lane *rt_lane_bond(rt_engine *engine, rt_lane *const *lanes, const int *rails, int count,
-                      bool calling, rt_error *error)
+                      int active, bool calling, rt_error *error)
 {
     if (!lock_if_open(engine)) {
         for (int index = 0; index < count; index++)
@@ -48,7 +48,7 @@ rt_lane *rt_lane_bond(rt_engine *engine, rt_lane *const *lanes, const int *rails
         rt_fail(error, RT_CLOSED, "the endpoint is closed");
         return NULL;
     }
-    rt_lane *bond = rt_bond_open(lanes, rails, count, calling, error);
+    rt_lane *bond = rt_bond_open(lanes, rails, count, active, calling, error);
     rt_unlock(engine);
     return bond;
 }

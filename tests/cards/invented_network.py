@@ -42,6 +42,7 @@ class Lane:
     step: int = 0
     closed: bool = False
     rails: list = field(default_factory=list)
+    active: int = 1
     get_refusal = 0
 
     def connect(self, theirs):
@@ -85,10 +86,10 @@ class Network:
             self.lanes.append(Lane(self, member, port))
             return self.lanes[-1]
 
-        def bond(rails):
+        def bond(rails, active):
             if not rails[0][0].member.can_bond:
                 raise rt.TransportError("no memory for a bond")
-            return Lane(self, rails[0][0].member, None, rails=rails)
+            return Lane(self, rails[0][0].member, None, rails=rails, active=active)
 
         open_lane.bond = bond
         monkeypatch.setattr(_core, "Lane", open_lane)
@@ -128,6 +129,8 @@ class Network:
             )
 
         (kind, mine), (their_kind, theirs) = asyncio.run(both())
+        active = mine.active
+        assert active == theirs.active
         mine, theirs = (it.rails or [[it]] for it in (mine, theirs))
         kept = [lane for rail in mine + theirs for lane in rail]
         assert kind == their_kind
@@ -138,11 +141,13 @@ class Network:
             assert [[lane.peer for lane in rail] for rail in mine] == theirs
             for end in (mine, theirs):
                 assert len({rail[0].port.device for rail in end}) == len(end)
+        pairs = [(rail[0].port.device, rail[0].peer.port.device) for rail in mine]
         return types.SimpleNamespace(
             kind=kind,
-            pairs=[(rail[0].port.device, rail[0].peer.port.device) for rail in mine],
-            ports=[rail[0].port for rail in mine],
-            lanes=[len(rail) for rail in mine],
+            pairs=pairs[:active],
+            standby=pairs[active:],
+            ports=[rail[0].port for rail in mine[:active]],
+            lanes=[len(rail) for rail in mine[:active]],
             opened={it.port.device for it in self.lanes if it.port},
             probe_times=int(self.now / PROBE_TIME),
             seconds=self.now,

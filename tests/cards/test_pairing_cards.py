@@ -56,7 +56,9 @@ def test_the_rails_are_used_and_nothing_else_is_tried(host, network, caplog, bui
     network.reaches = except_for("ibp")
     for rank, rail in enumerate(rails):
         link = network.link(member(host, 1, rank, 8), member(host, 2, rank, 8))
-        assert (link.pairs, link.lanes, link.opened) == (alike([rail]), [lanes], {rail})
+        [(standby, _)] = link.standby
+        assert (link.pairs, link.lanes, link.opened) == (alike([rail]), [lanes], {rail, standby})
+        assert standby in rails
     link = network.link(member(host, 1), member(host, 2))
     assert (sorted(link.pairs), link.lanes) == (alike(sorted(rails)), [lanes] * 8)
     assert (link.opened, link.seconds, caplog.messages) == (set(rails), 0, [])
@@ -77,6 +79,15 @@ def test_on_one_fabric_each_rank_uses_its_own_card(host, network):
     network.reaches = lambda *_: True
     link = network.link(member(host, 1, 0, 8), member(host, 2, 3, 8))
     assert link.pairs == [(RAILS[0], RAILS[3])]
+    assert len(link.standby) == 1
+
+
+@pytest.mark.parametrize(("size", "rails", "count"), [(8, "auto", 1), (8, 1, 0), (4, "auto", 0)])
+def test_only_a_link_with_one_active_card_has_a_standby(host, network, size, rails, count):
+    hosts.infiniband_rails(host)
+    for one, other in itertools.product(range(size), repeat=2):
+        link = network.link(member(host, 1, one, size, rails=rails), member(host, 2, other, size))
+        assert len(link.standby) == count
 
 
 def test_a_lone_process_meets_each_rank_on_that_ranks_rail(host, network):

@@ -32,8 +32,9 @@ void connect_bonds(mock_network *network, const mock_options *options, rt_poller
         }
     }
     rt_error error;
+    int active = options->cards > 1 && world.has_standby ? options->cards - 1 : options->cards;
     for (int side = 0; side < 2; side++)
-        CHECK(bonds[side] = rt_bond_open(lanes[side], rails, count, side, &error), "%s",
+        CHECK(bonds[side] = rt_bond_open(lanes[side], rails, count, active, side, &error), "%s",
               error.text);
 }
 
@@ -115,7 +116,7 @@ void judge_bonds(void)
             if (!bond || world.faults.heap)
                 continue;
             RT_EACH_BONDED (each, bond)
-                CHECK(rt_bonded_is_usable(each) && rt_list_empty(&each->puts) && !each->in_flight,
+                CHECK(rt_bonded_is_healthy(each) && rt_list_empty(&each->puts) && !each->in_flight,
                       "%d has not got lane %td back", rank, each - bond->lanes);
             CHECK(!bond->kept && !bond->next_tick, "%d still awaits something", rank);
             CHECK(!end->cards_down, "%d was not told that its card is back", rank);

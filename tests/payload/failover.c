@@ -116,6 +116,21 @@ static void duplicate_held_back_on_a_dead_lane_cannot_reach_out(void)
     mend_cards();
 }
 
+static void standby_works_only_while_it_must(void)
+{
+    for (int round = 0; round < 3; round++) {
+        uint64_t before = stats_of(SENDER, 1).bytes_sent;
+        post_both(LARGE);
+        if (round == 1)
+            harm_card(SENDER, RECEIVER, 0, (harm)(PATH_GOES_SILENT + below(3)));
+        expect_delivery();
+        uint64_t sent = stats_of(SENDER, 1).bytes_sent - before;
+        EXPECT(round == 1 ? sent >= LARGE : sent < LARGE / 1000);
+        mend_cards();
+        settle();
+    }
+}
+
 static void frozen_peer_costs_no_lane(void)
 {
     post_both(LARGE);
@@ -215,6 +230,7 @@ static const struct {
     SCENARIO(any_card_can_be_lost_again_and_again),
     SCENARIO(lost_card_is_reported_once_at_each_end),
     SCENARIO(duplicate_held_back_on_a_dead_lane_cannot_reach_out),
+    SCENARIO(standby_works_only_while_it_must),
     SCENARIO(frozen_peer_costs_no_lane),
     SCENARIO(outage_of_all_cards_is_outlasted),
     SCENARIO(peer_is_lost_with_its_last_lane),
@@ -243,6 +259,7 @@ int main(int argc, char **argv)
         for (uint64_t seed = 0; seed < SEEDS; seed++) {
             TRACE("---- seed %lu", seed);
             world_open(2, seed);
+            world.has_standby = scenarios[index].play == standby_works_only_while_it_must;
             connect_members(SENDER, RECEIVER, options);
             scenarios[index].play();
             settle();

@@ -104,6 +104,7 @@ static void make_plan(void)
     plan.aborts = ONE_OF(0, 0, 0, 5);
     plan.cuts = ONE_OF(0, 0, 8);
     plan.harms = ONE_OF(0, 0, 0, 0, 10, 40);
+    world.has_standby = chance(30);
     world.early_timers = ONE_OF(0, 20);
     plan.closes = ONE_OF(0, 0, 0, 5);
     plan.pace = ONE_OF(3, 20, 100, 400);

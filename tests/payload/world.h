@@ -181,6 +181,7 @@ extern struct world {
     unsigned early_timers; /* that may yet run while other things could happen */
     unsigned harmed[MOST_MEMBERS][MOST_MEMBERS]; /* a bit for each card; one is always spared */
     bool sockets_are_cut;
+    bool has_standby; /* the last card of each bond */
     size_t heap_at_start;
 
     /* What excuses an error. */

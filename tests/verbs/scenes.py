@@ -55,6 +55,10 @@ class Scene:
         self.name = name
         self.cleanup = cleanup
         self.meetings = itertools.count()
+        self.move()
+
+    def move(self):
+        """To new ports, so that the next endpoints have no past."""
         self.cluster = {"worker": [f"{address}:{next(ports)}" for address in ADDRESSES]}
 
     def until(self, condition):

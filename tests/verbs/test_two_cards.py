@@ -29,9 +29,24 @@ def test_stats_show_each_card(scene):
     assert 1 <= sum(sent) < 1.01
 
 
-def test_rails_at_one_end_limits_both(scene):
-    for host in scene("one_rail"):
-        assert (host["intact"], len(host["lanes"])) == (True, 1)
+def test_settings_narrow_the_cards_of_both_ends(scene):
+    for host in scene("narrowed"):
+        assert host["devices"] == {"rails": ["rxe0"], "interface": ["rxe1"], "exclusion": ["rxe1"]}
+        assert host["warnings"] == []
+
+
+def test_card_whose_cable_is_silent_is_left_out_with_a_warning(scene):
+    for host in scene("silent_from_the_start"):
+        [warning] = host["warnings"]
+        assert host["devices"] == ["rxe0"]
+        assert "through rxe0:1, and leaves out rxe1:1" in warning
+
+
+def test_two_ranks_on_a_host_have_a_card_each_and_the_other_as_standby(scene):
+    for host in scene("two_ranks_on_each_host"):
+        assert host["before"] == [{"rxe0": 1, "rxe1": 0}, {"rxe0": 0, "rxe1": 1}]
+        assert [sorted(cards.values()) for cards in host["unlike"]] == [[0, 1], [0, 1]]
+        assert host["after"] == [{"rxe0": 1, "rxe1": 1}, {"rxe0": 0, "rxe1": 2}]
 
 
 @pytest.mark.parametrize("name", ["cables_pulled", "paths_silenced"])

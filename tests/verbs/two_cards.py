@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 from scenes import (
+    ADDRESSES,
     HOST,
     OTHER,
     PATIENCE,
@@ -28,6 +29,10 @@ PAYLOAD = tensor(SIZE, 0)
 
 def lanes(endpoint):
     return endpoint.stats()["peers"][f"worker:{OTHER}"]["lanes"]
+
+
+def devices(endpoint):
+    return [lane["device"] for lane in lanes(endpoint)]
 
 
 def states(endpoint):
@@ -88,9 +93,50 @@ def striped(scene):
         return {"crossings": crossings, "lanes": lanes(endpoint), "size": SIZE}
 
 
-def one_rail(scene):
-    with linked(scene, rails=1 if HOST else "auto") as endpoint:
-        return {"intact": exchange(endpoint, "w", 1 << 20), "lanes": lanes(endpoint)}
+def narrowed(scene):
+    """Settings at one end, or at both, that leave one card."""
+    cases = {"rails": {"rails": 1}, "interface": {"interface": "eth1"}} if HOST else {}
+    cases["exclusion"] = {"verbs_device": "^rxe0"}
+    found = {}
+    for name in ("rails", "interface", "exclusion"):
+        scene.move()
+        with linked(scene, **cases.get(name, {})) as endpoint:
+            found[name] = devices(endpoint) if exchange(endpoint, "w", 400_000) else None
+    return {"devices": found}
+
+
+def silent_from_the_start(scene):
+    shape(1, "loss 100%")
+    scene.cleanup.callback(unshape, 1)
+    with linked(scene) as endpoint:
+        return {"devices": devices(endpoint)}
+
+
+def two_ranks_on_each_host(scene):
+    """Each sends to its like on the other host, before and after the first cable is pulled."""
+    cluster = {"worker": [f"{host}:{6000 + it}" for host in ADDRESSES for it in CARDS]}
+    members = [rt.Endpoint(cluster, rank=2 * HOST + it, timeout=PATIENCE) for it in CARDS]
+    part = PAYLOAD[: 1 << 20]
+
+    def swap(me, peer):
+        send = me.isend("w", part, peer)
+        assert np.array_equal(me.recv("w", peer), part)
+        send.wait()
+        cards = me.stats()["peers"][f"worker:{peer}"]["lanes"]
+        return {it["device"]: it["bytes_sent"] // part.size for it in cards}
+
+    for me in members:
+        scene.cleanup.callback(me.close, 5)
+    scene.meet()
+    facts = {"before": [swap(me, me.rank ^ 2) for me in members]}
+    facts["unlike"] = [swap(me, me.rank ^ 3) for me in members[:: -1 if HOST else 1]]
+    scene.meet()
+    if HOST:
+        scene.change("ip link set eth0 down", undo="ip link set eth0 up")
+    scene.meet()
+    facts["after"] = [swap(me, me.rank ^ 2) for me in members]
+    scene.meet()
+    return facts
 
 
 def outage(scene, endpoint, host, card, command, undo):
@@ -168,7 +214,8 @@ def both_cables_pulled(scene):
         return {"error": error_of(lambda: endpoint.recv("w", OTHER, timeout=PATIENCE))}
 
 
-SCENES = [striped, one_rail, cables_pulled, paths_silenced, held_back, throttled]
+SCENES = [striped, narrowed, cables_pulled, paths_silenced, held_back, throttled]
+SCENES += [two_ranks_on_each_host, silent_from_the_start]
 SCENES += [closed_without_the_first_cable, both_cables_pulled]
 
 if __name__ == "__main__":

@@ -361,7 +361,7 @@ static rt_bond *new_bond(rt_lane *first, int count, bool calling, rt_error *erro
     return bond;
 }
 
-rt_lane *rt_bond_open(rt_lane *const *lanes, const int *rails, int count, bool calling,
+rt_lane *rt_bond_open(rt_lane *const *lanes, const int *rails, int count, int active, bool calling,
                       rt_error *error)
 {
     rt_fail(error, RT_INVALID, "these lanes cannot be bonded");
@@ -373,6 +373,8 @@ rt_lane *rt_bond_open(rt_lane *const *lanes, const int *rails, int count, bool c
         else
             rt_lane_destroy(lanes[index]);
     }
+    if (bond)
+        bond->active_rails = active;
     if (bond && rt_bond_fails_over(bond))
         bond->lane.can.max_frame -= RT_BOND_HEAD;
     if (!bond || join_domains(bond))

@@ -16,9 +16,19 @@ enum {
 
 static const double tick = 0.1;
 
-bool rt_bonded_is_usable(const rt_bonded *bonded)
+bool rt_bonded_is_healthy(const rt_bonded *bonded)
 {
     return bonded->state == RT_BONDED_UP && bonded->proven && bonded->missed < SUSPECT;
+}
+
+bool rt_bonded_is_usable(const rt_bonded *bonded)
+{
+    rt_bond *bond = bonded->bond;
+    bool usable = rt_bonded_is_healthy(bonded);
+    for (const rt_bonded *other = bond->lanes;
+         usable && bonded->rail >= bond->active_rails && other->rail < bond->active_rails; other++)
+        usable = !rt_bonded_is_healthy(other);
+    return usable;
 }
 
 /* Frames leave a lane that is suspect, or much slower than another. */
@@ -37,11 +47,11 @@ static void choose_control(rt_bond *bond)
 void rt_bonded_on_heard(rt_bonded *bonded)
 {
     rt_bond *bond = bonded->bond;
-    bool was_usable = rt_bonded_is_usable(bonded);
+    bool was_healthy = rt_bonded_is_healthy(bonded);
     bonded->proven = true;
     bonded->pinged = false;
     bonded->missed = 0;
-    if (was_usable)
+    if (was_healthy)
         return;
     bond->rails[bonded->rail].down = false;
     bond->rails[bonded->rail].cause[0] = 0;
@@ -106,7 +116,7 @@ void rt_bond_check_ports(rt_bond *bond)
 {
     bool has_other = false;
     RT_EACH_BONDED (each, bond)
-        has_other |= rt_bonded_is_usable(each) && !each->lane->port_down;
+        has_other |= rt_bonded_is_healthy(each) && !each->lane->port_down;
     RT_EACH_BONDED (each, bond) {
         if (has_other && rt_bond_fails_over(bond) && each->state == RT_BONDED_UP &&
             each->lane->port_down)

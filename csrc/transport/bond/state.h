@@ -84,6 +84,7 @@ struct rt_bond {
     bool refused;
     bool has_room;
     int rail_count;
+    int active_rails; /* the rest stand by */
     rt_rail rails[RT_MAX_RAILS];
     rt_error news;
     uint64_t copied; /* as `staged`, by the bond itself and by lanes that it had before */
@@ -178,6 +179,7 @@ void rt_stripe_count_put(rt_bonded *bonded, uint32_t length);
 void rt_stripe_count_done(rt_bonded *bonded, uint32_t length);
 
 /* health.c */
+bool rt_bonded_is_healthy(const rt_bonded *bonded);
 /* Whether it is to be given work. */
 bool rt_bonded_is_usable(const rt_bonded *bonded);
 void rt_bonded_on_heard(rt_bonded *bonded);

@@ -16,6 +16,7 @@ enum {
 
 /* The time in which the weight of a measurement halves. */
 static const double memory = 0.25;
+static const double longest_queue = 0.4;
 
 void rt_stripe_reset(rt_bonded *bonded)
 {
@@ -87,11 +88,16 @@ static bool needs_probe(const rt_bonded *bonded, const totals *all)
     return is_slow(bonded, all) && rt_now() - bonded->last_done > bonded->spacing * PROBE / rate;
 }
 
-/* What it lacks of its share. A slow lane's errs on the small side, since all would wait for it. */
+/*
+ * What it lacks of its share. A slow lane is refilled in time with far less than that, and gets
+ * less: at the end all would wait for it, and behind a long queue its card would send again.
+ */
 static uint64_t room_of(const rt_bonded *bonded, const totals *all, uint64_t ahead)
 {
-    uint64_t work = all->in_flight + (is_slow(bonded, all) ? ahead / 2 : ahead);
-    uint64_t share = (uint64_t)((double)work * rt_bonded_rate(bonded) / all->rate);
+    double time = (double)(all->in_flight + ahead) / all->rate;
+    if (is_slow(bonded, all))
+        time = rt_sooner(time / 2, longest_queue);
+    uint64_t share = (uint64_t)(time * rt_bonded_rate(bonded));
     return share - rt_min(share, bonded->in_flight);
 }
 

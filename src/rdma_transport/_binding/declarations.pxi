@@ -134,8 +134,8 @@ cdef extern from "rdma_transport.h" nogil:
 
     rt_lane *rt_lane_open(rt_engine *, const char *transport, const rt_lane_options *, rt_error *)
     rt_status rt_lane_connect(rt_engine *, rt_lane *, rt_bytes theirs, rt_address *, rt_error *)
-    rt_lane *rt_lane_bond(rt_engine *, rt_lane *const *, const int *rails, int count, bint calling,
-                          rt_error *)
+    rt_lane *rt_lane_bond(rt_engine *, rt_lane *const *, const int *rails, int count, int active,
+                          bint calling, rt_error *)
     int rt_lane_get_refusal(const rt_lane *)
     void rt_lane_close(rt_engine *, rt_lane *)
 

@@ -85,8 +85,8 @@ cdef class Lane:
         return <bytes>mine.bytes[:mine.length], mine.last
 
     @staticmethod
-    def bond(rails):
-        """Makes one of connected lanes, given as a list for each card. The first becomes it."""
+    def bond(rails, int active):
+        """Makes the first lane a bond of all, given as a list for each card. See rt_lane_bond."""
         cdef rt_lane *handles[RT_MAX_BONDED]
         cdef int numbers[RT_MAX_BONDED]
         cdef int count = 0
@@ -102,8 +102,8 @@ cdef class Lane:
             for lane in lanes:
                 lane.handle = NULL
         with nogil:
-            first.handle = rt_lane_bond(first.engine.handle, handles, numbers, count, first.calling,
-                                        &error)
+            first.handle = rt_lane_bond(first.engine.handle, handles, numbers, count, active,
+                                        first.calling, &error)
         if not first.handle:
             raise refusal(RT_UNAVAILABLE, &error)
         return first

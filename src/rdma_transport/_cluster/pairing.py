@@ -128,6 +128,7 @@ class Plan:
                 pair.caller.index,
             ),
         )
+        self._rails = rails
         self._widths = {}
         for group in {pair.group for pair in candidates}:
             callers = {it.caller.card for it in candidates if it.group == group and it.caller.own}
@@ -140,12 +141,17 @@ class Plan:
         self.rounds = self._make_rounds()
 
     def select(self, working: Collection[Pair]) -> list[Pair]:
-        """The pairs to keep: from the best group, as many as the smaller share has cards."""
+        """The pairs to keep, from the best group. Beside a lone active one, another stands by."""
         ranked = [pair for pair in self._best_first if pair in working]
         if not ranked:
             return []
         group = ranked[0].group
-        return _disjoint(pair for pair in ranked if pair.group == group)[: self._widths[group]]
+        count = max(self.active(ranked), min(self._rails, 2))
+        return _disjoint(pair for pair in ranked if pair.group == group)[:count]
+
+    def active(self, kept: Sequence[Pair]) -> int:
+        """At most so many carry traffic: as many as the smaller share has cards."""
+        return self._widths[kept[0].group]
 
     def _make_rounds(self) -> list[list[Pair]]:
         better = [
@@ -154,6 +160,9 @@ class Plan:
             if pair.is_doubtful and pair in self.select([*self.expected, pair])
         ]
         first = self.expected + sorted(better, key=lambda pair: pair.matching)[:MOST_RAILS]
+        # A cross pair takes a card from each of the expected ones, so it needs another standby.
+        sure = [pair for pair in self._best_first if not pair.is_doubtful]
+        first += [pair for pair in self.select(first + sure) if pair not in first]
         # The groups take turns, so that many ports that lead nowhere cannot fill a round.
         seen: collections.Counter[object] = collections.Counter()
         turns = {}
@@ -184,3 +193,6 @@ class PlainPlan:
 
     def select(self, working: Collection[Pair]) -> list[Pair]:
         return list(working)
+
+    def active(self, kept: Sequence[Pair]) -> int:
+        return len(kept)

@@ -51,7 +51,7 @@ class RailConnector(Generic[Port, Route]):
                 await self._probe(pairs, plan.expected, deadline)
                 if kept := plan.select([it for it in pairs if not _problem(self._probed[it])]):
                     self._close_all_but(kept)
-                    lane = await self._join(kept)
+                    lane = await self._join(kept, plan.active(kept))
                     self._report(plan.rounds[0], kept)
                     undo.pop_all()
                     return lane
@@ -135,7 +135,7 @@ class RailConnector(Generic[Port, Route]):
                 for attempt in attempts:
                     attempt.close()
 
-    async def _join(self, kept: list[Pair]) -> _core.Lane:
+    async def _join(self, kept: list[Pair], active: int) -> _core.Lane:
         rails = [
             [it.lane for it in self._probed[pair] if it.lane and not it.problem] for pair in kept
         ]
@@ -144,7 +144,7 @@ class RailConnector(Generic[Port, Route]):
         bond = Attempt()
 
         def make_bond() -> dict[str, object]:
-            bond.lane = _core.Lane.bond(rails)
+            bond.lane = _core.Lane.bond(rails, active)
             return {}
 
         try:

@@ -87,16 +87,14 @@ hostname "$name"
 ip link set lo up
 nic=0
 for address in $addresses; do
-    if [ -e /sys/class/net/eth1 ]; then
-        # The interface is a macvlan over a hidden card that stays up. QEMU keeps the frames for a
-        # card that is down, which would stall their sender and deliver them late.
-        [ $nic != 0 ] || "$iproute2" netns add cards
-        "$iproute2" link set eth$nic netns cards name card$nic mtu "$mtu" up
-        "$iproute2" -netns cards link add eth$nic netns 1 link card$nic type macvlan mode passthru
-        # ARP uses only this interface's own address, or one cable could stand in for another.
-        echo 1 >/proc/sys/net/ipv4/conf/eth$nic/arp_ignore
-        echo 2 >/proc/sys/net/ipv4/conf/eth$nic/arp_announce
-    fi
+    # The interface is a macvlan over a hidden card that stays up. QEMU keeps the frames for a
+    # card that is down, which would stall their sender and deliver them late.
+    [ $nic != 0 ] || "$iproute2" netns add cards
+    "$iproute2" link set eth$nic netns cards name card$nic mtu "$mtu" up
+    "$iproute2" -netns cards link add eth$nic netns 1 link card$nic type macvlan mode passthru
+    # ARP uses only this interface's own address, or one cable could stand in for another.
+    echo 1 >/proc/sys/net/ipv4/conf/eth$nic/arp_ignore
+    echo 2 >/proc/sys/net/ipv4/conf/eth$nic/arp_announce
     # Duplicate detection would keep the link-local address unusable for the first seconds.
     echo 0 >/proc/sys/net/ipv6/conf/eth$nic/accept_dad
     ip address add "$address/24" dev eth$nic
