@@ -13,34 +13,40 @@ AS_ON_A_REAL_CARD := $(BIN)/python tests/verbs/as_on_a_real_card.py
 
 BUILD_PACKAGES := build-essential python3-dev python3-venv libibverbs-dev ibverbs-providers libfabric-dev
 QEMU := qemu-system-$(if $(filter aarch64,$(shell uname -m)),arm,x86)
-TEST_PACKAGES := $(QEMU) busybox-static zstd git iproute2 ibverbs-utils perftest python3-pyverbs
+TEST_PACKAGES := $(QEMU) busybox-static zstd git iproute2 libfabric-dev ibverbs-utils perftest python3-pyverbs
 LAUNCHER_PACKAGES := openmpi-bin mpich slurmctld slurmd slurm-client munge
 
 SOURCES := $(shell find csrc src -name '*.[ch]' -o -name '*.pyx' -o -name '*.pxi')
 C_FILES := $(shell find csrc src tests benchmarks -name '*.[ch]' -type f -o -name '*.cc')
 
 .PHONY: run test test-fast test-host test-verbs test-torch-suite test-tensorflow-verbs
-.PHONY: test-cuda lint format build tools clean
+.PHONY: test-ofi test-cuda lint format build tools clean
 
 run: build
 	$(BIN)/python -m rdma_transport.bench
 
 # The guest has one processor, so the two halves run side by side.
 test: $(VENV)/frameworks.done test-packages
-	$(MAKE) --jobs=2 --keep-going --output-sync=target --assume-old=test-packages test-host test-verbs test-cuda
+	$(MAKE) --jobs=2 --keep-going --output-sync=target --assume-old=test-packages test-host test-verbs test-ofi test-cuda
 
 test-fast: tools
 	$(PYTEST) -m "not (verbs or ofi or guest or framework or slow)"
 
 test-host: $(VENV)/frameworks.done test-packages
-	$(PYTEST) -m "not verbs"
+	$(PYTEST) -m "not (verbs or ofi)"
 	$(BIN)/python tests/failure/as_in_a_container.py $(PYTEST) -k shm -m "not (verbs or guest)"
 	$(BIN)/python tests/failure/on_one_core.py $(PYTEST) -k shm -m "not (verbs or guest or framework or slow)"
+
+# The second pass leaves out what runs on its own libfabric, and what measures an idle or long run.
+test-ofi: tools test-packages
+	$(PYTEST) -m ofi
+	$(BIN)/python tests/ofi/as_on_efa.py $(PYTEST) -m ofi --ignore tests/ofi --ignore tests/bench \
+	    --ignore tests/failure/test_footprint.py -k "not an_idle_lane_lets_its_thread_sleep"
 
 # On a GPU if there is one, and otherwise on a double of libcuda. See docs/gpu.md.
 CUDA_SUITE := $(BIN)/python tests/cuda/run.py -p no:cacheprovider $(if $(CI),--no-skips)
 test-cuda: $(if $(REQUIRE_GPU),tools,$(VENV)/frameworks.done test-packages)
-	PYTHONDONTWRITEBYTECODE= $(CUDA_SUITE) tests/cuda -m "not verbs"
+	PYTHONDONTWRITEBYTECODE= $(CUDA_SUITE) tests/cuda -m "not verbs" -k "not ofi or staging_is_bounded"
 	@if $(SOFTROCE) --check; then \
 	    set -x; $(SOFTROCE) -- env -u REQUIRE_GPU $(CUDA_SUITE) tests/cuda/test_gpu_verbs.py; \
 	else \

@@ -92,6 +92,7 @@ def _provider_under_test(request, monkeypatch):
     params=[
         *("shm", "tcp"),
         pytest.param("verbs", marks=pytest.mark.verbs),
+        pytest.param("ofi", marks=pytest.mark.ofi),
     ]
 )
 def link(request):

@@ -47,7 +47,7 @@ def measure_memcpy(workload: Workload, seconds: float, two_threads: bool) -> Res
     return Result.of(workload, [each] * count, {})
 
 
-def _connect(place: Place) -> socket.socket:
+def connect_sockets(place: Place) -> socket.socket:
     address = place.hosts[0], place.ports[0]
     if place.rank == 0:
         with socket.create_server(address) as listener:
@@ -66,7 +66,7 @@ class Sockets(Contender):
         self.rank = place.rank
         self._passes = ctypes.CDLL(library).socket_passes
         self._passes.restype = ctypes.c_bool
-        self._socket = _connect(place)
+        self._socket = connect_sockets(place)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def exchange(self, outgoing: list[Array], incoming: list[Array]) -> Loop:

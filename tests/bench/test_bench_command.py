@@ -66,7 +66,7 @@ def is_running(pid):
 def test_by_default_it_measures_every_link_and_resnet50(bench, tmp_path):
     output, _ = finish(bench("--json", tmp_path / "out.json"))
     report = json.loads((tmp_path / "out.json").read_text())
-    assert {*report["results"], *report["left_out"]} == {"shm", "tcp", "verbs"}
+    assert {*report["results"], *report["left_out"]} == {"shm", "tcp", "verbs", "ofi"}
     for link in ("shm", "tcp"):
         *by_size, resnet = report["results"][link]
         assert [it["bytes"] for it in by_size[::2]] == list(_workloads.DEFAULT_SIZES)
@@ -182,7 +182,7 @@ def test_between_two_hosts_rank_0_decides_and_reports(bench, hosts):
     second = bench("--hosts", hosts, "--rank", 1, "--sizes", 99)
     first = bench("--hosts", hosts, "--rank", 0, "--sizes", "4KiB", "--json", "-")
     report = json.loads(finish(first)[0])
-    assert {*report["results"], *report["left_out"]} == {"shm", "tcp", "verbs"}
+    assert {*report["results"], *report["left_out"]} == {"shm", "tcp", "verbs", "ofi"}
     for link in ("shm", "tcp"):
         assert [it["bytes"] for it in report["results"][link]] == [4096, 4096]
     assert finish(second)[0] == ""

@@ -60,3 +60,10 @@ def test_further_runs_the_checks_that_need_no_peer(script):
     report = script("further.py", "empty,plain,memory --rows=1MiB --links=shm --size=8MiB")
     assert [ratio["rival"] for ratio in report["ratios"]] == ["memcpy x2", "isend, out="]
     assert len(report["extra_bytes"]["shm"]) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.ofi
+def test_ofi_runs_against_the_plain_loop(script):
+    [ratio] = script("ofi.py", "--rows=1MiB")["ratios"]
+    assert ratio["rival"] == "plain libfabric"

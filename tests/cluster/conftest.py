@@ -4,6 +4,7 @@ import os
 import pytest
 
 from rdma_transport import _errors
+from support import libfabric
 from support.namespaces import Site
 
 _LAUNCHERS = (
@@ -31,7 +32,7 @@ _LAUNCHERS = (
 def as_in_a_new_process(monkeypatch):
     """Whatever launched the tests is not their launcher, and nothing has been warned of yet."""
     for name in list(os.environ):
-        if name.startswith((*_LAUNCHERS, "RDMA_TRANSPORT_")):
+        if name.startswith((*_LAUNCHERS, "RDMA_TRANSPORT_")) and name != libfabric.VARIABLE:
             monkeypatch.delenv(name)
     monkeypatch.setattr(_errors, "_warned", set())
 

@@ -242,7 +242,8 @@ def test_staging_is_bounded_pinned_and_overlapped(pair, state):
     rt.wait_all(transfers)
     assert state.pageable_bytes == pageable
     assert state.locked_bytes <= 16 * MIB
-    why = {"shm": "the cuda_ipc setting is off", "tcp": "tcp carries only host memory"}[pair.link]
+    on_shm = pair.link == "shm"
+    why = "the cuda_ipc setting is off" if on_shm else f"{pair.link} carries only host memory"
     counts = {"staged": size, "ipc": 0, "gpudirect": 0}
     assert traffic(pair.a) == traffic(pair.b) == {"bytes": counts, "path": "staged", "why": why}
 

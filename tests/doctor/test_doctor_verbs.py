@@ -9,7 +9,7 @@ from consulting import consult, finding_of, problems_of
 
 from rdma_transport._cluster import rdma
 from rdma_transport._settings import read_settings
-from rdma_transport.doctor import _verbs
+from rdma_transport.doctor import _trial, _verbs
 from rdma_transport.doctor._finding import Finding
 
 
@@ -29,7 +29,7 @@ def examine(monkeypatch, tmp_path):
         monkeypatch.setattr(rdma, "list_ports", lambda: ports)
         monkeypatch.setattr(resource, "getrlimit", lambda _: (memlock, memlock))
         monkeypatch.setattr(_verbs, "_may_lock_any_amount", lambda: False)
-        monkeypatch.setattr(_verbs, "check_transfer", lambda: Finding("trial", "ok", ""))
+        monkeypatch.setattr(_trial, "check", lambda *_: Finding("trial", "ok", ""))
         return {it.check: it for it in _verbs.examine(read_settings(settings, {}))}
 
     return examine

@@ -161,7 +161,12 @@ def test_one_server_serves_64_clients(member, remote, link):
             f"{link}, for each {state} peer: {resident / 1024:.0f} KiB resident, "
             f"{locked / 1024:.0f} KiB locked, {opened:.2f} descriptors, {threads:.2f} threads"
         )
-        assert resident < 1.5 * 2**20
         assert locked < 1.25 * 2**20
-        assert round(opened) == {"shm": 2, "tcp": 1, "verbs": 1}[link]
+        if link == "ofi":
+            # Most of both is the provider's, and differs between its versions.
+            assert resident < 6 * 2**20
+            assert round(opened) <= 12
+        else:
+            assert resident < 1.5 * 2**20
+            assert round(opened) == {"shm": 2, "tcp": 1, "verbs": 1}[link]
         assert round(threads) == 0

@@ -19,6 +19,12 @@ pytestmark = pytest.mark.slow
 
 # Much more than a link's buffers hold.
 SIZE = (48 << 20) // SLOWNESS**2
+WRITING = ("verbs", "ofi")
+
+
+def size_for(link):
+    """A frozen process is granted nothing more, and grants nothing more than one segment."""
+    return min(SIZE, 4 << 20) if link in WRITING else SIZE
 
 
 @pytest.fixture
@@ -41,10 +47,10 @@ def strided(tensor):
     return spread
 
 
-def send_a_part_and_freeze(me, step=None):
+def send_a_part_and_freeze(me, size, step=None):
     """A strided tensor is copied through the link, which takes this process's help."""
     eventually(lambda: received(me, "TENSOR_REQUEST"))
-    me.sending = me.isend("w", strided(pattern(SIZE)), 0, step=step)
+    me.sending = me.isend("w", strided(pattern(size)), 0, step=step)
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
@@ -66,9 +72,9 @@ both_ways = pytest.mark.parametrize("time_out", [time_out_blocking, time_out_awa
 @both_ways
 def test_a_receive_into_out_times_out_and_leaves_out_alone(ends, link, time_out):
     me, sleeper = ends
-    out = np.zeros(SIZE, np.uint8)
+    out = np.zeros(size_for(link), np.uint8)
     receive = me.irecv("w", 1, out=out)
-    sleeper.order(send_a_part_and_freeze)
+    sleeper.order(send_a_part_and_freeze, out.size)
     await_stop(sleeper)
     eventually(lambda: out[:64].any())
     assert not receive.cancel()
@@ -79,7 +85,7 @@ def test_a_receive_into_out_times_out_and_leaves_out_alone(ends, link, time_out)
     out[:] = 7
     sleeper.thaw()
     sleeper.outcome()
-    if link != "verbs":
+    if link not in WRITING:
         assert me.alive == ["worker:1"]
         take(me, "w", 1, SIZE)
     else:
@@ -106,14 +112,13 @@ def result_of_offer(me):
 @pytest.mark.parametrize("layout", ["dense", "strided"])
 def test_a_send_is_withdrawn_or_delivered_whole(ends, link, time_out, layout):
     me, sleeper = ends
-    # A frozen receiver's card takes no more than has been granted: one segment.
-    size = min(SIZE, 4 << 20) if link == "verbs" else SIZE
+    size = size_for(link)
     sleeper.ask(offer, size=size)
     eventually(lambda: received(me, "TENSOR_REQUEST"))
     sleeper.freeze()
     tensor = strided(pattern(size)) if layout == "strided" else pattern(size)
     send = me.isend("w", tensor, 1)
-    with contextlib.suppress(TimeoutError):
+    with contextlib.suppress(TimeoutError, rt.PeerLostError):
         time_out(send)
     tensor[:] = 0
     assert send.done()
@@ -123,6 +128,12 @@ def test_a_send_is_withdrawn_or_delivered_whole(ends, link, time_out, layout):
         # A card writes without its host's help.
         assert send.exception() is None
         assert_same(sleeper.ask(result_of_offer), pattern(size))
+    elif link == "ofi":
+        # A provider in software takes no write while its process is frozen, so the link was cut.
+        assert isinstance(send.exception(), rt.PeerLostError)
+        with contextlib.suppress(rt.PeerLostError):
+            assert_same(sleeper.ask(result_of_offer), pattern(size))
+        return
     else:
         assert send.cancelled()
         with pytest.raises(rt.TransferCancelledError, match="by the sender"):
@@ -190,21 +201,21 @@ def test_an_abort_ends_a_transfer_that_nobody_waits_for(ends, link, sending):
         sleeper.freeze()
         transfer = me.isend("w", strided(pattern(SIZE)), 1, step=7)
     else:
-        out = np.zeros(SIZE, np.uint8)
+        out = np.zeros(size_for(link), np.uint8)
         transfer = me.irecv("w", 1, out=out, step=7)
-        sleeper.order(send_a_part_and_freeze, 7)
+        sleeper.order(send_a_part_and_freeze, out.size, 7)
         await_stop(sleeper)
         eventually(lambda: out[:64].any())
     me.abort(7)
     eventually(lambda: me.stats()["pending"] == [])
     # A card may have written all of it without its host's help.
-    if link != "verbs" or transfer.exception():
+    if link not in WRITING or transfer.exception():
         assert isinstance(transfer.exception(), rt.StepAbortedError)
     sleeper.thaw()
     if not sending:
         out[:] = 7
         sleeper.outcome()
-    if link != "verbs":
+    if link not in WRITING:
         assert me.alive == ["worker:1"]
         converse(me, sleeper, 1)
     assert sending or (out == 7).all()

@@ -23,10 +23,10 @@ from support import free_ports
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-ASK_FOR_VERBS = """
-import rdma_transport as rt
+ASK_FOR = """
+import sys, rdma_transport as rt
 try:
-    rt.Endpoint(transport="verbs").close()
+    rt.Endpoint(transport=sys.argv[1], ofi_provider="tcp").close()
 except rt.ConfigError as error:
     print(error)
 """
@@ -113,10 +113,11 @@ def tree(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def without_verbs(tree, tmp_path_factory):
-    """Built where any use of the header fails, as it does without libibverbs-dev."""
+    """Built where any use of their headers fails, as without libibverbs-dev and libfabric-dev."""
     folder = tmp_path_factory.mktemp("without_verbs")
-    (folder / "infiniband").mkdir()
-    (folder / "infiniband" / "verbs.h").write_text("#error not installed\n")
+    for header in (folder / "infiniband/verbs.h", folder / "rdma/fabric.h"):
+        header.parent.mkdir()
+        header.write_text("#error not installed\n")
     wheel = build("--wheel", tree, folder / "dist", f"-I{folder}")
     return Installation(f"pip install {wheel}", folder / "venv")
 
@@ -179,8 +180,17 @@ def test_it_runs_the_benchmark_outside_the_checkout(installed):
         assert [it["workload"] for it in results[link]] == ["latency", "stream"]
 
 
-def test_it_has_the_verbs_link(installed):
-    assert "built without" not in installed.python("-c", ASK_FOR_VERBS)
+@pytest.mark.parametrize("transport", ["verbs", "ofi"])
+def test_it_has_the_transports_on_cards(installed, transport):
+    assert "built without" not in installed.python("-c", ASK_FOR, transport)
+
+
+def test_it_neither_links_nor_bundles_their_libraries(installed):
+    [core] = installed.packages.glob("rdma_transport/_core.*.so")
+    needed = re.findall(r"\(NEEDED\).*\[(.+)\]", run("readelf", "-d", core, folder=CHECKOUT))
+    assert any(name.startswith("libc.") for name in needed)
+    shipped = [file.name for file in installed.distribution.files]
+    assert not [name for name in needed + shipped if name.startswith(("libfabric", "libibverbs"))]
 
 
 def test_it_ships_every_module_and_its_types(installed, tree):
@@ -214,10 +224,16 @@ def test_without_the_header_it_has_shm_and_tcp(without_verbs):
     report = without_verbs.benchmark()
     assert list(report["results"]) == ["shm", "tcp"]
     assert "libibverbs-dev" in report["left_out"]["verbs"]
+    assert "libfabric-dev" in report["left_out"]["ofi"]
 
 
 def test_without_the_header_asking_for_verbs_says_what_to_install(without_verbs):
-    message = without_verbs.python("-c", ASK_FOR_VERBS)
+    message = without_verbs.python("-c", ASK_FOR, "verbs")
     assert "built without verbs" in message
     assert "apt-get install libibverbs-dev ibverbs-providers" in message
     assert "pip install --force-reinstall" in message
+
+
+def test_without_the_header_asking_for_ofi_says_what_to_install(without_verbs):
+    message = without_verbs.python("-c", ASK_FOR, "ofi")
+    assert "built without ofi; run 'apt-get install libfabric-dev'" in message

@@ -112,6 +112,16 @@ def build(name, sanitizer, *sources, wrap=()):
     return program
 
 
+def suite_sources(*libraries):
+    """Of the suite that every transport must pass."""
+    stems = ("suite", "rig", "mock", "frames", "streams", "puts", "gets", "arming", "lifetime")
+    return [*(ROOT / f"tests/transport/{stem}.c" for stem in stems), *transport_sources(*libraries)]
+
+
+def transport_suite(sanitizer, *libraries):
+    return build("-".join(["transport_suite", *libraries]), sanitizer, *suite_sources(*libraries))
+
+
 def build_with_world(name, sanitizer, *sources):
     """With the members and pretended links of tests/protocol/world.h."""
     world = ("heap", "ops", "links", "oracle", "paths", "report", "tensors", "world")

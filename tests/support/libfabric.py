@@ -21,11 +21,12 @@ print(route.provider, route.name, route.host, sep=",", end="")
 
 def tuning(provider):
     """libfabric's variables. By default its rxm layer takes 80 MB for each lane."""
+    # Its own queues grow with this, and would be too large for soft-RoCE.
+    universe = {"FI_UNIVERSE_SIZE": "8"}
     if provider.startswith("verbs"):
-        # Otherwise it asks for a completion queue that is too large for soft-RoCE.
-        return {"FI_UNIVERSE_SIZE": "8"}
+        return universe
     sizes = {"BUFFER_SIZE": 1024, "EAGER_LIMIT": 16384, "MSG_RX_SIZE": 128}
-    return {f"FI_OFI_RXM_{name}": str(size) for name, size in sizes.items()}
+    return universe | {f"FI_OFI_RXM_{name}": str(size) for name, size in sizes.items()}
 
 
 @functools.cache

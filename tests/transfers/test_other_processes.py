@@ -15,6 +15,8 @@ SQUEEZE = (
 )
 
 # Between processes, shm streams the first size and reads the second.
+WRITING = ("verbs", "ofi")
+
 each_path = pytest.mark.parametrize(
     ("link", "size"),
     [
@@ -23,6 +25,7 @@ each_path = pytest.mark.parametrize(
         ("tcp", LARGE),
         # From 1 MiB, `out` itself is written to on any device.
         pytest.param("verbs", 1 << 20, marks=pytest.mark.verbs),
+        pytest.param("ofi", 1 << 20, marks=pytest.mark.ofi),
     ],
 )
 
@@ -87,10 +90,10 @@ def test_a_sender_that_wakes_after_a_time_out_does_not_touch_out(linked, link, s
     with pytest.raises(rt.TransferTimeoutError):
         rt.wait_all([receive], 0.02)
     out[:] = 7
-    assert me.alive == ([] if link == "verbs" else ["worker:0"])
+    assert me.alive == ([] if link in WRITING else ["worker:0"])
     sender.thaw()
     outcome = sender.hear()
-    if link == "verbs":
+    if link in WRITING:
         assert isinstance(outcome, rt.PeerLostError | None)
         eventually(lambda: me.alive)
         eventually(lambda: ask(sender, send_pattern, "again", size) is None)
@@ -111,10 +114,10 @@ def test_a_recv_matched_to_a_frozen_sender_times_out_and_out_stays_untouched(lin
         me.recv("w", 0, out=out, timeout=0.02)
     out[:] = 7
     sender.thaw()
-    if link == "verbs":
+    if link in WRITING:
         eventually(lambda: me.alive)
         eventually(lambda: ask(sender, send_pattern, "again", size) is None)
-    assert_same(me.recv("again" if link == "verbs" else "w"), pattern(size))
+    assert_same(me.recv("again" if link in WRITING else "w"), pattern(size))
     assert (out == 7).all()
 
 

@@ -11,6 +11,7 @@ from support import SLOWNESS, assert_same, pattern
 from support.traffic import LARGE, SMALL, assert_idle, flush, offer, received
 
 KIB = 1 << 10
+EAGER_LIMITS = {"shm": 64 * KIB, "tcp": 64 * KIB, "verbs": 8 * KIB, "ofi": 8 * KIB}
 
 
 @pytest.mark.parametrize("first", ["sender", "receiver"])
@@ -32,7 +33,7 @@ def test_sizes_around_every_limit_arrive_whole_and_no_further(pair, first):
 
 
 def test_a_tensor_is_one_message_up_to_the_eager_limit(pair):
-    limit = 8 * KIB if pair.link == "verbs" else 64 * KIB
+    limit = EAGER_LIMITS[pair.link]
     for size, announcements in ((limit, 0), (limit + 1, 1)):
         pair.a.send("w", pattern(size))
         assert_same(pair.b.recv("w"), pattern(size))
@@ -40,11 +41,11 @@ def test_a_tensor_is_one_message_up_to_the_eager_limit(pair):
 
 
 def test_a_backlog_does_not_slow_the_keys_that_are_claimed(pair):
-    size = 8 * KIB if pair.link == "verbs" else 64 * KIB
+    size = EAGER_LIMITS[pair.link]
     for seed in range((9 << 20) // size):
         pair.a.send("backlog", pattern(size, seed))
     # Enough of them for some to have the same hash.
-    keys = [f"w{index}" for index in range(20 if pair.link == "verbs" else 1000)]
+    keys = [f"w{index}" for index in range(20 if pair.link in ("verbs", "ofi") else 1000)]
     announced = []
     for step in range(5):
         for key in keys:
@@ -56,7 +57,7 @@ def test_a_backlog_does_not_slow_the_keys_that_are_claimed(pair):
 
 
 def test_small_tensors_beyond_the_receivers_room_wait_at_the_sender(pair):
-    size = 8 * KIB if pair.link == "verbs" else 64 * KIB
+    size = EAGER_LIMITS[pair.link]
     count = (9 << 20) // size
     for seed in range(count):
         pair.a.send("w", pattern(size, seed))

@@ -8,7 +8,7 @@ import verbs_suite
 from rdma_transport._cluster import rdma
 from rdma_transport._settings import read_settings
 from support import libfabric
-from support.c_programs import build, cases_in, run, transport_sources
+from support.c_programs import cases_in, run, transport_suite
 
 SEEDS = 16
 
@@ -18,24 +18,19 @@ pytestmark = [
 ]
 
 
-def sanitized():
-    return build("transport_suite", "address", *verbs_suite.SUITE, *transport_sources())
-
-
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_on_this_host(case, transport):
-    run(sanitized(), case, transport)
+    run(transport_suite("address"), case, transport)
 
 
 @pytest.mark.parametrize("mock", ["mock-streams", "mock-puts", "mock-gets"])
 def test_on_a_mock(case, mock):
-    run(sanitized(), case, mock, SEEDS)
+    run(transport_suite("address"), case, mock, SEEDS)
 
 
 @pytest.mark.ofi
 def test_on_ofi(case):
-    sources = [*verbs_suite.SUITE, *transport_sources("ofi")]
-    run(build("ofi_suite", "address", *sources), case, "ofi", *libfabric.route())
+    run(transport_suite("address", "ofi"), case, "ofi", *libfabric.route())
 
 
 @pytest.fixture(scope="module")

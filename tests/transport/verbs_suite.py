@@ -1,4 +1,4 @@
-"""Builds the transport suite with verbs and ofi. Run it on the host: a guest compiles slowly."""
+"""Builds the transport suite with verbs. Run it on the host first: a guest compiles slowly."""
 
 import hashlib
 import os
@@ -8,17 +8,15 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from support.c_programs import CORE, FLAGS, ROOT, transport_sources
+from support.c_programs import CORE, FLAGS, ROOT, suite_sources
 
 HERE = Path(__file__).resolve().parent
-_CASES = ("frames", "streams", "puts", "gets", "arming", "lifetime")
-SUITE = [HERE / f"{stem}.c" for stem in ("suite", "rig", "mock", *_CASES)]
 BUILT = ROOT / "build" / "transport_suite"
 
 
 def program(folder):
     """The one in BUILT if it is up to date, or else a new one in `folder`."""
-    sources = [*SUITE, *transport_sources("verbs", "ofi")]
+    sources = suite_sources("verbs")
     headers = sorted([*CORE.rglob("*.h"), *HERE.glob("*.h"), *ROOT.glob("tests/support/*.h")])
     name = hashlib.sha256(b"".join(path.read_bytes() for path in sources + headers)).hexdigest()
     if (BUILT / name).exists():

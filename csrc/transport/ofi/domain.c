@@ -97,6 +97,11 @@ static rt_status build(rt_ofi_domain *domain, rt_error *error)
     if (code)
         return rt_ofi_refused(domain, code, "a domain", error);
     bypass_cache(domain);
+    /*
+     * In libfabric 1.17 this provider crashes if its connection ends inside a write with remote
+     * data. Its writes keep their order.
+     */
+    domain->splits_puts = strcmp(domain->device.provider, "tcp;ofi_rxm") == 0;
     if (domain->info->caps & FI_RMA)
         domain->worth_registering = rt_measure_worth_registering(&domain->base);
     return RT_OK;

@@ -2,13 +2,17 @@
 #include <errno.h>
 #include <sys/mman.h>
 
+#include "base/clock.h"
 #include "transport/ofi/ofi.h"
 
 enum {
-    /* Each operation of ours, and each put that the peer has credit for, completes once. */
-    COMPLETIONS = 3 * RT_OFI_DEPTH,
+    /* One for each receive, each put that the peer has credit for, and each half of our own. */
+    COMPLETIONS = 4 * RT_OFI_DEPTH,
     ADDRESS_ATTEMPTS = 16,
 };
+
+static const double quiet_time = 2e-3;
+static const double longest_drain = 0.5;
 
 /* ---- Addresses that must not come again ---- */
 
@@ -62,19 +66,29 @@ static int enable_endpoint(rt_ofi_lane *self)
 }
 
 /* Keys hold for a whole domain, so a frozen writer could reach a new lane at an old address. */
-static int enable_at_new_address(rt_ofi_lane *self, int attempts)
+static rt_status open_at_new_address(rt_ofi_lane *self, int attempts, rt_error *error)
 {
-    int code = enable_endpoint(self);
-    if (code || !is_retired(self))
-        return code;
+    struct fi_av_attr addresses = {.type = FI_AV_TABLE, .count = 1};
+    int code = open_queue(self);
+    if (code)
+        return rt_ofi_refused(self->domain, code, "a completion queue", error);
+    if ((code = fi_av_open(self->domain->handle, &addresses, &self->av, NULL)))
+        return rt_ofi_refused(self->domain, code, "an address vector", error);
+    if ((code = enable_endpoint(self)))
+        return rt_ofi_refused(self->domain, code, "an endpoint", error);
+    if (!is_retired(self))
+        return RT_OK;
     if (attempts == 1)
-        return -FI_EADDRINUSE;
-    /* While it is open, the provider must choose another. */
-    struct fid_ep *unwanted = self->endpoint;
+        return rt_ofi_refused(self->domain, -FI_EADDRINUSE, "a new address", error);
+    /* While it is open, the provider must choose another. In 1.17 its queue cannot be reused. */
+    struct fid *unwanted[] = {&self->endpoint->fid, &self->av->fid, &self->cq->fid};
     self->endpoint = NULL;
-    code = enable_at_new_address(self, attempts - 1);
-    fi_close(&unwanted->fid);
-    return code;
+    self->av = NULL;
+    self->cq = NULL;
+    rt_status status = open_at_new_address(self, attempts - 1, error);
+    for (size_t index = 0; index < sizeof unwanted / sizeof *unwanted; index++)
+        fi_close(unwanted[index]);
+    return status;
 }
 
 /* The EFA provider offers writes on every instance, and copies them where the card has none. */
@@ -130,14 +144,8 @@ static int make_slots(rt_ofi_lane *self)
 rt_status rt_ofi_endpoint_open(rt_ofi_lane *self, rt_error *error)
 {
     const rt_ofi_domain *domain = self->domain;
-    struct fi_av_attr addresses = {.type = FI_AV_TABLE, .count = 1};
-    int code = open_queue(self);
-    if (code)
-        return rt_ofi_refused(domain, code, "a completion queue", error);
-    if ((code = fi_av_open(domain->handle, &addresses, &self->av, NULL)))
-        return rt_ofi_refused(domain, code, "an address vector", error);
-    if ((code = enable_at_new_address(self, ADDRESS_ATTEMPTS)))
-        return rt_ofi_refused(domain, code, "an endpoint", error);
+    if (open_at_new_address(self, ADDRESS_ATTEMPTS, error))
+        return RT_UNAVAILABLE;
     size_t longest = longest_send(self);
     if (longest < RT_OFI_SLOT)
         return rt_fail(error, RT_UNAVAILABLE, "%s sends at most %zu bytes, and %d are needed",
@@ -147,7 +155,7 @@ rt_status rt_ofi_endpoint_open(rt_ofi_lane *self, rt_error *error)
     self->mine.puts = can_write(self);
     self->mine.slot =
         self->mine.puts || longest < RT_OFI_STREAMING_SLOT ? RT_OFI_SLOT : RT_OFI_STREAMING_SLOT;
-    code = make_slots(self);
+    int code = make_slots(self);
     return code ? rt_ofi_refused(domain, code, "to register message buffers", error) : RT_OK;
 }
 
@@ -158,6 +166,23 @@ static int close_endpoint(rt_lane *lane)
     return -fi_close(&rt_ofi_of(lane)->endpoint->fid);
 }
 
+/*
+ * Closing an endpoint of verbs;ofi_rxm posts its unread receives to the freed queue pair, and
+ * crashes, in 1.17 and 2.6 alike. The peer gets no more credit, so it soon falls quiet.
+ */
+static void read_until_quiet(rt_ofi_lane *self)
+{
+    struct fi_cq_data_entry ignored[RT_OFI_BATCH];
+    double start = rt_now(), now = start, last = start;
+    for (int empty = 0;
+         (empty < COMPLETIONS || now - last < quiet_time) && now - start < longest_drain;) {
+        bool any = fi_cq_read(self->cq, ignored, RT_OFI_BATCH) > 0;
+        now = rt_now();
+        last = any ? now : last;
+        empty = any ? 0 : empty + 1;
+    }
+}
+
 void rt_ofi_endpoint_stop(rt_ofi_lane *self)
 {
     if (!self->endpoint)
@@ -165,6 +190,8 @@ void rt_ofi_endpoint_stop(rt_ofi_lane *self)
     /* Only the peer of a lane that was started can have been given a key. */
     if (self->state >= RT_OFI_STARTED && self->lane.can.puts)
         self->domain->retired[self->domain->retired_count++ % RT_OFI_RETIRED] = hash_of_name(self);
+    if (self->state >= RT_OFI_PROBING && rt_ofi_provider_is(self->domain->device.provider, "verbs"))
+        read_until_quiet(self);
     rt_stop_or_abort(&self->lane, close_endpoint, self->lane.device, "cannot close an endpoint");
     self->endpoint = NULL;
 }

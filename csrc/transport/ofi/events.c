@@ -113,10 +113,11 @@ static rt_event_kind on_datagram(rt_ofi_lane *self, rt_ofi_op *op, size_t length
     return RT_EVENT_NONE;
 }
 
-/* The context as one of these operations, or NULL. That of a peer's put may be anything. */
+/* The operation whose `context` this is, or NULL. That of a peer's put may be anything. */
 static rt_ofi_op *op_among(rt_ofi_op *ops, void *context)
 {
-    return (uintptr_t)context - (uintptr_t)ops < RT_OFI_DEPTH * sizeof *ops ? context : NULL;
+    uintptr_t offset = (uintptr_t)context - (uintptr_t)ops;
+    return offset < RT_OFI_DEPTH * sizeof *ops && offset % sizeof *ops == 0 ? context : NULL;
 }
 
 static rt_event_kind on_completion(rt_ofi_lane *self, const struct fi_cq_data_entry *done,

@@ -34,6 +34,7 @@ typedef struct rt_ofi_domain {
     struct fid_fabric *fabric;
     struct fid_domain *handle;
     uint64_t mr_flags;
+    bool splits_puts; /* into a write of the bytes, and an empty one with the immediate */
     uint64_t worth_registering;
     /* Hashes of the latest addresses to which a frozen peer may yet write. */
     atomic_uint retired_count;
@@ -59,7 +60,9 @@ typedef struct rt_ofi_header {
 
 /* A receive, a send or a put, with a registered buffer of its own. */
 typedef struct rt_ofi_op {
-    struct fi_context2 context; /* the provider's, until the completion */
+    struct fi_context2 context;    /* the provider's, until the completion */
+    struct fi_context2 first_half; /* the same, for the bytes of a put that is split */
+    bool first_half_due;
     rt_list node;
     char *slot;
     uint32_t length; /* of the datagram in the slot */

@@ -10,24 +10,35 @@ static ssize_t post_receive(rt_ofi_lane *self, rt_ofi_op *op)
                    FI_ADDR_UNSPEC, &op->context);
 }
 
+static ssize_t post_write(rt_ofi_lane *self, rt_ofi_op *op, size_t length, void *context,
+                          uint64_t flags)
+{
+    struct fi_msg_rma write = {
+        .msg_iov = &(struct iovec){(void *)op->put.data, length},
+        .desc = &op->descriptor,
+        .iov_count = 1,
+        .addr = self->peer,
+        .rma_iov = &(struct fi_rma_iov){op->put.address, length, op->put.rkey},
+        .rma_iov_count = 1,
+        .context = context,
+        .data = op->put.immediate,
+    };
+    return fi_writemsg(self->endpoint, &write, FI_COMPLETION | flags);
+}
+
 static ssize_t post_send(rt_ofi_lane *self, rt_ofi_op *op)
 {
     if (!op->put.length)
         return fi_send(self->endpoint, op->slot, op->length, op->descriptor, self->peer,
                        &op->context);
-    struct fi_msg_rma write = {
-        .msg_iov = &(struct iovec){(void *)op->put.data, op->put.length},
-        .desc = &op->descriptor,
-        .iov_count = 1,
-        .addr = self->peer,
-        .rma_iov = &(struct fi_rma_iov){op->put.address, op->put.length, op->put.rkey},
-        .rma_iov_count = 1,
-        .context = &op->context,
-        .data = op->put.immediate,
-    };
+    ssize_t code =
+        op->first_half_due ? post_write(self, op, op->put.length, &op->first_half, 0) : 0;
+    if (code)
+        return code;
+    op->first_half_due = false;
     /* A weaker completion may come before the peer has the bytes, or although it refuses them. */
-    return fi_writemsg(self->endpoint, &write,
-                       FI_COMPLETION | FI_DELIVERY_COMPLETE | FI_REMOTE_CQ_DATA);
+    return post_write(self, op, self->domain->splits_puts ? 0 : op->put.length, &op->context,
+                      FI_DELIVERY_COMPLETE | FI_REMOTE_CQ_DATA);
 }
 
 /* What the provider cannot take yet stays in the list. Returns how many it took. */
@@ -178,6 +189,7 @@ bool rt_ofi_put(rt_lane *lane, const rt_put *put)
     if (!op)
         return refuse(self);
     op->put = *put;
+    op->first_half_due = self->domain->splits_puts;
     if (put->mr) {
         op->descriptor = fi_mr_desc(put->mr->handle);
     } else {

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rdma_transport._addresses import Address, find_interfaces
-from rdma_transport._cluster import launchers, rdma, root, store, tf_config, torch_store
+from rdma_transport._cluster import launchers, ofi, rdma, root, store, tf_config, torch_store
 from rdma_transport._cluster import layout as layouts
 from rdma_transport._cluster.address_table import Joined
 from rdma_transport._cluster.launchers import Launch
@@ -55,7 +55,14 @@ class Request:
 def _check_transport(settings: Settings) -> None:
     if settings.interface:
         find_interfaces(settings.interface)
-    if settings.transport == "verbs" or (settings.transport == "auto" and rdma.has_device()):
+    if settings.transport == "ofi":
+        try:
+            ofi.usable_ports(settings)
+        except ConfigError as error:
+            raise ConfigError(f"transport ofi cannot be had: {error}") from None
+    # An EFA device is left to the first link to another host, so that only that loads libfabric.
+    expects_verbs = settings.transport == "auto" and rdma.has_device() and not ofi.efa_devices()
+    if settings.transport == "verbs" or expects_verbs:
         try:
             rdma.usable_ports(settings)
         except ConfigError as error:

@@ -3,10 +3,11 @@
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from rdma_transport import _core
-from rdma_transport._cluster import rdma
+from rdma_transport._cluster import ofi, rdma
 from rdma_transport._cluster.acceptor import handshake_time
 from rdma_transport._cluster.cards import Chooser
 from rdma_transport._cluster.control import BootstrapSocket
@@ -18,9 +19,8 @@ from rdma_transport._cluster.steps import Attempt, Steps, Unavailable, probe_tim
 from rdma_transport._errors import warn_once
 from rdma_transport._settings import TRANSPORTS, Settings
 
-# The transports that run on cards, and those that need only the bootstrap socket.
-FAMILIES: dict[str, Callable[[Settings], Family[Any, Any]]] = {"verbs": rdma.Verbs}
-_WITHOUT_CARDS = ("shm", "tcp")
+# The transports that run on cards. The others need only the bootstrap socket.
+FAMILIES: dict[str, Callable[[Settings], Family[Any, Any]]] = {"verbs": rdma.Verbs, "ofi": ofi.Ofi}
 
 
 def linking_time(settings: Settings) -> float:
@@ -44,16 +44,13 @@ class Negotiation:
         self._chooser = chooser
         self._me = me
         self._peer = peer
+        self._common = [it for it in TRANSPORTS if it in me.transports and it in peer.transports]
         self._problems: dict[str, str] = {}
         # Trying cards must leave time to fall back to tcp.
         self._deadline = time.monotonic() + linking_time(settings) - handshake_time(settings) / 3
 
     async def run(self) -> tuple[str, _core.Lane]:
-        for kind in TRANSPORTS:
-            if kind not in self._me.transports or kind not in self._peer.transports:
-                continue
-            if kind not in FAMILIES and kind not in _WITHOUT_CARDS:
-                continue
+        for kind in self._common:
             try:
                 lane = await self._connect(kind)
             except Unavailable as problem:
@@ -66,11 +63,18 @@ class Negotiation:
 
     async def _connect(self, kind: str) -> _core.Lane:
         if kind in FAMILIES:
-            family = FAMILIES[kind](self._settings)
+            # With a peer that insists, `auto` takes ofi even where there is no EFA device.
+            insists = self._common == ["ofi"]
+            settings = replace(self._settings, transport="ofi") if insists else self._settings
+            family = FAMILIES[kind](settings)
             rails = RailConnector(
                 family, self._steps, self._chooser, self._settings, self._peer.name
             )
-            return await rails.connect(self._deadline)
+            deadline = self._deadline
+            if kind == "verbs" and "ofi" in self._common and ofi.efa_devices():
+                # InfiniBand ports that never leave the host must leave time for EFA too.
+                deadline = (time.monotonic() + deadline) / 2
+            return await rails.connect(deadline)
         attempt = Attempt()
         await self._steps.connect(kind, [attempt])
         if attempt.problem:
@@ -87,7 +91,7 @@ class Negotiation:
         )
 
     def _tell_of_fallback(self, kind: str) -> None:
-        missed = "shm" if self._sock.same_host else "verbs"
+        missed = "shm" if self._sock.same_host else "ofi" if ofi.efa_devices() else "verbs"
         why = self._problems.get(missed)
         if kind == "tcp" and missed in self._me.transports and missed not in self._peer.transports:
             why = f"on {self._peer.name}, the transport setting insists on tcp"

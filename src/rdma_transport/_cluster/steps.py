@@ -30,7 +30,7 @@ def probe_time(settings: Settings) -> float:
 class Attempt:
     """One lane that is being connected. It ends with a `problem`, or connected."""
 
-    route: _core.VerbsRoute | None = None
+    route: _core.VerbsRoute | _core.OfiRoute | None = None
     overdue: str = _TOO_LONG
     # If not, it has only GRACE once another lane has connected.
     expected: bool = True

@@ -9,7 +9,7 @@ import rdma_transport as rt
 from rdma_transport.bench._contender import Array, Contender, Loop, Place
 from rdma_transport.bench._errors import UnavailableError
 
-LINKS = ("shm", "verbs", "tcp")
+LINKS = ("shm", "verbs", "ofi", "tcp")
 
 
 def open_endpoint(addresses: Sequence[str], rank: int, link: str) -> rt.Endpoint:

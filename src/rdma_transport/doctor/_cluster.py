@@ -51,15 +51,15 @@ def _collect(scope: rt.Scope, name: str, why_absent: str | None) -> Report:
     return report
 
 
-def _would_use_verbs(member: Report) -> bool:
+def _would_use_a_card(member: Report) -> bool:
     facts = {it["check"]: it["facts"] for it in member["findings"] if it["status"] == "ok"}
-    return "verbs" in facts and "transport" not in facts.get("settings", {})
+    return ("verbs" in facts or "ofi" in facts) and "transport" not in facts.get("settings", {})
 
 
 def judge_pairs(report: Report, names: list[str]) -> list[_pairs.Pair]:
     """Each pair once, in rank order, with its status and fix."""
     ranks = {name: rank for rank, name in enumerate(names)}
-    capable = {member["name"] for member in report["members"] if _would_use_verbs(member)}
+    capable = {member["name"] for member in report["members"] if _would_use_a_card(member)}
     judged: dict[tuple[int, ...], _pairs.Pair] = {}
     for pair in report["pairs"]:
         fell_back = pair.get("link") == "tcp" and capable.issuperset(pair["members"])

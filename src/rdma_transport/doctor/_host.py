@@ -9,7 +9,7 @@ from rdma_transport._addresses import find_interfaces, interfaces
 from rdma_transport._cluster import launchers, tf_config
 from rdma_transport._errors import ConfigError
 from rdma_transport._settings import Settings, read_settings
-from rdma_transport.doctor import _cuda, _verbs
+from rdma_transport.doctor import _cuda, _ofi, _verbs
 from rdma_transport.doctor._finding import Finding, warnings_as
 
 _OWN_DESCRIPTORS = 32
@@ -122,5 +122,6 @@ def examine() -> tuple[list[Finding], int]:
     settings, findings = check_settings()
     launcher = check_launcher()
     members = launcher.facts["size"]
-    findings += [check_network(), *_verbs.examine(settings), check_reads(), _cuda.check(settings)]
+    findings += [check_network(), *_verbs.examine(settings), *_ofi.examine(settings)]
+    findings += [check_reads(), _cuda.check(settings)]
     return [*findings, check_descriptors(members), launcher], members

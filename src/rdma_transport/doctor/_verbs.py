@@ -1,25 +1,20 @@
 """Checks of RDMA devices, their ports and addresses, and the limit on locked memory."""
 
-import contextlib
 import dataclasses
 import resource
 import socket
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import rdma_transport as rt
-from rdma_transport._cluster import cards, local_ranks, rdma
+from rdma_transport._cluster import cards, local_ranks, ofi, rdma
 from rdma_transport._settings import Settings
-from rdma_transport.doctor import _cards
-from rdma_transport.doctor._finding import Finding, warnings_as
+from rdma_transport.doctor import _cards, _trial
+from rdma_transport.doctor._finding import Finding
 
 _CAP_IPC_LOCK = 14
 _ROOMY_MEMLOCK = 1 << 30
 _FULL_MTU = 4096
-_TRIAL_BYTES = 256 << 10
-_TRIAL_SECONDS = 30
 
 _DO_WITHOUT = "set RDMA_TRANSPORT_TRANSPORT=tcp to do without RDMA"
 # By a phrase of the complaint. The first that fits wins.
@@ -78,40 +73,6 @@ def check_ports(ports: list[rdma.Port], best: rdma.Port) -> list[Finding]:
     return findings
 
 
-def _loopback_cluster() -> dict[str, list[str]]:
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as two,
-    ):
-        return {"trial": [f"127.0.0.1:{it.getsockname()[1]}" for it in (one, two)]}
-
-
-def _send_through_the_device() -> bool:
-    """Whether the tensor came whole."""
-    tensor = np.random.default_rng(0).integers(0, 256, _TRIAL_BYTES, np.uint8)
-    cluster = _loopback_cluster()
-    with contextlib.ExitStack() as endpoints:
-        ends = []
-        for rank in range(2):
-            ends.append(rt.Endpoint(cluster, rank=rank, transport="verbs", timeout=_TRIAL_SECONDS))
-            endpoints.callback(ends[-1].close, 0)
-        return np.array_equal(
-            rt.wait_all([ends[0].isend("w", tensor), ends[1].irecv("w")])[1], tensor
-        )
-
-
-def check_transfer() -> Finding:
-    """A port can be active and yet refuse queue pairs, registrations or packets."""
-    try:
-        with warnings_as("trial", "note"):
-            whole = _send_through_the_device()
-    except (rt.TransportError, OSError) as error:
-        return Finding("trial", "problem", str(error), _fix_for(str(error)))
-    if not whole:
-        return Finding("trial", "problem", "a tensor came changed", "test the card and the memory")
-    return Finding("trial", "ok", "a tensor went through the device and came whole")
-
-
 def _may_lock_any_amount() -> bool:
     for line in Path("/proc/self/status").read_text().splitlines():
         if line.startswith("CapEff:"):
@@ -132,7 +93,7 @@ def check_memlock(matters: bool) -> Finding:
     return Finding(
         "memlock",
         "problem",
-        f"{summary}, so over verbs larger tensors are copied on their way, and fewer peers fit",
+        f"{summary}, so on a card larger tensors are copied on their way, and fewer peers fit",
         "set 'ulimit -l unlimited': memlock in /etc/security/limits.conf, LimitMEMLOCK=infinity "
         "for systemd and slurmd, or --ulimit memlock=-1 for Docker",
         {"bytes": limit},
@@ -144,7 +105,9 @@ def examine(settings: Settings) -> list[Finding]:
     try:
         allowed = rdma.Verbs(settings).ports("")
     except rt.ConfigError as error:
-        if rdma.has_device() or settings.transport == "verbs":
+        if ofi.efa_devices() and settings.transport != "verbs":
+            finding = Finding("verbs", "note", "no port for verbs; EFA devices go by ofi")
+        elif rdma.has_device() or settings.transport == "verbs":
             finding = Finding(
                 "verbs", "problem" if wanted else "note", str(error), _fix_for(str(error))
             )
@@ -152,8 +115,8 @@ def examine(settings: Settings) -> list[Finding]:
             summary = "no RDMA device, so other hosts are reached over tcp"
             fix = f"if this host has a card, {_FIXES['no RDMA device']}"
             finding = Finding("verbs", "note", summary, fix)
-        return [finding, check_memlock(wanted and rdma.has_device())]
-    trial = [check_transfer()] if wanted else []
+        return [finding, check_memlock((wanted or ofi.is_wanted(settings)) and rdma.has_device())]
+    trial = [_trial.check("verbs", _fix_for)] if wanted else []
     ports = rdma.list_ports()
     chooser = cards.Chooser(settings, local_ranks.from_launcher())
     best, _ = chooser.rank_ports(allowed)[0]
