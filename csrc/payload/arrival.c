@@ -177,6 +177,8 @@ static const char *count_put(rt_mover *mover, rt_link *link, rt_rdesc *rdesc, bo
     rt_fragment *fragment = awaited(rdesc, RT_PATH_WRITE);
     if (rdesc->rbuf.path != RT_PATH_WRITE && !(rdesc->rbuf.path == RT_PATH_PACED && fragment))
         return unannounced_put;
+    if (rdesc->state == RT_RDESC_MOVING && rdesc->puts >= rdesc->size)
+        return "more RDMA writes than its tensor has bytes";
     if (++rdesc->puts % RT_PUTS_PER_COUNT == 0)
         tell_count(mover, link, rdesc);
     if (ends_grant && fragment)

@@ -126,7 +126,7 @@ static rt_next begin(rt_pipeline *pipeline, rt_fragment *fragment)
 
 /* ---- Registering ---- */
 
-/* It holds no registration, so this is quick. */
+/* This is quick, unless the registration succeeded with some of several cards. */
 static void undo(rt_pipeline *pipeline, rt_fragment *fragment)
 {
     rt_mover *mover = pipeline->mover;

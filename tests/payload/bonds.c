@@ -3,7 +3,7 @@
 #include "world.h"
 
 /* Long enough to give a lane up and connect it again, several times over. */
-static const double patience = 20;
+static const double patience = 30;
 
 int __wrap_clock_gettime(clockid_t clock, struct timespec *time)
 {
@@ -54,7 +54,7 @@ rt_event_kind poll_bond(link_end *end, rt_event *event)
             return kind;
     }
     rt_poller_arm(&end->owner->poller);
-    return RT_EVENT_NONE;
+    return bond->ending ? RT_EVENT_ROOM : RT_EVENT_NONE;
 }
 
 void wait_patiently(void)

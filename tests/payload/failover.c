@@ -154,6 +154,37 @@ static void outage_of_all_cards_is_outlasted(void)
     expect_delivery();
 }
 
+static void ends_that_see_different_ports_go_first_outlast_the_outage(void)
+{
+    post_both(LARGE);
+    STEP_UNTIL(mock_puts_under_way(card_at(0)));
+    mock_stall(card_at(0), true);
+    mock_stall(card_at(1), true);
+    for (int turn = 0; turn < 4; turn++) {
+        int rank = turn % 2;
+        RT_EACH_BONDED (each, bond_of(end_of(rank, !rank))) {
+            if (each->rail == (rank ^ turn / 2))
+                mock_report_port_down(each->lane);
+        }
+        while (poll_lane(end_of(rank, !rank)))
+            flush(world.members[rank]);
+    }
+    settle();
+    mend_cards();
+    expect_delivery();
+}
+
+static void any_step_of_connecting_again_may_fail(void)
+{
+    for (unsigned skipped = 0; skipped < 4; skipped++) {
+        mock_refuse_steps(world.between[SENDER][RECEIVER], skipped, 2);
+        harm_card(SENDER, RECEIVER, 1, CARD_GIVES_UP);
+        mend_cards();
+        settle();
+        judge_bonds();
+    }
+}
+
 static void peer_is_lost_with_its_last_lane(void)
 {
     post_both(LARGE);
@@ -233,6 +264,8 @@ static const struct {
     SCENARIO(standby_works_only_while_it_must),
     SCENARIO(frozen_peer_costs_no_lane),
     SCENARIO(outage_of_all_cards_is_outlasted),
+    SCENARIO(ends_that_see_different_ports_go_first_outlast_the_outage),
+    SCENARIO(any_step_of_connecting_again_may_fail),
     SCENARIO(peer_is_lost_with_its_last_lane),
     SCENARIO(goodbye_needs_no_socket),
     SCENARIO(malformed_frame_ends_the_link),

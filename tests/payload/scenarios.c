@@ -208,6 +208,18 @@ static void put_that_comes_again_is_refused(void)
     lose_the_link();
 }
 
+static void more_puts_than_bytes_are_refused(void)
+{
+    pair both = post_both(0, array_of(8 * RT_SEGMENT), lasting);
+    STEP_UNTIL(rdesc_of(both) && rdesc_of(both)->state == RT_RDESC_MOVING);
+    rt_rdesc *rdesc = rdesc_of(both);
+    rt_arrival_clear(&end_of(RECEIVER, SENDER)->link);
+    while (rdesc->puts < rdesc->size)
+        EXPECT(!land(immediate_of(rdesc, rdesc->puts % RT_PUT_NUMBERS)));
+    expect_error(land(immediate_of(rdesc, rdesc->puts % RT_PUT_NUMBERS)), "has bytes");
+    lose_the_link();
+}
+
 static void put_without_a_grant_is_refused(void)
 {
     world.kernels_hang = true;
@@ -280,6 +292,7 @@ static const struct scenario {
     SCENARIO(small_buffered_send_is_put_without_registering, ON_PUTS),
     SCENARIO(put_after_the_end_is_refused, ON_PUTS),
     SCENARIO(put_that_comes_again_is_refused, ON_PUTS),
+    SCENARIO(more_puts_than_bytes_are_refused, ON_PUTS),
     SCENARIO(put_without_a_grant_is_refused, ON_PUTS),
     SCENARIO(chunk_beyond_its_payload_is_refused, ON_STREAM),
     SCENARIO(pacing_out_of_turn_is_refused, ON_ALL),

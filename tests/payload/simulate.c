@@ -206,6 +206,8 @@ static void act(void)
     }
     if (chance(plan.harms))
         mend_cards();
+    if (chance(plan.harms) && bond_of(end_of(from, to)))
+        mock_refuse_steps(world.between[from][to], (unsigned)below(4), 1);
     if (chance(plan.harms) && world.frozen < 0) {
         mend_cards();
         settle();

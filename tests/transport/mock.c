@@ -67,6 +67,7 @@ struct mock_network {
     claim *claims; /* by rkey, which is never used again */
     size_t claim_count;
     const char *violation;
+    unsigned steps_to_skip, steps_to_refuse;
 };
 
 static mock_lane *mock_of(rt_lane *lane)
@@ -220,6 +221,12 @@ void mock_fail_end(rt_lane *lane, const char *why)
         break_end(mock_of(lane), why);
     else
         mock_fail(lane, why);
+}
+
+void mock_refuse_steps(mock_network *network, unsigned skipped, unsigned count)
+{
+    network->steps_to_skip = skipped;
+    network->steps_to_refuse = count;
 }
 
 void mock_fail_all(mock_network *network, const char *why)
@@ -647,6 +654,12 @@ static rt_lane *open_lane(rt_poller *poller, const rt_lane_options *options, rt_
 static rt_status connect_lane(rt_lane *lane, rt_bytes theirs, rt_address *mine, rt_error *error)
 {
     mock_lane *self = mock_of(lane);
+    if (self->network->steps_to_skip) {
+        self->network->steps_to_skip--;
+    } else if (self->network->steps_to_refuse) {
+        self->network->steps_to_refuse--;
+        return rt_fail(error, RT_UNAVAILABLE, "it was refused on purpose");
+    }
     *mine = (rt_address){.last = self->steps++ > 0};
     if (!mine->last) {
         rt_store(mine->bytes, mine->length = sizeof self->id, self->id);

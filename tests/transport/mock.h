@@ -57,6 +57,8 @@ bool mock_step(mock_network *network);
 void mock_fail(rt_lane *lane, const char *why);
 /* The same for one end, of which the other hears nothing. */
 void mock_fail_end(rt_lane *lane, const char *why);
+/* After `skipped` more steps of connecting, `count` fail. */
+void mock_refuse_steps(mock_network *network, unsigned skipped, unsigned count);
 void mock_fail_all(mock_network *network, const char *why);
 void mock_report_port_down(rt_lane *lane);
 /* Why a put was refused as a card would, failing its lane: a key, a bound or a deregistration. */

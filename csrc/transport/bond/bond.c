@@ -6,8 +6,8 @@
 #include "transport/bond/state.h"
 
 enum {
-    /* A source that other peers keep busy never runs dry. */
-    MOST_ENDING_POLLS = 64
+    /* One idle poll proves nothing: a source may be shared, or take in a little at a time. */
+    QUIET_POLLS = 64
 };
 
 static rt_bond *bond_of(rt_source *source)
@@ -69,11 +69,6 @@ void rt_bond_end(rt_bond *bond, const char *cause)
     rt_fail(&bond->lane.failure, RT_PEER_LOST, "%s", cause);
     rt_source_unwatch(&bond->source, bond->lane.socket);
     rt_source_activate(&bond->source);
-    expect(&bond->source);
-    RT_EACH_BONDED (each, bond) {
-        if (each->state == RT_BONDED_UP)
-            each->lane->source->idle_polls = 0;
-    }
 }
 
 static void fence_lanes(rt_bond *bond)
@@ -94,22 +89,23 @@ bool rt_bond_fail(rt_bond *bond, const char *cause)
 
 static bool has_read_all(rt_bond *bond)
 {
-    RT_EACH_BONDED (each, bond) {
-        if (each->state == RT_BONDED_UP && !each->lane->source->idle_polls)
-            return ++bond->ending_polls > MOST_ENDING_POLLS;
-    }
-    return true;
+    expect(&bond->source);
+    return bond->failed || ++bond->quiet_polls > QUIET_POLLS ||
+           ++bond->ending_polls > QUIET_POLLS * QUIET_POLLS;
 }
 
 /* The peer answers by ending its side, which the socket tells of unless its cable is down. */
 static bool hang_up(rt_lane *lane)
 {
     rt_bond *bond = rt_bond_of(lane);
-    if (rt_bond_fails_over(bond) && !bond->lingering) {
+    if (!rt_bond_fails_over(bond))
+        return rt_bond_flush(lane);
+    if (!bond->lingering) {
         bond->lingering = 1;
         rt_bond_tell(bond, RT_BOND_END, bond->lanes, (rt_bytes){0});
     }
-    return rt_bond_flush(lane) && !bond->lingering;
+    rt_bond_flush(lane);
+    return false;
 }
 
 /* ---- Events ---- */
@@ -123,10 +119,11 @@ static rt_event_kind translate(rt_bonded *from, rt_event_kind kind, rt_event *ev
     }
     if (kind == RT_EVENT_ROOM) {
         from->refused = false;
-        rt_bond_check_ports(bond);
+        rt_bonded_check_port(from);
         rt_bond_make_room(bond);
         return RT_EVENT_NONE;
     }
+    bond->quiet_polls = 0;
     rt_bonded_on_heard(from);
     if (kind == RT_EVENT_PUT_DONE)
         return rt_bond_on_put_done(from, event) ? kind : RT_EVENT_NONE;

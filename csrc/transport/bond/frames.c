@@ -56,7 +56,7 @@ void rt_bond_send_frames(rt_bond *bond)
 }
 
 /* Queues a frame, and returns where its body goes. NULL if the bond has failed for it. */
-static char *keep(rt_bond *bond, int kind, size_t length, uint32_t tag)
+static char *keep_frame(rt_bond *bond, int kind, size_t length, uint32_t tag)
 {
     /* The peer must hear of its puts before a frame that gives their tag to another buffer. */
     rt_bond_report_landed(bond);
@@ -76,7 +76,7 @@ static char *keep(rt_bond *bond, int kind, size_t length, uint32_t tag)
 
 void rt_bond_tell(rt_bond *bond, int kind, const rt_bonded *about, rt_bytes body)
 {
-    char *copy = keep(bond, kind, body.length, (uint32_t)(about - bond->lanes));
+    char *copy = keep_frame(bond, kind, body.length, (uint32_t)(about - bond->lanes));
     if (copy)
         rt_bytes_put(&copy, body);
 }
@@ -84,7 +84,7 @@ void rt_bond_tell(rt_bond *bond, int kind, const rt_bonded *about, rt_bytes body
 static char *admit(rt_bond *bond, rt_frame_kind kind, size_t length, uint32_t tag)
 {
     bool has_room = rt_list_empty(&bond->unsent) && bond->kept < WINDOW && !bond->ending;
-    return has_room ? keep(bond, (int)kind, length, tag) : NULL;
+    return has_room ? keep_frame(bond, (int)kind, length, tag) : NULL;
 }
 
 bool rt_bond_send(rt_lane *lane, rt_frame_kind kind, const rt_bytes *pieces, int count,

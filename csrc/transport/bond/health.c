@@ -111,17 +111,14 @@ bool rt_bonded_on_down(rt_bonded *bonded)
     return true;
 }
 
-/* With no card to turn to, a lane is left to outlast the outage by its card's retries. */
-void rt_bond_check_ports(rt_bond *bond)
+/* Fencing at once would not do: in a brief outage of all ports, the ends could keep different ones.
+ */
+void rt_bonded_check_port(rt_bonded *bonded)
 {
-    bool has_other = false;
-    RT_EACH_BONDED (each, bond)
-        has_other |= rt_bonded_is_healthy(each) && !each->lane->port_down;
-    RT_EACH_BONDED (each, bond) {
-        if (has_other && rt_bond_fails_over(bond) && each->state == RT_BONDED_UP &&
-            each->lane->port_down)
-            rt_bonded_lose(each, NULL);
-    }
+    if (!bonded->lane->port_down || bonded->pinged || !rt_bond_fails_over(bonded->bond))
+        return;
+    bonded->pinged = bonded->owes_ping = true;
+    rt_bond_watch(bonded->bond);
 }
 
 /* ---- Ticks ---- */
@@ -155,11 +152,10 @@ static void on_tick(rt_bond *bond)
             continue;
         if (!each->pinged)
             each->pinged = each->owes_ping = true;
-        else if (bond->peer_spoke && ++each->missed == DEAD)
+        else if (bond->peer_spoke && ++each->missed >= (each->lane->port_down ? SUSPECT : DEAD))
             rt_bonded_lose(each, "it has gone silent, while the peer answers on another");
     }
     bond->peer_spoke = false;
-    rt_bond_check_ports(bond);
     choose_control(bond);
     rt_bond_make_room(bond);
     rt_bond_watch(bond);

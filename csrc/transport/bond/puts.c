@@ -60,7 +60,7 @@ uint32_t rt_bond_plan_put(rt_lane *lane, uint64_t ahead)
     return bond->planned ? (uint32_t)length : rt_bond_refuse(bond);
 }
 
-static kept_put *keep(rt_bond *bond, const rt_put *put)
+static kept_put *keep_put(rt_bond *bond, const rt_put *put)
 {
     bool copies = !put->mr && rt_bond_fails_over(bond);
     kept_put *kept = malloc(sizeof *kept + (copies ? put->length : 0));
@@ -80,7 +80,7 @@ bool rt_bond_put(rt_lane *lane, const rt_put *put)
     rt_bond *bond = rt_bond_of(lane);
     rt_bonded *planned = bond->planned;
     bond->planned = NULL;
-    kept_put *kept = keep(bond, put);
+    kept_put *kept = keep_put(bond, put);
     if (!kept)
         return rt_bond_fail(bond, "there was no memory to send to it");
     if (planned ? give(planned, kept) : give_to_any(bond, kept))

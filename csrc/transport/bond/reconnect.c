@@ -84,7 +84,7 @@ static bool start(rt_bonded *bonded)
     return true;
 }
 
-/* RT_OK once the steps that can be taken have been. */
+/* Step n takes the peer's address n - 1. RT_OK once all that can be taken have been. */
 static rt_status take_steps(rt_bonded *bonded)
 {
     while (!bonded->said_last && bonded->steps_taken <= bonded->steps_heard) {
@@ -105,6 +105,18 @@ static rt_status take_steps(rt_bonded *bonded)
     return connected && !start(bonded) ? RT_UNAVAILABLE : RT_OK;
 }
 
+/* Before the first step, the peer knows nothing of it. */
+static void give_up_attempt(rt_bonded *bonded)
+{
+    if (bonded->steps_taken || bonded->steps_heard) {
+        rt_bonded_lose(bonded, NULL);
+        return;
+    }
+    bonded->lane->transport->fence(bonded->lane);
+    bonded->state = RT_BONDED_DOWN;
+    rt_bonded_plan_attempt(bonded);
+}
+
 void rt_bonded_reconnect(rt_bonded *bonded, double now)
 {
     rt_bond *bond = bonded->bond;
@@ -123,7 +135,7 @@ void rt_bonded_reconnect(rt_bonded *bonded, double now)
     if (bonded->state != RT_BONDED_CONNECTING)
         return;
     if ((status != RT_OK && status != RT_PENDING) || now >= bonded->due)
-        rt_bonded_lose(bonded, NULL);
+        give_up_attempt(bonded);
     else
         rt_source_wake_at(&bond->source, status == RT_PENDING ? now + pending_pause : bonded->due);
 }

@@ -24,6 +24,14 @@ enum {
 
 typedef struct rt_bond rt_bond;
 
+/*
+ * For each failure, of a lane or of an attempt, each end says DOWN exactly once.
+ *
+ *   in state          it fails here      DOWN comes            STEP comes
+ *   UP, CONNECTING    DOWN, to FENCED    DOWN, to DOWN         the next step, if CONNECTING
+ *   FENCED                               to DOWN               ignored
+ *   DOWN                                 a protocol error      to CONNECTING, at the answerer
+ */
 typedef enum rt_bonded_state {
     RT_BONDED_UP,
     RT_BONDED_FENCED, /* here; until the peer says so too, its puts may yet land */
@@ -111,6 +119,7 @@ struct rt_bond {
     bool ending;
     bool failed; /* its lanes are fenced */
     unsigned ending_polls;
+    unsigned quiet_polls; /* of those, since its last event */
 
     int count;
     rt_bonded lanes[];
@@ -139,7 +148,10 @@ static inline double rt_bonded_rate(const rt_bonded *bonded)
 /* bond.c */
 bool rt_bond_refuse(rt_bond *bond);
 void rt_bond_make_room(rt_bond *bond);
-/* Gives the lanes what waits for them, and flushes them. False while they hold some back. */
+/*
+ * Sends the reports, pings, frames and puts that wait, and flushes the lanes. False while some are
+ * held back. Like all that queues a frame, it may fail the bond, and so fence every lane.
+ */
 bool rt_bond_flush(rt_lane *lane);
 /* RT_EVENT_FAILED is to follow what has arrived. Only the first cause is kept. */
 void rt_bond_end(rt_bond *bond, const char *cause);
@@ -172,7 +184,10 @@ bool rt_bond_on_landed(rt_bond *bond, rt_bytes reports);
 void rt_bond_recall_puts(rt_bonded *bonded);
 
 /* stripe.c */
-/* The lane for the next put of `ahead` bytes, and how many it should take. NULL if none should. */
+/*
+ * The lane for the next put of `ahead` bytes, and how many it should take. NULL if none should.
+ * One that is chosen for a probe forgets its rate.
+ */
 rt_bonded *rt_stripe_choose(rt_bond *bond, uint64_t ahead, uint64_t *length);
 void rt_stripe_reset(rt_bonded *bonded);
 void rt_stripe_count_put(rt_bonded *bonded, uint32_t length);
@@ -186,7 +201,7 @@ void rt_bonded_on_heard(rt_bonded *bonded);
 /* Has ticks come, until nothing is awaited from the peer. */
 void rt_bond_watch(rt_bond *bond);
 void rt_bond_on_timer(rt_source *source, double now);
-void rt_bond_check_ports(rt_bond *bond);
+void rt_bonded_check_port(rt_bonded *bonded);
 /* Fences it, and tells the peer. Without a cause, its port is down or the peer gave it up. */
 void rt_bonded_lose(rt_bonded *bonded, const char *cause);
 /* This and the next return false if the frame was not due. */

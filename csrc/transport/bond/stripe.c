@@ -103,7 +103,8 @@ static uint64_t room_of(const rt_bonded *bonded, const totals *all, uint64_t ahe
 
 rt_bonded *rt_stripe_choose(rt_bond *bond, uint64_t ahead, uint64_t *length)
 {
-    uint64_t least = ahead < 2 * SHORTEST ? ahead : SHORTEST;
+    bool goes_whole = ahead < 2 * SHORTEST;
+    uint64_t least = goes_whole ? ahead : SHORTEST;
     totals all = add_up(bond, least);
     rt_bonded *chosen = NULL;
     RT_EACH_BONDED (each, bond) {
@@ -113,14 +114,13 @@ rt_bonded *rt_stripe_choose(rt_bond *bond, uint64_t ahead, uint64_t *length)
             unsigned spacing = rt_bonded_rate(each) ? FIRST_SPACING * each->spacing : FIRST_SPACING;
             rt_stripe_reset(each);
             each->spacing = (unsigned)rt_min(spacing, LONGEST_SPACING);
-            *length = rt_min(least == ahead ? ahead : PROBE, bond->lane.can.max_put);
+            *length = rt_min(goes_whole ? ahead : PROBE, bond->lane.can.max_put);
             return each;
         }
         if (!rt_bonded_rate(each))
             continue;
         double time = time_for(each, least);
-        if ((time <= all.soonest ||
-             room_of(each, &all, ahead) >= (least == ahead ? ahead : PROBE)) &&
+        if ((time <= all.soonest || room_of(each, &all, ahead) >= (goes_whole ? ahead : PROBE)) &&
             (!chosen || time < time_for(chosen, least)))
             chosen = each;
     }

@@ -2,6 +2,8 @@
  * Asynchronous events are the only sign of a broken queue, and of some errors of a responder. They
  * come for the whole device, so the worker that reads one notes it there, without a lock.
  */
+#include <errno.h>
+
 #include "transport/verbs/verbs.h"
 
 /* A note is 16 bits of its number, the event's type, and 40 bits that tell what it is about. */
@@ -84,6 +86,12 @@ void rt_alarms_read(rt_verbs_interface *interface)
             (number + 1) << 48 | (uint64_t)event.event_type << 40 | subject;
         rt_ibv.ack_async_event(&event);
         rt_alarms_catch_up(interface);
+    }
+    /* The descriptors of a removed device stay ready for ever, and a bond keeps its lanes. */
+    if (errno == EIO) {
+        rt_source_unwatch(&interface->base.source, interface->alarm_descriptor);
+        rt_source_unwatch(&interface->base.source, interface->channel->fd);
+        rt_verbs_fail_all(interface, "the device failed", "it has been removed");
     }
     rt_alarms_catch_up(interface);
 }

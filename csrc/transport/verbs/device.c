@@ -143,32 +143,33 @@ static uint32_t mtu_in_bytes(enum ibv_mtu mtu)
     return 128u << mtu;
 }
 
-void rt_device_follow_gid(rt_device *device, rt_verbs_options *route)
+/* A port that returns may have the GID at another index. */
+static int find_gid(rt_device *device, rt_verbs_options *route, struct ibv_gid_entry *entry)
 {
-    struct ibv_gid_entry entry;
-    if (!route->was_used &&
-        query_gid(device->context, route->port, route->gid_index, &entry) == 0) {
-        memcpy(route->gid, entry.gid.raw, sizeof route->gid);
-        route->gid_type = entry.gid_type;
-        route->was_used = true;
-        return;
-    }
-    for (int tried = 0; route->was_used && tried < GID_INDEXES; tried++) {
+    for (int tried = 0; tried < GID_INDEXES; tried++) {
         int index = (route->gid_index + tried) % GID_INDEXES;
-        if (query_gid(device->context, route->port, index, &entry) == 0 &&
-            entry.gid_type == route->gid_type && !memcmp(entry.gid.raw, route->gid, 16)) {
+        if (query_gid(device->context, route->port, index, entry) == 0 &&
+            entry->gid_type == route->gid_type && !memcmp(entry->gid.raw, route->gid, 16)) {
             route->gid_index = index;
-            return;
+            return 0;
         }
     }
+    return ENODATA;
 }
 
-rt_status rt_device_address(rt_device *device, const rt_verbs_options *options,
-                            rt_verbs_address *address, struct ibv_port_attr *port, rt_error *error)
+rt_status rt_device_address(rt_device *device, rt_verbs_options *options, rt_verbs_address *address,
+                            struct ibv_port_attr *port, rt_error *error)
 {
     struct ibv_gid_entry gid;
     int code = query_port(device->context, options->port, port);
-    if (code || (code = query_gid(device->context, options->port, options->gid_index, &gid)))
+    if (!code && port->state != IBV_PORT_ACTIVE)
+        return rt_fail(error, RT_UNAVAILABLE, "port %d of %s is not active", options->port,
+                       device->name);
+    if (!code)
+        code = options->was_used
+                   ? find_gid(device, options, &gid)
+                   : query_gid(device->context, options->port, options->gid_index, &gid);
+    if (code)
         return rt_fail_errno(error, RT_UNAVAILABLE, code, "%s has no port %d with GID index %d",
                              device->name, options->port, options->gid_index);
     if (options->pkey_index >= port->pkey_tbl_len)
@@ -186,6 +187,9 @@ rt_status rt_device_address(rt_device *device, const rt_verbs_options *options,
         .global = (port->flags & IBV_QPF_GRH_REQUIRED) != 0,
     };
     memcpy(address->gid, gid.gid.raw, sizeof address->gid);
+    memcpy(options->gid, gid.gid.raw, sizeof options->gid);
+    options->gid_type = gid.gid_type;
+    options->was_used = true;
     return RT_OK;
 }
 

@@ -132,14 +132,8 @@ static rt_status build(rt_qp *qp, rt_poller *poller, const rt_verbs_options *rou
     qp->options = *route;
     struct ibv_port_attr port;
     rt_device *device = rt_device_open(qp->options.device, error);
-    if (!device)
+    if (!device || rt_device_address(device, &qp->options, &qp->address, &port, error))
         return RT_UNAVAILABLE;
-    rt_device_follow_gid(device, &qp->options);
-    if (rt_device_address(device, &qp->options, &qp->address, &port, error))
-        return RT_UNAVAILABLE;
-    if (port.state != IBV_PORT_ACTIVE)
-        return rt_fail(error, RT_UNAVAILABLE, "port %d of %s is not active", route->port,
-                       device->name);
     if (device->limits.max_qp_wr < RT_VERBS_MIN_DEPTH ||
         device->limits.max_cqe < 2 * RT_VERBS_MIN_DEPTH || port.max_msg_sz < RT_VERBS_SLOT)
         return rt_fail(error, RT_UNAVAILABLE, "the queues of %s are too small", device->name);

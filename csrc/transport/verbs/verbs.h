@@ -171,11 +171,9 @@ static inline rt_qp *rt_qp_of(rt_lane *lane)
 
 /* device.c */
 rt_device *rt_device_open(const char *name, rt_error *error);
-/* Notes which GID the route has, or if it was used before, finds that one's index. */
-void rt_device_follow_gid(rt_device *device, rt_verbs_options *route);
-/* Fills in everything but the queue pair's own numbers. */
-rt_status rt_device_address(rt_device *device, const rt_verbs_options *options,
-                            rt_verbs_address *address, struct ibv_port_attr *port, rt_error *error);
+/* Fills in everything but the queue pair's own numbers, and notes the GID in the route. */
+rt_status rt_device_address(rt_device *device, rt_verbs_options *options, rt_verbs_address *address,
+                            struct ibv_port_attr *port, rt_error *error);
 rt_status rt_device_refused(const rt_device *device, int code, const char *what, rt_error *error);
 
 /* alarms.c: reads the device's asynchronous events, and fails the lanes that they condemn. */
