@@ -1,4 +1,4 @@
-"""Builds the C core with its Cython binding, the collectives' kernels, and the exit status."""
+"""Builds the C core with its Cython binding, and the exit status."""
 
 import os
 import sys
@@ -19,6 +19,8 @@ OPTIONAL = {
 TRANSPORTS = Path("csrc/transport")
 CFLAGS = os.environ.get("CFLAGS", "")
 OPTIMIZATION = [] if any(flag.startswith("-O") for flag in CFLAGS.split()) else ["-O3"]
+# A fused multiply-add would round differently on the processors that have one.
+REDUCTIONS = ["-fopenmp-simd", "-fno-trapping-math", "-ffp-contract=off"]
 # A small message passes through a hundred short functions, in many files.
 WHOLE_PROGRAM = ["-flto=auto", "-fno-plt", "-fno-strict-aliasing"]
 
@@ -86,31 +88,20 @@ core = Extension(
     depends=files("csrc", "*.h"),
     include_dirs=["csrc", "csrc/include", numpy.get_include()],
     define_macros=[("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-    extra_compile_args=["-std=gnu11", *OPTIMIZATION, "-fvisibility=hidden", "-pthread"],
+    extra_compile_args=[
+        "-std=gnu11",
+        *OPTIMIZATION,
+        *REDUCTIONS,
+        "-fvisibility=hidden",
+        "-pthread",
+    ],
     extra_link_args=["-pthread"],
     libraries=["dl", "m"],
-)
-
-kernels = Extension(
-    "rdma_transport.collectives._kernels",
-    sources=[
-        "src/rdma_transport/collectives/_kernels.pyx",
-        "src/rdma_transport/collectives/reduction.c",
-    ],
-    depends=["src/rdma_transport/collectives/reduction.h"],
-    include_dirs=["src/rdma_transport/collectives", numpy.get_include()],
-    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-    # A fused multiply-add would round differently on the processors that have one.
-    extra_compile_args=[
-        *("-std=gnu11", "-O3", "-fvisibility=hidden", "-fopenmp-simd"),
-        *("-fno-trapping-math", "-ffp-contract=off"),
-    ],
-    libraries=["m"],
 )
 
 exit_status = Extension("rdma_transport._exit_status", ["src/rdma_transport/_exit_status.c"])
 
 setup(
-    ext_modules=[core, kernels, exit_status],
+    ext_modules=[core, exit_status],
     cmdclass={"build_ext": BuildWithWhatIsPresent},
 )

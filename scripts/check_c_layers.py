@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = ("include", "base", "memory", "transport", "protocol", "payload", "worker")
+LAYERS = ("include", "base", "memory", "transport", "protocol", "payload", "worker", "collective")
 PUBLIC_HEADER = "include/rdma_transport.h"
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|/\*.*?\*/|//[^\n]*', re.DOTALL)

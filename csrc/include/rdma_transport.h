@@ -400,6 +400,7 @@ typedef enum rt_record_kind {
     RT_RECORD_RECEIVED,
     RT_RECORD_SEND, /* transfers: once with RT_PENDING, and once when they end */
     RT_RECORD_RECEIVE,
+    RT_RECORD_COLLECTIVE, /* likewise; its key says what was called */
 } rt_record_kind;
 
 typedef struct rt_record {

@@ -14,6 +14,12 @@ const rt_aborted *rt_aborted_find(rt_protocol *protocol, const rt_key *key)
     return NULL;
 }
 
+const char *rt_protocol_abort_reason(rt_protocol *protocol, const rt_key *key)
+{
+    const rt_aborted *aborted = rt_aborted_find(protocol, key);
+    return aborted ? aborted->reason : NULL;
+}
+
 static void forget_oldest(rt_protocol *protocol)
 {
     rt_aborted *oldest = RT_OWNER(protocol->aborts_by_age.next, rt_aborted, by_age);

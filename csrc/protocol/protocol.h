@@ -287,6 +287,8 @@ void rt_protocol_receive(rt_protocol *protocol, rt_op *receive);
 rt_status rt_protocol_cancel(rt_protocol *protocol, rt_op *op, rt_status cancel_reason);
 /* False without memory. */
 bool rt_protocol_abort(rt_protocol *protocol, rt_bytes scope, uint64_t step, rt_bytes reason);
+/* Why the step of this key was aborted, or NULL. */
+const char *rt_protocol_abort_reason(rt_protocol *protocol, const rt_key *key);
 void rt_protocol_close(rt_protocol *protocol);
 /* Whether a send could go in one message now. */
 bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send);

@@ -1,6 +1,7 @@
 /* Tells of transfers that have ended: their waiters, and completion queues. */
 #include "worker/ending.h"
 
+#include "worker/job.h"
 #include "worker/progress.h"
 #include "worker/report.h"
 
@@ -65,6 +66,22 @@ void rt_transfer_ended(rt_mover *mover, rt_payload *payload)
         rt_peer_touch(engine, rt_peer_at(engine, op->peer));
     if (engine->trace.on)
         rt_trace_transfer(engine, transfer, op->status);
+    if (!transfer->job) {
+        rt_transfer_announce(transfer);
+        return;
+    }
+    rt_job *job = transfer->job;
+    transfer->status = op->status;
+    job->pending--;
+    if (op->status != RT_OK && op->status != RT_MISMATCH && !job->failed)
+        job->failed = transfer;
+    rt_job_kick(engine, job);
+}
+
+void rt_transfer_announce(rt_transfer *transfer)
+{
+    rt_engine *engine = transfer->engine;
+    const rt_op *op = &transfer->payload.op;
     engine->completions++;
     engine->failures += op->status != RT_OK;
     rt_wake_callers(engine, transfer);
@@ -112,7 +129,7 @@ rt_cq *rt_cq_open(rt_engine *engine, bool passive)
 
 static bool is_over(const rt_engine *engine)
 {
-    return engine->mover.closed && rt_list_empty(&engine->pending);
+    return engine->mover.closed && !rt_engine_is_busy(engine);
 }
 
 bool rt_cq_add(rt_cq *cq, rt_transfer *transfer, void *context)

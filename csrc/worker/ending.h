@@ -7,4 +7,7 @@
 void rt_transfer_ended(rt_mover *mover, rt_payload *payload);
 void rt_transfer_free(rt_transfer *transfer);
 
+/* Gives it its op's status, and wakes whoever waits for it. */
+void rt_transfer_announce(rt_transfer *transfer);
+
 #endif

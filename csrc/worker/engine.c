@@ -42,7 +42,7 @@ static bool init_fields(rt_engine *engine, const rt_options *options)
     rt_list *lists[] = {
         &engine->of_process, &engine->dirty,   &engine->unfinished,      &engine->failing,
         &engine->pending,    &engine->notices, &engine->callers.waiters, &engine->callers.listeners,
-        &engine->cork.sends};
+        &engine->cork.sends, &engine->jobs,    &engine->due_jobs,        &engine->job_tasks};
     for (size_t index = 0; index < sizeof lists / sizeof *lists; index++)
         rt_list_init(lists[index]);
     engine->next_tick = engine->next_beat = engine->next_stall_check = INFINITY;
@@ -122,7 +122,7 @@ void rt_engine_leave(rt_engine *engine)
 static bool is_drained(void *context)
 {
     const rt_engine *engine = context;
-    return engine->link_count == 0 && rt_list_empty(&engine->pending);
+    return engine->link_count == 0 && !rt_engine_is_busy(engine);
 }
 
 bool rt_engine_drain(rt_engine *engine, double timeout)
@@ -157,8 +157,7 @@ void rt_engine_close(rt_engine *engine)
     engine->mover.closed = true;
     cut_links(engine);
     /* Other threads may be in the middle of a task, or asleep on our descriptors. */
-    while (engine->mover.pipeline_count || !rt_list_empty(&engine->pending) ||
-           engine->callers.polling) {
+    while (engine->mover.pipeline_count || rt_engine_is_busy(engine) || engine->callers.polling) {
         if (rt_run_task(engine, NULL))
             continue;
         rt_wake_callers(engine, NULL);

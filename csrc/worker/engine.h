@@ -11,6 +11,8 @@
 #include "payload/payload.h"
 #include "transport/poller.h"
 
+typedef struct rt_job rt_job;
+
 /* A transfer's place in a completion queue. */
 typedef struct rt_cq_entry {
     rt_cq *cq;    /* NULL if it is in none, and then the rest means nothing */
@@ -24,6 +26,7 @@ struct rt_transfer {
     _Atomic rt_status status; /* RT_PENDING until the memory is the user's again */
     rt_list queue;            /* the engine's pending ones */
     rt_list corked;
+    rt_job *job; /* that has posted it, or NULL */
     double started;
     bool awaited_match;
     bool released;
@@ -129,6 +132,9 @@ struct rt_engine {
     const rt_peer *answered; /* whose message is being handled */
     rt_cork cork;
     rt_list pending;
+    rt_list jobs;
+    rt_list due_jobs;
+    rt_list job_tasks;
     uint64_t completions;
     uint64_t failures;
 
@@ -187,11 +193,23 @@ static inline double rt_next_timer(const rt_engine *engine)
     return rt_sooner(engine->next_tick, engine->poller.due);
 }
 
+static inline bool rt_engine_has_task(const rt_engine *engine)
+{
+    return !rt_list_empty(&engine->mover.tasks[RT_HOST_TASKS]) ||
+           !rt_list_empty(&engine->job_tasks);
+}
+
+/* Whether a transfer or a job has yet to end. */
+static inline bool rt_engine_is_busy(const rt_engine *engine)
+{
+    return !rt_list_empty(&engine->pending) || !rt_list_empty(&engine->jobs);
+}
+
 /* Whether some thread must go on, even if no descriptor becomes ready. */
 static inline bool rt_engine_has_work(const rt_engine *engine)
 {
     return engine->poller.active_count || !rt_list_empty(&engine->unfinished) ||
-           !rt_list_empty(&engine->mover.tasks[RT_HOST_TASKS]);
+           rt_engine_has_task(engine);
 }
 
 #endif

@@ -1,4 +1,5 @@
 /* Hands messages and payloads to a lane, and keeps what it cannot take yet. */
+#include "worker/job.h"
 #include "worker/lock.h"
 #include "worker/peer.h"
 #include "worker/report.h"
@@ -145,6 +146,10 @@ bool rt_flush(rt_engine *engine)
         rt_peer *peer = RT_FIRST(&engine->dirty, rt_peer, dirty);
         if (!rt_list_empty(&engine->mover.due)) {
             rt_mover_advance(&engine->mover);
+        } else if (!rt_list_empty(&engine->due_jobs)) {
+            rt_job *job = RT_OWNER(engine->due_jobs.next, rt_job, queue);
+            rt_list_remove(&job->queue);
+            job->step(job);
         } else if (peer) {
             if (peer->link.lane)
                 went |= serve(engine, peer);

@@ -1,6 +1,7 @@
 /* One turn of the work that any thread can do. */
 #include "worker/progress.h"
 
+#include "worker/job.h"
 #include "worker/task.h"
 
 enum {
@@ -41,10 +42,26 @@ bool rt_progress(rt_engine *engine, double now)
     return rt_flush(engine) || active;
 }
 
+static bool run_task_of_job(rt_engine *engine)
+{
+    rt_job *job = RT_FIRST(&engine->job_tasks, rt_job, queue);
+    if (!job)
+        return false;
+    rt_list_remove(&job->queue);
+    rt_expect_delay();
+    rt_unlock(engine);
+    job->task(job);
+    rt_lock(engine);
+    job->has_task = false;
+    rt_job_kick(engine, job);
+    rt_flush(engine);
+    return true;
+}
+
 bool rt_run_task(rt_engine *engine, const rt_transfer *of)
 {
     if (rt_list_empty(&engine->mover.tasks[RT_HOST_TASKS]))
-        return false;
+        return !of && run_task_of_job(engine);
     rt_task *task = rt_mover_take_task(&engine->mover, RT_HOST_TASKS, of ? &of->payload : NULL);
     if (!task)
         return false;

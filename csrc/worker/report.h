@@ -13,5 +13,7 @@ void rt_report_losses(rt_engine *engine, rt_peer *peer);
 /* trace.c. Only while the trace is on. */
 void rt_trace_message(rt_engine *engine, rt_record_kind kind, int peer, const rt_message *message);
 void rt_trace_transfer(rt_engine *engine, const rt_transfer *transfer, rt_status status);
+void rt_trace_collective(rt_engine *engine, const rt_key *key, const rt_transfer *handle,
+                         uint64_t size, rt_status status);
 
 #endif

@@ -1,6 +1,7 @@
 /* Sends heartbeats, and deals with a peer that is silent, or stalls what was asked to end. */
 #include <math.h>
 
+#include "worker/job.h"
 #include "worker/peer.h"
 
 /* A ping unanswered for this long is enough for what loses no tensor. */
@@ -113,7 +114,7 @@ void rt_tick(rt_engine *engine, double now)
     /* If this process was suspended, its peers probably were too. */
     bool overslept = now - engine->next_tick > rt_patience(engine) / 2;
     bool beat = now >= engine->next_beat;
-    double next_tick = INFINITY;
+    double next_tick = rt_jobs_tick(engine, now);
     engine->last_tick = now;
     if (beat)
         engine->next_beat = INFINITY;

@@ -54,6 +54,20 @@ void rt_trace_transfer(rt_engine *engine, const rt_transfer *transfer, rt_status
     keep(&engine->trace, record);
 }
 
+void rt_trace_collective(rt_engine *engine, const rt_key *key, const rt_transfer *handle,
+                         uint64_t size, rt_status status)
+{
+    rt_record record = {
+        .kind = RT_RECORD_COLLECTIVE,
+        .peer = RT_ANY_PEER,
+        .key = *key,
+        .number = (uintptr_t)handle,
+        .size = size,
+        .status = status,
+    };
+    keep(&engine->trace, record);
+}
+
 void rt_engine_start_trace(rt_engine *engine)
 {
     if (engine->inert)

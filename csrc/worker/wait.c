@@ -145,7 +145,7 @@ static bool poll_until(rt_engine *engine, bool (*done)(void *), void *context, d
         if (active && spun)
             engine->callers.vain_spins = 0;
         bool over = done(context);
-        if (!over || rt_list_empty(&engine->mover.tasks[RT_HOST_TASKS]))
+        if (!over || !rt_engine_has_task(engine))
             note_progress(engine);
         if (over)
             return true;

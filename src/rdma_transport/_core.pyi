@@ -1,12 +1,13 @@
 import asyncio
-from collections.abc import Callable, Generator, Iterable
-from typing import Any, Self, final
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, Self, TypeVar, final
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
 from rdma_transport._diagnosis import Diagnosis, Ending, Subject
+from rdma_transport._errors import TransportError
 from rdma_transport._gpu import View
 from rdma_transport._keys import Key
 from rdma_transport._members import Members
@@ -101,6 +102,7 @@ class Scope:
 @final
 class Engine:
     on_abort: Callable[[], None] | None
+    hosts: Sequence[str] | None
     def __new__(cls, members: Members, settings: Settings) -> Self: ...
     @property
     def members(self) -> Members: ...
@@ -210,3 +212,102 @@ def engine_handle(engine: Engine) -> object: ...
 def resolve_transfer(
     scope: Scope, sending: bool, key: object, peer: object, step: object, timeout: object
 ) -> tuple[Engine, Subject, float, float]: ...
+
+_Tensor = TypeVar("_Tensor")
+_Peers = Iterable[str | int]
+
+GROUP_LIMITS: dict[str, int]
+
+@final
+class Group:
+    def __init__(self, endpoint: Scope, members: _Peers | None = None, *, name: str) -> None: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def position(self) -> int: ...
+    @property
+    def names(self) -> list[str]: ...
+    def call(self, timeout: float | None = None, tracked: bool = True) -> Call: ...
+
+@final
+class Call:
+    def __init__(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
+    def barrier(self) -> None: ...
+    def agree(self, text: str) -> None: ...
+    def all_reduce(self, tensor: Any, op: str = "sum") -> None: ...
+    def reduce(self, tensor: Any, op: str = "sum", root: int = 0) -> None: ...
+    def broadcast(self, tensor: Any, root: int = 0) -> None: ...
+    def all_gather(self, tensor: Any, out: Any) -> None: ...
+    def gather(self, tensor: Any, out: Any, root: int = 0) -> None: ...
+    def scatter(self, tensor: Any, out: Any, root: int = 0) -> None: ...
+    def reduce_scatter(self, tensor: Any, out: Any, op: str = "sum") -> None: ...
+    def all_to_all(
+        self,
+        tensor: Any,
+        out: Any,
+        rows: Iterable[int] | None = None,
+        out_rows: Iterable[int] | None = None,
+    ) -> None: ...
+    def abandon(self, error: BaseException) -> None: ...
+    def wait(self, timeout: float | None = None) -> list[NDArray[Any]]: ...
+    def finish(self) -> list[NDArray[Any]]: ...
+    def done(self) -> bool: ...
+    def exception(self) -> TransportError | None: ...
+    def add_done_callback(self, fn: Callable[[Call], object]) -> None: ...
+
+def set_default(engine: Engine | None, init: Callable[[], Scope]) -> None: ...
+def all_reduce(
+    tensor: _Tensor,
+    op: str = "sum",
+    *,
+    endpoint: Scope | None = None,
+    group: _Peers | None = None,
+    timeout: float | None = None,
+) -> _Tensor: ...
+def reduce(
+    tensor: _Tensor,
+    op: str = "sum",
+    *,
+    root: str | int | None = None,
+    endpoint: Scope | None = None,
+    group: _Peers | None = None,
+    timeout: float | None = None,
+) -> _Tensor: ...
+def broadcast(
+    tensor: _Tensor,
+    root: str | int | None = None,
+    *,
+    endpoint: Scope | None = None,
+    group: _Peers | None = None,
+    timeout: float | None = None,
+) -> _Tensor: ...
+def all_gather(
+    tensor: Any,
+    *,
+    out: Any = None,
+    endpoint: Scope | None = None,
+    group: _Peers | None = None,
+    timeout: float | None = None,
+) -> Any: ...
+def reduce_scatter(
+    tensor: Any,
+    op: str = "sum",
+    *,
+    out: Any = None,
+    endpoint: Scope | None = None,
+    group: _Peers | None = None,
+    timeout: float | None = None,
+) -> Any: ...
+def all_to_all(
+    tensor: Any,
+    *,
+    out: Any = None,
+    endpoint: Scope | None = None,
+    group: _Peers | None = None,
+    timeout: float | None = None,
+) -> Any: ...
+def barrier(
+    *, endpoint: Scope | None = None, group: _Peers | None = None, timeout: float | None = None
+) -> None: ...

@@ -16,6 +16,7 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 import functools
+import hashlib
 import importlib.metadata
 import operator
 import os
@@ -25,16 +26,18 @@ from time import monotonic
 
 import numpy as np
 
-from rdma_transport import _arguments, _awaiting, _frameworks, _gpu, _tensors
+from rdma_transport import _arguments, _awaiting, _call_failures, _frameworks, _gpu, _tensors
 from rdma_transport._diagnosis import Diagnosis, Ending, Subject
 from rdma_transport._errors import (
     ConfigError,
     OutOfMemoryError,
+    TensorMismatchError,
     TransferCancelledError,
     TransferTimeoutError,
     TransportError,
     logger,
 )
+from rdma_transport._members import list_names
 from rdma_transport._tensors import DEAD
 from rdma_transport._tracing import Record
 
@@ -55,4 +58,6 @@ include "_binding/transfer.pxi"
 include "_binding/waiting.pxi"
 include "_binding/completion_queue.pxi"
 include "_binding/scope.pxi"
+include "_binding/call.pxi"
+include "_binding/collectives.pxi"
 include "_binding/plugin.pxi"

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from rdma_transport import _cancellation
+from rdma_transport import _cancellation, _core
 from rdma_transport._cluster.layout import ClusterSpec
 from rdma_transport._cluster.store_client import Store
 from rdma_transport._core import Scope, Transfer
@@ -26,9 +26,6 @@ _first_arguments: dict[str, object] = {}
 def _conflicts(
     endpoint: Endpoint, arguments: Mapping[str, Any], settings: Mapping[str, object]
 ) -> list[str]:
-    # Collectives ask for the default endpoint on every call.
-    if not settings and all(value is None for value in arguments.values()):
-        return []
     asked = read_settings(settings)
     names = [
         name
@@ -90,6 +87,9 @@ def init(
     return endpoint
 
 
+_core.set_default(None, init)
+
+
 def _start(arguments: dict[str, Any], settings: Mapping[str, object]) -> Endpoint | None:
     """None if a signal handler has just made the endpoint."""
     global _endpoint, _first_arguments, _starting
@@ -102,6 +102,7 @@ def _start(arguments: dict[str, Any], settings: Mapping[str, object]) -> Endpoin
         endpoint = Endpoint(**{**arguments, **settings})
         # Published first: a `shutdown` either finds the endpoint, or has cancelled by now.
         _endpoint, _first_arguments = endpoint, arguments
+        _core.set_default(endpoint._engine, init)
         _cancellation.check()
         return endpoint
     except BaseException:

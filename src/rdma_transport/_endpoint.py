@@ -75,6 +75,7 @@ class Endpoint(_core.Scope):
                 return
             self._members = joined.layout.members
             self._engine = engine = _core.Engine(self._members, self._settings)
+            engine.hosts = joined.layout.hosts
             super().__init__(engine, "")
             with contextlib.ExitStack() as undo:
                 undo.callback(engine.close)

@@ -19,7 +19,7 @@ message_logger = logger.getChild("messages")
 
 
 class Record(NamedTuple):
-    """A message that was `sent` or `received`, or the start or end of a `send` or `recv`."""
+    """A message, `sent` or `received`, or the start or end of a `send`, `recv` or `collective`."""
 
     kind: str
     time: float
@@ -87,8 +87,15 @@ class _Timeline:
             details["peer"] = self._members.names[record.peer]
         if record.peer is None or not record.message:
             event["ph"] = "b" if record.outcome is None else "e"
-            event["name"] = f"{record.kind} {record.key}"
-            return [{**event, "cat": "transfer", "id2": {"local": hex(record.number)}}]
+            whole = record.kind == "collective"
+            event["name"] = record.key if whole else f"{record.kind} {record.key}"
+            return [
+                {
+                    **event,
+                    "cat": "collective" if whole else "transfer",
+                    "id2": {"local": hex(record.number)},
+                }
+            ]
 
         outward = record.kind == "sent"
         size = len(self._members.names)

@@ -1,10 +1,10 @@
 import pytest
 
-from rdma_transport.collectives import _algorithms
+from rdma_transport._core import GROUP_LIMITS
 
 
 @pytest.fixture
 def short_segments(monkeypatch):
     """Tensors of a few kilobytes then go through a pipeline, as ones of many megabytes do."""
-    monkeypatch.setattr(_algorithms, "SMALL", 256)
-    monkeypatch.setattr(_algorithms, "SEGMENT", 1024)
+    monkeypatch.setitem(GROUP_LIMITS, "small", 256)
+    monkeypatch.setitem(GROUP_LIMITS, "segment", 1024)

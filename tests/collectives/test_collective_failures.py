@@ -8,7 +8,7 @@ from calling import assert_in_step, errors_of, on_all
 
 import rdma_transport as rt
 from rdma_transport import collectives
-from rdma_transport.collectives import _group
+from rdma_transport._core import GROUP_LIMITS
 from support import SLOWNESS, eventually, loopback_cluster
 
 on_shm = pytest.mark.parametrize("link", ["shm"])
@@ -65,7 +65,7 @@ def test_a_disagreement_on_every_link(members):
 
 @on_shm
 def test_a_disagreement_at_the_foot_of_a_tree(members, monkeypatch):
-    monkeypatch.setattr(_group, "FAN_OUT", 2)
+    monkeypatch.setitem(GROUP_LIMITS, "fan_out", 2)
     everyone = members(7)
     check_disagreement(everyone, "all_reduce of float32 (N,) by sum", "barrier", 6)
     assert_in_step(everyone)

@@ -9,7 +9,7 @@ from calling import HALVES, REDUCTIONS, assert_in_step, on_all, reduced, values
 
 import rdma_transport as rt
 from rdma_transport import collectives
-from rdma_transport.collectives import _algorithms, _group
+from rdma_transport._core import GROUP_LIMITS
 from support import assert_same, loopback_cluster
 
 # An emulated card is slow, and the algorithms do not depend on the link.
@@ -54,7 +54,7 @@ def test_shapes_that_do_not_divide_evenly(members, size, short_segments):
 
 def test_large_tensors(members, link):
     # On verbs, just enough for each share to be registered and written in place.
-    length = 100_001 if link == "verbs" else 3 * _algorithms.SEGMENT // 4 + 1001
+    length = 100_001 if link == "verbs" else 3 * GROUP_LIMITS["segment"] // 4 + 1001
     everyone = members(3)
     on_all(everyone, lambda me: check_every_collective(me, [0, 1, 2], (length,), "int32"))
     assert {it["transport"] for it in everyone[0].stats()["peers"].values()} == {link}
@@ -73,7 +73,7 @@ def test_every_operation_and_dtype(members, size, short_segments):
 
 @pytest.mark.parametrize(("size", "fan_out", "link"), [(10, 8, "shm"), (7, 2, "shm")])
 def test_more_members_than_talk_to_each_other(members, size, fan_out, short_segments, monkeypatch):
-    monkeypatch.setattr(_group, "FAN_OUT", fan_out)
+    monkeypatch.setitem(GROUP_LIMITS, "fan_out", fan_out)
 
     def check(me):
         for shape in [(5,), (701,)]:

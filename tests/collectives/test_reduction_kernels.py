@@ -1,16 +1,55 @@
+"""The kernels alone, built as setup.py builds them, with and without AVX2."""
+
+import ctypes
+import functools
+import tempfile
+
 import numpy as np
 import pytest
 from calling import HALVES, REALS, REDUCTIONS, reduced, values
 
-from rdma_transport.collectives._kernels import Reducer
 from support import assert_same
+from support.c_programs import CORE, FLAGS, run
 
-pytestmark = pytest.mark.parametrize("portable", [False, True], ids=["best", "portable"])
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("portable", [False, True], ids=["best", "portable"]),
+]
+SOURCES = ["collective/reduction", "collective/operator", "collective/text"]
+SOURCES += ["memory/description", "base/error", "base/table"]
+
+
+class Reduction(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint) for name in ("operation", "element", "divisor")),
+        *((name, ctypes.c_bool) for name in ("portable", "wide_out")),
+        ("wide_inputs", ctypes.c_uint),
+    )
+
+
+@functools.cache
+def kernels():
+    with tempfile.NamedTemporaryFile(suffix=".so") as library:
+        flags = [*FLAGS, "-O3", "-fno-trapping-math", "-ffp-contract=off", "-shared", "-fPIC"]
+        run("gcc", *flags, *(CORE / f"{it}.c" for it in SOURCES), "-lm", "-o", library.name)
+        loaded = ctypes.CDLL(library.name)
+    loaded.rt_dtype_name.restype = loaded.rt_operator_name.restype = ctypes.c_char_p
+    return loaded
+
+
+def code_of(name, name_of):
+    return next(code for code in range(15) if name_of(code).decode() == name)
 
 
 def fold(op, inputs, portable, out=None):
     out = np.empty_like(inputs[0]) if out is None else out
-    Reducer(op, out.dtype.name, portable).fold(inputs, out, len(inputs))
+    how, core = Reduction(), kernels()
+    codes = code_of(op, core.rt_operator_name), code_of(out.dtype.name, core.rt_dtype_name)
+    assert core.rt_reduction_choose(*codes, len(inputs), ctypes.byref(how), None) == 0
+    how.portable = portable
+    pointers = (ctypes.c_void_p * len(inputs))(*(it.ctypes.data for it in inputs))
+    sizes = ctypes.c_size_t(len(inputs)), ctypes.c_size_t(out.nbytes)
+    core.rt_reduce(ctypes.byref(how), pointers, *sizes, ctypes.c_void_p(out.ctypes.data))
     return out
 
 

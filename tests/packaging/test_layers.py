@@ -54,8 +54,8 @@ def test_c_layers(tmp_path, file, text, complaint):
         ("ps/_server.py", "from rdma_transport import _core", "rdma_transport._core, which is"),
         ("ps/_server.py", "from rdma_transport._core import Engine", "._core, which is private"),
         ("tensorflow/_ops.py", "from rdma_transport import _exit", "._exit, which is private"),
-        ("collectives/_group.py", "from .._cluster import keys", ".keys, which is private"),
-        ("torch/_threads.py", "import rdma_transport.collectives._call", "._call, which is"),
+        ("ps/_worker.py", "from .._cluster import keys", ".keys, which is private"),
+        ("torch/__init__.py", "import rdma_transport.ps._share", "._share, which is"),
     ],
 )
 def test_python_layers(tmp_path, file, text, complaint):

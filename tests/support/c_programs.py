@@ -13,7 +13,17 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 CORE = ROOT / "csrc"
 FLAGS = [
-    *("-std=c11", "-D_GNU_SOURCE", "-O1", "-g", "-pthread", "-Wall", "-Wextra", "-Werror"),
+    *(
+        "-std=c11",
+        "-D_GNU_SOURCE",
+        "-O1",
+        "-fopenmp-simd",
+        "-g",
+        "-pthread",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+    ),
     *(f"-I{folder}" for folder in (CORE, CORE / "include", ROOT / "tests")),
 ]
 _ADDRESS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

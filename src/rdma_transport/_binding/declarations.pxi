@@ -236,6 +236,7 @@ cdef extern from "rdma_transport.h" nogil:
         RT_RECORD_RECEIVED
         RT_RECORD_SEND
         RT_RECORD_RECEIVE
+        RT_RECORD_COLLECTIVE
 
     ctypedef struct rt_record:
         rt_record *next

@@ -28,6 +28,7 @@ cdef dict record_kinds = {
     RT_RECORD_RECEIVED: "received",
     RT_RECORD_SEND: "send",
     RT_RECORD_RECEIVE: "recv",
+    RT_RECORD_COLLECTIVE: "collective",
 }
 
 
@@ -75,6 +76,10 @@ cdef object record_of(rt_record *record):
     )
 
 
+# That of the process's default endpoint, while it is open.
+cdef Engine default_engine = None
+
+
 @cython.final
 cdef class Engine:
     cdef rt_engine *handle
@@ -88,6 +93,11 @@ cdef class Engine:
     cdef readonly object diagnosis
     # Called after an abort, so that members that are not linked yet hear of it.
     cdef public object on_abort
+    # By rank: something that is equal for the members of one host, as all members see it.
+    cdef public object hosts
+    # The groups of the blocking collectives, by their ranks, and the one of all members.
+    cdef dict groups
+    cdef object everyone
 
     def __cinit__(self, members, settings):
         cdef rt_error error
@@ -97,6 +107,7 @@ cdef class Engine:
         self.timeout = settings.timeout
         self.stall_warning = settings.stall_warning
         self.ranks = {name: rank for rank, name in enumerate(members.names)}
+        self.groups = {}
         self.diagnosis = Diagnosis(self)
         cdef rt_options options = rt_options(
             self.size, self.rank, settings.peer_timeout, settings.spin,
@@ -172,7 +183,18 @@ cdef class Engine:
         with nogil:
             rt_engine_give_up(self.handle, peer, status, text)
 
+    cdef int note_abort(self) except -1:
+        if self.on_abort is not None and not rt_engine_inert(self.handle):
+            self.on_abort()
+        return 0
+
+    cdef void stop_being_default(self) noexcept:
+        global default_engine
+        if default_engine is self:
+            default_engine = None
+
     def leave(self):
+        self.stop_being_default()
         with nogil:
             rt_engine_leave(self.handle)
 
@@ -183,6 +205,7 @@ cdef class Engine:
         return drained
 
     def close(self):
+        self.stop_being_default()
         with nogil:
             rt_engine_close(self.handle)
 
@@ -215,6 +238,8 @@ cdef class Engine:
             try:
                 if type(<object>context) is Transfer:
                     (<Transfer>context).announce_end(submit)
+                elif type(<object>context) is Call:
+                    (<Call>context).announce_end(submit)
             finally:
                 Py_DECREF(<object>context)
 

@@ -64,8 +64,7 @@ cdef class Scope:
         if status != RT_OK:
             raise TransferCancelledError(
                 f"step {number} cannot be aborted: {engine.diagnosis.closure()}", step=number)
-        if engine.on_abort is not None:
-            engine.on_abort()
+        engine.note_abort()
 
     cdef Engine live_engine(self):
         if self.engine is None:

@@ -42,6 +42,10 @@ cdef object fill_part(rt_part *part, object tensor, bint writing):
     memory = memory_of(tensor, writing)
     if writing:
         note_write(tensor, memory)
+    return describe_part(part, memory, writing)
+
+
+cdef object describe_part(rt_part *part, object memory, bint writing):
     if type(memory) is gpu_view:
         return fill_gpu_part(part, memory, writing)
     cdef cnp.ndarray array = <cnp.ndarray>memory

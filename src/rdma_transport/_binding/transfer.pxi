@@ -331,9 +331,9 @@ cdef class Transfer:
         return 0
 
 
-def run_callbacks(Transfer transfer, list callbacks):
+def run_callbacks(ended, list callbacks):
     for callback in callbacks:
         try:
-            callback(transfer)
+            callback(ended)
         except BaseException:
-            logger.exception("a callback of %r failed", transfer)
+            logger.exception("a callback of %r failed", ended)

@@ -123,7 +123,8 @@ def lay_out(members: Members, entries: Sequence[Entry], token: str) -> Layout:
             hosts = [it for it in hosts if len(stacks[it]) == 1 and not is_loopback(it)] or hosts
         return [Address(host, entry.port) for host in hosts]
 
-    return Layout(members, list(map(reachable, entries)), cluster_identity(members, token))
+    identity = cluster_identity(members, token)
+    return Layout(members, list(map(reachable, entries)), identity, [it.stack for it in entries])
 
 
 @dataclass

@@ -19,6 +19,8 @@ class Layout:
     addresses: list[list[Address]]
     # Equal on members that mean the same cluster.
     identity: str
+    # By rank: a text that is equal for the members of one host, as every member sees it.
+    hosts: Sequence[str] = ()
 
 
 def digest(lines: Sequence[str]) -> str:
@@ -86,6 +88,7 @@ def from_spec(cluster: object, me: object, role: str = "cluster") -> Layout:
         Members(names, 0 if me is None else me),
         [[address] for address in addresses.values()],
         digest([f"{name} {_canonical(address)}" for name, address in addresses.items()]),
+        [_canonical(address).host for address in addresses.values()],
     )
 
 

@@ -1,5 +1,5 @@
 /* The loops are plain C, inlined into one function for each instruction set. */
-#include "reduction.h"
+#include "collective/reduction.h"
 
 #include <math.h>
 #include <stdint.h>
@@ -198,20 +198,23 @@ INLINE void fold(const rt_reduction *how, float16_converter float16, const char 
                  size_t count, size_t size, char *out)
 {
     _Alignas(64) float partial[BLOCK / 2], widened[BLOCK / 2];
-    bool is_half = how->element == RT_FLOAT16 || how->element == RT_BFLOAT16;
+    bool is_half = rt_element_is_half(how->element);
     rt_element element = is_half ? RT_FLOAT32 : how->element;
     for (size_t offset = 0; offset < size; offset += BLOCK) {
         size_t block = size - offset < BLOCK ? size - offset : BLOCK;
         size_t working = is_half ? 2 * block : block;
         const void *left = inputs[0] + offset;
         void *result = partial;
-        if (is_half) {
+        if (how->wide_inputs)
+            memcpy(partial, inputs[0] + 2 * offset, working);
+        else if (is_half)
             widen(how->element, float16, left, block / 2, partial);
-            left = partial;
-        }
+        left = is_half ? partial : left;
         for (size_t input = 1; input < count; input++) {
             const void *right = inputs[input] + offset;
-            if (is_half) {
+            if (input < how->wide_inputs) {
+                right = inputs[input] + 2 * offset;
+            } else if (is_half) {
                 widen(how->element, float16, right, block / 2, widened);
                 right = widened;
             } else if (input == count - 1) {
@@ -222,7 +225,9 @@ INLINE void fold(const rt_reduction *how, float16_converter float16, const char 
         }
         if (how->divisor > 1)
             divide(element, how->divisor, working, result);
-        if (is_half)
+        if (how->wide_out)
+            memcpy(out + 2 * offset, partial, working);
+        else if (is_half)
             narrow(how->element, float16, partial, block / 2, out + offset);
     }
 }
@@ -265,8 +270,8 @@ AVX2 static void fold_with_avx2(const rt_reduction *how, const char *const *inpu
     fold(how, (float16_converter){widen_with_f16c, narrow_with_f16c}, inputs, count, size, out);
 }
 
-void rt_reduce(const rt_reduction *how, const char *const *inputs, size_t count, size_t size,
-               char *out)
+static void fold_in_default_mode(const rt_reduction *how, const char *const *inputs, size_t count,
+                                 size_t size, char *out)
 {
     unsigned mode = _mm_getcsr();
     _mm_setcsr(_MM_MASK_MASK);
@@ -282,8 +287,8 @@ void rt_reduce(const rt_reduction *how, const char *const *inputs, size_t count,
 
 #include <fenv.h>
 
-void rt_reduce(const rt_reduction *how, const char *const *inputs, size_t count, size_t size,
-               char *out)
+static void fold_in_default_mode(const rt_reduction *how, const char *const *inputs, size_t count,
+                                 size_t size, char *out)
 {
     fenv_t mode;
     fegetenv(&mode);
@@ -293,3 +298,12 @@ void rt_reduce(const rt_reduction *how, const char *const *inputs, size_t count,
 }
 
 #endif
+
+void rt_reduce(const rt_reduction *how, const char *const *inputs, size_t count, size_t size,
+               char *out)
+{
+    if (count == 1 && !how->wide_out && !how->wide_inputs)
+        memmove(out, inputs[0], size);
+    else
+        fold_in_default_mode(how, inputs, count, size, out);
+}

@@ -1,19 +1,8 @@
 /* Element-wise reduction of several arrays, with the same bits on every processor. */
-#ifndef RT_REDUCTION_H
-#define RT_REDUCTION_H
+#ifndef RT_COLLECTIVE_REDUCTION_H
+#define RT_COLLECTIVE_REDUCTION_H
 
-#include <stdbool.h>
-#include <stddef.h>
-
-typedef enum rt_operator {
-    RT_SUM,
-    RT_PRODUCT,
-    RT_MINIMUM,
-    RT_MAXIMUM,
-    RT_AND,
-    RT_OR,
-    RT_XOR,
-} rt_operator;
+#include "rdma_transport_collective.h"
 
 typedef enum rt_element {
     RT_INT8,
@@ -33,14 +22,26 @@ typedef enum rt_element {
 } rt_element;
 
 typedef struct rt_reduction {
-    rt_operator operation;
+    rt_operator operation; /* a mean is a sum with a divisor */
     rt_element element;
     unsigned divisor; /* for reals; 1 otherwise */
     bool portable;    /* keeps to the instructions that every processor of its kind has */
+    /* Of 16-bit floats, partial results are float32, and take twice the size. */
+    bool wide_out;
+    unsigned wide_inputs; /* so many at the front */
 } rt_reduction;
 
+static inline bool rt_element_is_half(rt_element element)
+{
+    return element == RT_FLOAT16 || element == RT_BFLOAT16;
+}
+
+/* RT_UNAVAILABLE if the dtype has no such operator. */
+rt_status rt_reduction_choose(rt_operator operation, unsigned dtype, unsigned members,
+                              rt_reduction *how, rt_error *error);
+
 /*
- * Folds two or more inputs of `size` bytes from left to right. `out` may be one of them, but
+ * Folds inputs of `size` bytes from left to right, or copies one. `out` may be one of them, but
  * must not overlap one otherwise. 16-bit floats are accumulated in 32 bits and rounded once.
  */
 void rt_reduce(const rt_reduction *how, const char *const *inputs, size_t count, size_t size,
