@@ -26,13 +26,13 @@ def environment(peers: Path, link: str) -> dict[str, str]:
     return variables
 
 
-def mpirun(peers: Path, settings: Mapping[str, str], first: Command, second: Command) -> Command:
+def mpirun(peers: Path, settings: Mapping[str, str], *ranks: Command) -> Command:
     # In a user namespace everybody is root.
     command = [str(peers / "bin" / "mpirun"), "--allow-run-as-root", "--use-hwthread-cpus"]
     for name, value in {"pml": "ob1", **settings}.items():
         command += ["--mca", name, value]
     command += ["--prtemca", "prte_if_include", settings.get("btl_tcp_if_include", "lo")]
-    return [*command, "-n", "1", *first, ":", "-n", "1", *second]
+    return [*command, *[word for rank in ranks for word in (":", "-n", "1", *rank)][1:]]
 
 
 class OpenMPI(Contender):

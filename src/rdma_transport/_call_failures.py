@@ -1,4 +1,4 @@
-"""The cause of a collective's failure, which travels as the reason for an abort: `kind|peer|text`."""
+"""The cause of a collective's failure, as the reason for an abort: `kind|peer|text`."""
 
 from rdma_transport import _arguments, _errors
 from rdma_transport._diagnosis import Ending
