@@ -1,7 +1,7 @@
 /*
  * The exchange of signatures with which every collective begins. The first `fan_out` members, the
  * tops, all write to each other, and the rest hang below them in trees. A message is any values,
- * a zero byte, and the signature.
+ * a hash of the group's members, a zero byte, and the signature.
  */
 #include "collective/schedule.h"
 
@@ -15,11 +15,11 @@ typedef struct range {
 
 static rt_buffer new_message(rt_call *call, const rt_text *signature, uint64_t values)
 {
-    rt_buffer message = {rt_call_scratch(call, values + 1 + signature->length),
-                         values + 1 + signature->length};
+    uint64_t size = values + RT_SIGNATURE_HEAD + signature->length;
+    rt_buffer message = {rt_call_scratch(call, size), size};
     if (message.data) {
-        message.data[values] = '\0';
-        memcpy(message.data + values + 1, signature->bytes, signature->length);
+        rt_store(message.data + values, RT_SIGNATURE_HEAD, call->group->members_hash);
+        memcpy(message.data + values + RT_SIGNATURE_HEAD, signature->bytes, signature->length);
     }
     return message;
 }

@@ -111,12 +111,24 @@ void rt_call_fail_for_transfer(rt_call *call, const rt_transfer *transfer)
     }
 }
 
+void rt_call_fail_for_form(rt_call *call, const rt_action *receive)
+{
+    const char *peer = rt_name_at(call->group, receive->peer);
+    found(call, "mismatch", peer, "%s sent what is not an array", peer);
+}
+
 void rt_call_fail_for_signature(rt_call *call, const rt_action *hearing, rt_bytes message)
 {
     const char *peer = rt_name_at(call->group, hearing->peer), *end = message.data + message.length;
     const char *zero = message.length ? memrchr(message.data, 0, message.length) : NULL;
     int length =
         zero ? (int)rt_min((uint64_t)(end - zero - 1), sizeof hearing->signature->bytes) : 0;
+    if (zero && rt_bytes_equal((rt_bytes){zero + 1, (size_t)length},
+                               (rt_bytes){hearing->signature->bytes, hearing->signature->length})) {
+        found(call, "mismatch", peer, "%s and %s differ in the group's members, or in their order",
+              own_name(call), peer);
+        return;
+    }
     found(call, "mismatch", peer, "%s called %s, but %s called %.*s", own_name(call),
           hearing->signature->bytes, peer, length, zero ? zero + 1 : "");
 }

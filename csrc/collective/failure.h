@@ -11,6 +11,7 @@ void rt_call_abort(rt_call *call, rt_bytes reason);
 void rt_call_fail_here(rt_call *call, rt_status status, const char *detail);
 void rt_call_fail_for_transfer(rt_call *call, const rt_transfer *transfer);
 void rt_call_fail_for_signature(rt_call *call, const rt_action *hearing, rt_bytes message);
+void rt_call_fail_for_form(rt_call *call, const rt_action *receive);
 void rt_call_fail_for_time(rt_call *call, double waited);
 
 /* The next transfer from action `*index` on that the call's current wait is for, or NULL. */

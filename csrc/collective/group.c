@@ -71,6 +71,8 @@ rt_group *rt_group_open(rt_engine *engine, const rt_group_options *options)
     for (size_t index = 0; index < size; index++) {
         const char *name = options->members[index].name;
         members[index] = options->members[index];
+        group->members_hash = (uint32_t)rt_hash_bytes(
+            group->members_hash, (const char *)&members[index].rank, sizeof members->rank);
         members[index].name = rt_bytes_put(&cursor, (rt_bytes){name, strlen(name) + 1}).data;
     }
     group->hosts = lay_out(integers, group->size);

@@ -24,7 +24,8 @@ struct rt_group {
     rt_partition hosts;
     /* Neighbours in the group that share a host. One run of all, where that would save little. */
     rt_partition runs;
-    uint64_t hosts_hash; /* 0 unless the algorithms depend on `hosts` */
+    uint32_t members_hash; /* of their ranks, in order */
+    uint64_t hosts_hash;   /* 0 unless the algorithms depend on `hosts` */
     atomic_uint_fast64_t calls_opened;
     rt_list started; /* under the engine's lock; the first is running */
 };

@@ -10,7 +10,7 @@ static bool is_small(const rt_call *call, rt_buffer bytes)
     return bytes.capacity <= call->group->options.small;
 }
 
-/* Each writes its action only if this is its time. */
+/* Each is called both before and after the agreement, and writes its action at the right one. */
 static void send_when(rt_call *call, bool agreed, int peer, rt_buffer bytes)
 {
     if (bytes.capacity && is_small(call, bytes) != agreed)

@@ -106,7 +106,10 @@ static void receive_inputs(const plan *self, int part, uint64_t round)
     it->end_input = call->inputs.count;
 }
 
-/* It may lie over this member's own segment, since it can only come once that has been read. */
+/*
+ * It comes from whoever sends it in `fold` or `pass_on`. It may lie over this member's own segment,
+ * since it can only come once that has been read.
+ */
 static void receive_result(const plan *self, int part, uint64_t round)
 {
     int last = handler(self, self->last_run, part), local = handler(self, self->run, part);
@@ -225,7 +228,11 @@ void rt_reduce_parts(rt_call *call, const rt_text *signature, rt_reduction how,
     uint64_t rounds = provide(&self);
     if (call->unwritten)
         return;
-    /* Where each round's actions end. Those of a round are awaited before its memory is reused. */
+    /*
+     * Round r posts the transfers of r + 1, folds r, forwards r - 1, and awaits all that was
+     * started up to round r - 3, whose outputs round r + 1 reuses. Each wait is for something that
+     * the others start in an earlier place in this order, so none can deadlock.
+     */
     size_t ends[OUTPUT_ROUNDS], awaited = call->actions.count;
     post(&self, 0);
     rt_agree(call, signature);

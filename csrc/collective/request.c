@@ -196,19 +196,21 @@ static void sign_tensor(writer *self, const rt_operand *tensor)
     rt_text_add_tensor(self->signature, &tensor->part);
 }
 
-/* The parts' sizes stand for the shape, unless they are all equal. */
-static void sign_parts(writer *self, const rt_operand *like, const rt_buffer *parts)
+static bool are_equal(const writer *self, const rt_buffer *parts)
 {
     int same = 1;
     while (same < self->size && parts[same].capacity == parts[0].capacity)
         same++;
-    if (same == self->size) {
-        sign_tensor(self, like);
-        return;
-    }
+    return same == self->size;
+}
+
+/* By their numbers of elements, which is one number if they are equal. */
+static void sign_parts(writer *self, const rt_operand *like, const rt_buffer *parts)
+{
+    int count = are_equal(self, parts) ? 1 : self->size;
     rt_text_add(self->signature, " of ");
     rt_text_add(self->signature, rt_dtype_name(like->part.dtype));
-    for (int index = 0; index < self->size; index++) {
+    for (int index = 0; index < count; index++) {
         rt_text_add(self->signature, index ? ", " : " in parts of ");
         rt_text_add_number(self->signature,
                            parts[index].capacity / rt_dtype_size(like->part.dtype));
@@ -296,10 +298,10 @@ static void reduce_scatter(writer *self)
         (void)REFUSE(self, RT_MISMATCH, "the output does not fit this member's rows");
         return;
     }
-    if (in->listed)
-        sign_parts(self, in->items, parts);
-    else
+    if (in->rows)
         sign_tensor(self, in->items);
+    else
+        sign_parts(self, in->items, parts);
     if (!choose_reduction(self, in->items, &how))
         return;
     set_apart(self, parts, targets);
@@ -327,7 +329,10 @@ static void all_gather(writer *self)
     rt_buffer *targets = parts_of(self, out, RT_WRITES);
     if (self->call->unwritten)
         return;
-    sign_parts(self, in->items, targets);
+    if (are_equal(self, targets))
+        sign_tensor(self, in->items);
+    else
+        sign_parts(self, in->items, targets);
     set_apart(self, sources, targets);
     rt_gather_all(self->call, signed_text(self, true), sources[self->me], targets);
 }
@@ -437,16 +442,16 @@ static void all_to_all_uneven(writer *self)
 rt_status rt_call_add(rt_call *call, const rt_request *request, rt_error *error)
 {
     static void (*const writers[RT_COLLECTIVES])(writer *) = {
-        barrier,
-        reduce,
-        reduce,
-        reduce_scatter,
-        broadcast,
-        all_gather,
-        gather_or_scatter,
-        gather_or_scatter,
-        all_to_all,
-        all_to_all_uneven,
+        [RT_BARRIER] = barrier,
+        [RT_ALL_REDUCE] = reduce,
+        [RT_REDUCE] = reduce,
+        [RT_REDUCE_SCATTER] = reduce_scatter,
+        [RT_BROADCAST] = broadcast,
+        [RT_ALL_GATHER] = all_gather,
+        [RT_GATHER] = gather_or_scatter,
+        [RT_SCATTER] = gather_or_scatter,
+        [RT_ALL_TO_ALL] = all_to_all,
+        [RT_ALL_TO_ALL_UNEVEN] = all_to_all_uneven,
     };
     const rt_group *group = call->group;
     if (call->unwritten)
@@ -454,6 +459,10 @@ rt_status rt_call_add(rt_call *call, const rt_request *request, rt_error *error)
     if (request->root < 0 || request->root >= group->size)
         return call->unwritten = rt_fail(error, RT_INVALID, "the root must be from 0 to %d, not %d",
                                          group->size - 1, request->root);
+    bool takes_rows = request->collective == RT_ALL_TO_ALL_UNEVEN ||
+                      (request->collective == RT_REDUCE_SCATTER && !request->in.listed);
+    if ((request->in.rows || request->out.rows) && !takes_rows)
+        return call->unwritten = rt_fail(error, RT_INVALID, "this collective takes no rows");
     rt_text *signature = rt_call_record(call, sizeof *signature);
     writer self = {call, request, group->size, group->me, signature, NULL, error};
     size_t first = call->actions.count;

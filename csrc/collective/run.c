@@ -56,8 +56,9 @@ static bool check_signature(rt_call *call, const rt_action *action)
     const rt_text *signature = action->signature;
     rt_bytes message = {op->buffer ? op->buffer->data : NULL, op->buffer ? op->size : 0};
     uint64_t values = action->bytes.capacity;
-    if (message.length != values + 1 + signature->length || message.data[values] ||
-        memcmp(message.data + values + 1, signature->bytes, signature->length) != 0) {
+    if (message.length != values + RT_SIGNATURE_HEAD + signature->length ||
+        rt_load(message.data + values, RT_SIGNATURE_HEAD) != call->group->members_hash ||
+        memcmp(message.data + values + RT_SIGNATURE_HEAD, signature->bytes, signature->length)) {
         rt_call_fail_for_signature(call, action, message);
         return false;
     }
@@ -70,8 +71,14 @@ static bool is_result(const rt_action *action)
     return action->kind == RT_ACTION_RECEIVE && !action->transfer->payload.op.description.length;
 }
 
+/* Any receive takes DEAD, and one without `out` takes a mapping too. */
+static bool is_array(const rt_op *op)
+{
+    return op->sending || !op->found.length || rt_load(op->found.data, 4) == RT_ARRAY;
+}
+
 /* A mismatch is noticed only here, so that the signatures are heard first, and name the cause. */
-static bool wait_for(rt_call *call, rt_action *wait, bool *progressed)
+static bool wait_for(rt_call *call, rt_action *wait)
 {
     for (; wait->first < wait->end; wait->first++) {
         rt_action *action = rt_action_at(call, wait->first);
@@ -79,9 +86,13 @@ static bool wait_for(rt_call *call, rt_action *wait, bool *progressed)
             continue;
         if (action->transfer->status == RT_PENDING)
             return false;
-        *progressed = true;
+        call->progressed = true;
         if (action->transfer->status != RT_OK) {
             rt_call_fail_for_transfer(call, action->transfer);
+            return false;
+        }
+        if (!is_array(&action->transfer->payload.op)) {
+            rt_call_fail_for_form(call, action);
             return false;
         }
         if (action->kind == RT_ACTION_HEAR && !check_signature(call, action))
@@ -102,22 +113,22 @@ static void compute(rt_job *job)
         rt_reduce(&action->how, (const char **)call->inputs.items + action->first,
                   action->end - action->first, action->bytes.capacity, action->bytes.data);
     else
-        rt_staging_run(action->staging, action->kind == RT_ACTION_PACK);
+        rt_staging_run(action);
 }
 
-static bool take_action(rt_call *call, bool *progressed)
+static bool take_action(rt_call *call)
 {
     rt_action *action = rt_action_at(call, call->next);
-    if (action->kind == RT_ACTION_WAIT && !wait_for(call, action, progressed))
+    if (action->kind == RT_ACTION_WAIT && !wait_for(call, action))
         return false;
     call->next++;
     if (action->kind <= RT_ACTION_HEAR)
         return start_transfer(call, action);
     if (action->kind == RT_ACTION_WAIT)
         return true;
-    uint64_t work = action->kind == RT_ACTION_FOLD
-                        ? action->bytes.capacity * (action->end - action->first)
-                        : action->staging->layout.size;
+    uint64_t work = (action->end - action->first) *
+                    (action->kind == RT_ACTION_FOLD ? action->bytes.capacity : 1);
+    call->progressed |= work >= WORTH_A_TASK;
     if (work < WORTH_A_TASK)
         compute(&call->job);
     else
@@ -138,6 +149,7 @@ static void restart_clock(rt_call *call)
 {
     if (isinf(call->timeout))
         return;
+    call->progressed = false;
     call->began = rt_now();
     rt_job_set_deadline(call->group->engine, &call->job, call->began + call->timeout);
 }
@@ -163,7 +175,9 @@ static void end(rt_call *call)
             action->transfer = NULL;
         }
     }
-    rt_call_free_scratch(call);
+    /* An open call's owner may be adding to it, without the lock. */
+    if (call->state != RT_CALL_OPEN)
+        rt_call_free_scratch(call);
     rt_list_remove(&call->of_group);
     if (call->state == RT_CALL_RUNNING) {
         rt_job_end(&call->job);
@@ -179,16 +193,15 @@ static void end(rt_call *call)
 static void step(rt_job *job)
 {
     rt_call *call = call_of(job);
-    bool progressed = false;
     while (!call->failure && !job->failed && call->next < call->actions.count &&
-           take_action(call, &progressed)) {
+           take_action(call)) {
     }
     if (job->has_task)
         return;
     if (!call->failure && job->failed)
         rt_call_fail_for_transfer(call, job->failed);
     bool waits = !call->failure && call->next < call->actions.count;
-    if (waits && progressed && call->for_each_wait)
+    if (waits && call->progressed && call->for_each_wait)
         restart_clock(call);
     else if (waits && job->overdue)
         rt_call_fail_for_time(call, rt_now() - call->began);

@@ -135,10 +135,12 @@ void rt_write_fold(rt_call *call, rt_reduction how, size_t first, size_t end, rt
 
 void rt_write_copy(rt_call *call, rt_buffer to, const char *from)
 {
-    if (to.data == from || !to.capacity)
-        return;
-    size_t input = rt_write_input(call, from);
-    rt_write_fold(call, (rt_reduction){.element = RT_UINT8}, input, input + 1, to);
+    for (uint64_t at = 0; to.data != from && at < to.capacity && !call->unwritten;
+         at += RT_COPY_SLICE) {
+        size_t input = rt_write_input(call, from + at);
+        rt_write_fold(call, (rt_reduction){.element = RT_UINT8}, input, input + 1,
+                      (rt_buffer){to.data + at, rt_min(to.capacity - at, RT_COPY_SLICE)});
+    }
 }
 
 /* It is drafted now, since a GPU's tensor follows what is on its stream at the time of the call. */

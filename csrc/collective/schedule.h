@@ -11,6 +11,12 @@
 #include "collective/text.h"
 #include "worker/job.h"
 
+enum {
+    RT_SIGNATURE_HEAD = 5,
+    /* The most that one task copies. Whichever thread takes it does nothing else meanwhile. */
+    RT_COPY_SLICE = 2 << 20,
+};
+
 /* A tensor that is not dense host memory of this processor's byte order, and its copy that is. */
 typedef struct rt_staging {
     struct rt_staging *next;
@@ -19,13 +25,15 @@ typedef struct rt_staging {
     unsigned swapped; /* the bytes of each number that are reversed, or 0 */
 } rt_staging;
 
+/* The first three are transfers. */
 typedef enum rt_action_kind {
     RT_ACTION_SEND,    /* `bytes`, or with a `draft`, what that says */
     RT_ACTION_RECEIVE, /* likewise */
     RT_ACTION_HEAR,    /* receives so many bytes as input `first`, followed by `signature` */
-    RT_ACTION_WAIT,    /* for the transfers of the actions from `first` to before `end` */
+    RT_ACTION_WAIT,    /* for the transfers of the actions from `first` to before `end`; it moves
+                          `first` on */
     RT_ACTION_FOLD,    /* the inputs from `first` to before `end` into `bytes`; one is copied */
-    RT_ACTION_PACK,    /* fills the copy of a `staging` */
+    RT_ACTION_PACK,    /* bytes `first` to before `end` of a `staging` */
     RT_ACTION_UNPACK,
 } rt_action_kind;
 
@@ -75,6 +83,7 @@ struct rt_call {
     rt_array inputs;  /* const char *, for folds */
     rt_array results; /* the indexes of receives without `out` */
     size_t next;      /* action */
+    bool progressed;  /* since its clock was last started */
     rt_status failure;
 
     rt_status unwritten; /* why its schedule is incomplete, or RT_OK */
@@ -143,7 +152,7 @@ rt_operand rt_operand_at(const rt_operand *like, char *data);
 rt_buffer rt_stage(rt_call *call, const rt_operand *operand, rt_access access,
                    rt_write_back **write_backs, rt_error *error);
 void rt_write_backs(rt_call *call, const rt_write_back *first, rt_error *error);
-void rt_staging_run(const rt_staging *staging, bool packing);
+void rt_staging_run(const rt_action *action);
 
 /* ---- The algorithms. None writes to a tensor before the members have agreed. ---- */
 

@@ -64,6 +64,16 @@ static rt_staging *new_staging(rt_call *call, const rt_part *part, char *copy, r
     return call->stagings = staging;
 }
 
+static void write_slices(rt_call *call, rt_action_kind kind, const rt_staging *staging)
+{
+    for (uint64_t at = 0; staging && at < staging->layout.size; at += RT_COPY_SLICE) {
+        rt_action *action = rt_write(call, kind);
+        action->staging = staging;
+        action->first = at;
+        action->end = rt_min(at + RT_COPY_SLICE, staging->layout.size);
+    }
+}
+
 rt_buffer rt_stage(rt_call *call, const rt_operand *operand, rt_access access,
                    rt_write_back **write_backs, rt_error *error)
 {
@@ -75,7 +85,7 @@ rt_buffer rt_stage(rt_call *call, const rt_operand *operand, rt_access access,
     bool on_host = operand->stream == RT_ON_HOST;
     rt_staging *staging = on_host ? new_staging(call, &operand->part, copy, error) : NULL;
     if (access & RT_READS && on_host) {
-        rt_write(call, RT_ACTION_PACK)->staging = staging;
+        write_slices(call, RT_ACTION_PACK, staging);
     } else if (access & RT_READS) {
         rt_operand dense = rt_operand_at(operand, copy);
         write_to_self(call, operand, &dense, error);
@@ -93,17 +103,15 @@ void rt_write_backs(rt_call *call, const rt_write_back *first, rt_error *error)
     for (const rt_write_back *back = first; back && !call->unwritten; back = back->next) {
         rt_operand dense = rt_operand_at(back->operand, back->copy);
         if (back->staging)
-            rt_write(call, RT_ACTION_UNPACK)->staging = back->staging;
+            write_slices(call, RT_ACTION_UNPACK, back->staging);
         else
             write_to_self(call, &dense, back->operand, error);
     }
 }
 
-static void swap_bytes(const rt_staging *staging)
+static void swap_bytes(char *number, const char *end, unsigned width)
 {
-    unsigned width = staging->swapped;
-    for (char *number = staging->copy; width && number < staging->copy + staging->layout.size;
-         number += width) {
+    for (; width && number < end; number += width) {
         for (char *low = number, *high = number + width - 1; low < high; low++, high--) {
             char byte = *low;
             *low = *high;
@@ -112,11 +120,14 @@ static void swap_bytes(const rt_staging *staging)
     }
 }
 
-void rt_staging_run(const rt_staging *staging, bool packing)
+void rt_staging_run(const rt_action *action)
 {
-    if (packing)
-        rt_layout_read(&staging->layout, 0, staging->copy, staging->layout.size);
-    swap_bytes(staging);
-    if (!packing)
-        rt_layout_write(&staging->layout, 0, staging->copy, staging->layout.size);
+    const rt_staging *staging = action->staging;
+    char *slice = staging->copy + action->first;
+    size_t length = action->end - action->first;
+    if (action->kind == RT_ACTION_PACK)
+        rt_layout_read(&staging->layout, action->first, slice, length);
+    swap_bytes(slice, slice + length, staging->swapped);
+    if (action->kind == RT_ACTION_UNPACK)
+        rt_layout_write(&staging->layout, action->first, slice, length);
 }

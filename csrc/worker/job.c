@@ -1,9 +1,9 @@
 #include "worker/job.h"
 
 #include <math.h>
+#include <sys/eventfd.h>
 
 #include "worker/lock.h"
-#include "worker/threads.h"
 
 void rt_job_begin(rt_engine *engine, rt_job *job)
 {
@@ -39,7 +39,8 @@ void rt_job_set_deadline(rt_engine *engine, rt_job *job, double deadline)
     /* Whoever sleeps must learn of the nearer deadline. */
     engine->next_tick = deadline;
     rt_wake_callers(engine, NULL);
-    rt_background_urge(engine);
+    if (engine->background.state == RT_BACKGROUND_WATCHING)
+        eventfd_write(engine->background.eventfd, 1);
 }
 
 double rt_jobs_tick(rt_engine *engine, double now)

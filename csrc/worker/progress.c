@@ -60,8 +60,11 @@ static bool run_task_of_job(rt_engine *engine)
 
 bool rt_run_task(rt_engine *engine, const rt_transfer *of)
 {
+    /* A job soon waits for transfers again, so it cannot starve theirs. */
+    if (!of && run_task_of_job(engine))
+        return true;
     if (rt_list_empty(&engine->mover.tasks[RT_HOST_TASKS]))
-        return !of && run_task_of_job(engine);
+        return false;
     rt_task *task = rt_mover_take_task(&engine->mover, RT_HOST_TASKS, of ? &of->payload : NULL);
     if (!task)
         return false;

@@ -211,3 +211,87 @@ def test_a_trace_names_the_collective(members, tmp_path):
             (phase, "all_reduce of float64 (3,) by max") for phase in "be"
         ]
     assert len(list(tmp_path.iterdir())) == 2
+
+
+@on_shm
+def test_members_that_list_a_group_in_different_orders_are_told(members):
+    a, b = members()
+    calls = [
+        start(collectives.Group(endpoint, order, name="g"), "all_reduce", np.ones(2))
+        for endpoint, order in ((a, [0, 1]), (b, [1, 0]))
+    ]
+    for call in calls:
+        with pytest.raises(rt.TensorMismatchError, match="group's members, or in their order"):
+            call.wait()
+
+
+@on_shm
+def test_a_list_of_parts_and_one_tensor_agree_only_if_their_parts_do(members):
+    first, second = groups_of(members())
+    outs = np.zeros((2, 4))
+    listed = start(first, "reduce_scatter", [np.ones(4)] * 2, outs[0])
+    start(second, "reduce_scatter", np.ones(8), outs[1]).wait()
+    assert (listed.wait(), outs.min()) == ([], 2)
+    start(first, "reduce_scatter", [np.ones(4)] * 2, outs[0]).done()
+    with pytest.raises(rt.TensorMismatchError, match="in parts of 2"):
+        start(second, "reduce_scatter", np.ones(4), np.zeros(2)).wait()
+
+
+@on_shm
+def test_a_refusal_that_is_caught_still_fails_the_call(members):
+    first, second = groups_of(members())
+    with first.call() as call, pytest.raises(rt.ConfigError):
+        call.all_reduce(np.ones(2), "avg")
+    for failed in (call, start(second, "all_reduce", np.ones(2))):
+        with pytest.raises(rt.StepAbortedError, match="op must be"):
+            failed.wait()
+
+
+@on_shm
+def test_a_call_may_be_abandoned_while_it_is_being_filled(members):
+    call = groups_of(members())[0].call()
+
+    class Abandoning:
+        def __dlpack__(self, **options):
+            call.abandon(ValueError("enough"))
+            return ONE.__dlpack__(**options)
+
+        __dlpack_device__ = ONE.__dlpack_device__
+
+    with call:
+        call.all_to_all([Abandoning(), ONE], None)
+    with pytest.raises(rt.StepAbortedError, match="enough"):
+        call.wait()
+
+
+@on_shm
+def test_results_can_be_collected_again(members):
+    calls = [start(it, "all_to_all", [ONE, 2 * ONE], None) for it in groups_of(members())]
+    for _ in range(2):
+        assert [it.tolist() for it in calls[1].wait()] == [[2, 2]] * 2
+
+
+@on_shm
+def test_dead_does_not_pass_for_a_part(members):
+    everyone = members()
+    first, second = groups_of(everyone)
+    everyone[0].scope("rdma_transport.collectives:g").send("small", rt.DEAD, step=0)
+    calls = [start(it, "broadcast", np.ones(2)) for it in (first, second)]
+    with pytest.raises(rt.TensorMismatchError, match="worker:0 sent what is not an array"):
+        calls[1].wait()
+
+
+@on_shm
+def test_a_dropped_call_that_fails_is_reported(members, caplog):
+    start(groups_of(members())[0], "barrier", timeout=0.05)
+    eventually(lambda: "nobody waited for: barrier (call 0) failed" in caplog.text)
+
+
+@on_shm
+def test_a_tensor_of_several_slices_is_staged_whole(members):
+    whole = np.arange(3 * 400_001, dtype=">f8").reshape(3, -1).T
+    tensors = [whole.copy("K"), whole.copy("K")]
+    groups = groups_of(members())
+    for call in [start(it, "all_reduce", tensors[it.position]) for it in groups]:
+        call.wait()
+    assert all((it == 2 * whole).all() for it in tensors)

@@ -143,15 +143,7 @@ cdef class Group:
         return call
 
     cdef Call open_call(self, object timeout):
-        if not self.handle:
-            raise TypeError("the group was never initialised")
-        cdef Call call = Call.__new__(Call)
-        call.group, call.engine, call.tracked = self, self.engine, True
-        call.handle = rt_call_open(self.handle)
-        if not call.handle:
-            raise OutOfMemoryError("no memory for a collective")
-        call.transfer = rt_call_transfer(call.handle)
-        call.kept, call.own_parts = [], ()
+        cdef Call call = Call.__new__(Call, self)
         call.for_each_wait = timeout is None
         try:
             call.timeout = self.engine.timeout_of(timeout)
@@ -159,6 +151,13 @@ cdef class Group:
             call.abandon(error)
             raise
         return call
+
+
+cdef void *keep_bytes(list kept, size_t size) except NULL:
+    # Python shares the shortest strings of bytes.
+    cdef bytes room = PyBytes_FromStringAndSize(NULL, size + 2)
+    kept.append(room)
+    return <char *>room
 
 
 @cython.final
@@ -174,20 +173,31 @@ cdef class Call:
     cdef double timeout
     cdef bint for_each_wait
     cdef bint tracked
-    cdef bint started
+    cdef bint started  # or abandoned
+    cdef bint dropped
     cdef const char *name
-    # What keeps the tensors' memory in place. The collector must not empty it before the end.
+    # What keeps the tensors' memory in place. It is dropped by whoever first sees the call's end.
     cdef list kept
     # Of each all_to_all without `out`.
     cdef tuple own_parts
-    cdef object results
+    cdef list blocks
     cdef object error
     cdef list callbacks
     # The engine holds a reference, and will announce the end.
     cdef bint watched
     cdef object __weakref__
 
-    def __init__(self):
+    def __cinit__(self, Group group not None):
+        if not group.handle:
+            raise TypeError("the group was never initialised")
+        self.group, self.engine, self.tracked = group, group.engine, True
+        self.kept, self.own_parts = [], ()
+        self.handle = rt_call_open(group.handle)
+        if not self.handle:
+            raise OutOfMemoryError("no memory for a collective")
+        self.transfer = rt_call_transfer(self.handle)
+
+    def __init__(self, group):
         raise TypeError("calls are made by Group.call")
 
     def __del__(self):
@@ -196,6 +206,7 @@ cdef class Call:
                          "started the call".encode())
         # It goes on, so the engine's thread keeps it and its tensors.
         if self.handle and self.status() == RT_PENDING:
+            self.dropped = True
             self.watch()
 
     def __dealloc__(self):
@@ -251,39 +262,34 @@ cdef class Call:
     def all_to_all(self, tensor, out, rows=None, out_rows=None):
         self.add(RT_ALL_TO_ALL_UNEVEN, tensor, out, "sum", 0, rows, out_rows)
 
-    cdef int fill_operand(self, rt_operand *operand, object tensor, bint writing) except -1:
+    cdef int fill_operand(self, list kept, rt_operand *operand, tensor, bint writing) except -1:
         memory = memory_of(tensor, writing)
         if writing and self.tracked:
             note_write(tensor, memory)
-        kept = describe_part(&operand.part, memory, writing)
-        operand.stream = kept[0].stream if type(kept) is tuple else RT_ON_HOST
-        self.kept.append(kept if type(kept) is tuple else hold_array(<cnp.ndarray>kept))
+        part = describe_part(&operand.part, memory, writing)
+        operand.stream = part[0].stream if type(part) is tuple else RT_ON_HOST
+        kept.append(part if type(part) is tuple else hold_array(<cnp.ndarray>part))
         return 0
 
-    cdef void *keep_bytes(self, size_t size) except NULL:
-        cdef bytes room = PyBytes_FromStringAndSize(NULL, size + 2)
-        self.kept.append(room)
-        return <char *>room
-
-    cdef int fill_operands(self, rt_operands *into, rt_operand *only, object tensors, object rows,
+    cdef int fill_operands(self, list kept, rt_operands *into, rt_operand *only, tensors, rows,
                            bint writing, bint may_be_listed) except -1:
         cdef uint64_t *counts
         into[0] = rt_operands(only, tensors is not None, False, NULL)
         if may_be_listed and isinstance(tensors, (list, tuple)):
             tensors = tuple(tensors)
-            only = <rt_operand *>self.keep_bytes(len(tensors) * sizeof(rt_operand))
+            only = <rt_operand *>keep_bytes(kept, len(tensors) * sizeof(rt_operand))
             into[0] = rt_operands(only, len(tensors), True, NULL)
             for index in range(into.count):
-                self.fill_operand(&only[index], tensors[index], writing)
+                self.fill_operand(kept, &only[index], tensors[index], writing)
         elif tensors is not None:
-            self.fill_operand(only, tensors, writing)
+            self.fill_operand(kept, only, tensors, writing)
         if rows is None:
             return 0
         rows = [operator.index(it) for it in rows]
         if into.listed or len(rows) != self.group.size or not 0 <= min(rows) <= max(rows) < 2**63:
             raise ConfigError(
                 f"{rows!r:.200} does not split one tensor's rows among {self.group.size} members")
-        into.rows = counts = <uint64_t *>self.keep_bytes(len(rows) * sizeof(uint64_t))
+        into.rows = counts = <uint64_t *>keep_bytes(kept, len(rows) * sizeof(uint64_t))
         for index in range(len(rows)):
             counts[index] = rows[index]
         return 0
@@ -300,11 +306,21 @@ cdef class Call:
 
     cdef int add(self, rt_collective collective, object tensor, object out, object op="sum",
                  object root=0, object rows=None, object out_rows=None, str text=None) except -1:
+        if self.started:
+            raise ConfigError("the call has been started or abandoned, so it takes no more")
+        try:
+            return self.describe(collective, tensor, out, op, root, rows, out_rows, text)
+        except BaseException as error:
+            self.abandon(error)
+            raise
+
+    cdef int describe(self, rt_collective collective, tensor, out, op, root, rows, out_rows,
+                      str text) except -1:
+        # Another thread may abandon the call whenever Python code runs.
+        cdef list kept = self.kept
         cdef rt_request request
         cdef rt_operand only[2]
         cdef rt_error error
-        if self.started:
-            raise ConfigError(f"{self} has been started or abandoned, so it takes no more")
         self.name = self.name or rt_collective_name(collective)
         operation = operators.get(op) if isinstance(op, str) else None
         if operation is None:
@@ -320,10 +336,12 @@ cdef class Call:
         cdef bint is_root = request.root == self.group.position
         cdef bint in_place = (collective == RT_ALL_REDUCE or (collective == RT_REDUCE and is_root)
                               or (collective == RT_BROADCAST and not is_root))
-        self.fill_operands(&request.inputs, &only[0], tensor, rows, in_place,
+        self.fill_operands(kept, &request.inputs, &only[0], tensor, rows, in_place,
                            collective in (RT_REDUCE_SCATTER, RT_SCATTER, RT_ALL_TO_ALL_UNEVEN))
-        self.fill_operands(&request.out, &only[1], out, out_rows, True,
+        self.fill_operands(kept, &request.out, &only[1], out, out_rows, True,
                            collective in (RT_ALL_GATHER, RT_GATHER, RT_ALL_TO_ALL_UNEVEN))
+        if self.started:
+            return 0
         cdef rt_status status = rt_call_add(self.handle, &request, &error)
         if status == RT_MISMATCH:
             raise TensorMismatchError(text_at(error.text))
@@ -360,10 +378,14 @@ cdef class Call:
         if self.status() != RT_PENDING:
             self.kept = None
 
+    cdef int require_start(self) except -1:
+        if not self.started:
+            raise ConfigError("a call starts when its with block is left, and this one has not")
+        return 0
+
     cdef bint wait_for(self, double seconds) except -1:
         cdef double started, waited, warn_after = self.engine.stall_warning
-        if not self.started:
-            raise ConfigError(f"{self} cannot be waited for inside its with block")
+        self.require_start()
         if wait_a_slice(&self.transfer, 1, RT_UNTIL_ANY, False, seconds):
             return True
         started = monotonic() - min(seconds, SIGNAL_SLICE)
@@ -410,6 +432,7 @@ cdef class Call:
     def done(self):
         """Whether it has ended, either way."""
         cdef bint ended
+        self.require_start()
         with nogil:
             ended = rt_wait(&self.transfer, 1, RT_UNTIL_ANY, 0)
         if ended:
@@ -424,6 +447,7 @@ cdef class Call:
         """Calls `fn(call)` on a thread of the library's once it has ended."""
         if not callable(fn):
             raise TypeError(f"a callback must be callable, and {fn!r:.80} is not")
+        self.require_start()
         if self.callbacks is None:
             self.callbacks = []
         self.callbacks.append(fn)
@@ -443,6 +467,9 @@ cdef class Call:
         callbacks = self.callbacks
         self.callbacks = self.kept = None
         self.watched = False
+        if self.dropped and self.status() not in (RT_OK, RT_CLOSED):
+            logger.warning("%s, in a call that nobody waited for: %s", self.engine.members.name,
+                           self.failure())
         if callbacks:
             submit(functools.partial(run_callbacks, self, callbacks))
         return 0
@@ -454,26 +481,30 @@ cdef class Call:
         if status == RT_OK or self.error is not None:
             return self.error
         detail = text_at(rt_transfer_detail(self.transfer))
-        self.engine.note_abort()
+        # Closing then waits until the abort has reached those who are not linked yet.
+        if detail.endswith(f"(as {self.engine.members.name} found)"):
+            self.engine.note_abort()
         self.error = _call_failures.error_from(
             endings.get(status, Ending.UNAVAILABLE), str(self), rt_call_number(self.handle),
             self.engine.diagnosis.closure() if status == RT_CLOSED else detail)
         return self.error
 
     cdef object collect(self):
-        cdef rt_transfer *receive
         cdef Block block
         self.kept = None
         if self.status() != RT_OK:
             raise self.failure()
-        if self.results is not None:
-            return self.results
-        results = []
-        while (receive := rt_call_result(self.handle, len(results))):
-            block = Block.__new__(Block)
-            block.region = rt_transfer_take(receive)
-            results.append(build_result(rt_transfer_found(receive), block, None))
+        if not self.own_parts:
+            return []
+        # Building arrays runs Python code, which another thread or an interrupt may cut into.
+        if self.blocks is None:
+            blocks = [Block.__new__(Block) for _ in range(len(self.own_parts) * (self.group.size - 1))]
+            if self.blocks is None:
+                self.blocks = blocks
+                for index, block in enumerate(blocks):
+                    block.region = rt_transfer_take(rt_call_result(self.handle, index))
+        results = [build_result(rt_transfer_found(rt_call_result(self.handle, index)), block, None)
+                   for index, block in enumerate(self.blocks)]
         for index, own in enumerate(self.own_parts):
             results.insert(index * self.group.size + self.group.position, own)
-        self.results = results
         return results
