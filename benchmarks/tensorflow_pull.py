@@ -102,7 +102,7 @@ def main() -> None:
     os.environ["NO_GCE_CHECK"] = "true"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
     # Once, here, for all the tasks that are forked.
-    importlib.import_module("rdma_transport.tensorflow")
+    importlib.import_module("rdma_transport.tensorflow._servers").register()
 
     links = ["grpc", *options.links]
     ratios = []

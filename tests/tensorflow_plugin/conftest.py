@@ -18,7 +18,7 @@ def tf_host(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tf_forker(tf_host):
     forker = tf_host.call(fork_on_demand, environment=ENVIRONMENT)
-    # The first import may compile the plug-in.
+    # It may have to compile the plug-in.
     forker.hear(500)
     return forker
 

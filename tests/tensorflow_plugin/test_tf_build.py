@@ -96,6 +96,48 @@ def test_the_command_prints_the_library(tf_host, tf_forker):
     assert Path(printed.splitlines()[-1]).read_bytes().startswith(b"\x7fELF")
 
 
+ON_DEMAND = """
+import os, sys, pytest, tensorflow as tf
+from tensorflow.python.eager.context import context
+
+tf.__git_version__ = "one that nothing was compiled for"
+import rdma_transport.tensorflow as rtf
+
+assert rtf.all_reduce(2.0) == 2
+tf.distribute.Server({"ps": ["localhost:0"]})
+cluster = tf.train.ClusterSpec({"ps": ["localhost:1999"]})
+for use in (
+    lambda: tf.distribute.Server(cluster, protocol="grpc+verbs"),
+    lambda: tf.distribute.Server(tf.train.ServerDef(protocol="grpc+verbs")),
+    lambda: tf.config.experimental_connect_to_cluster(cluster, protocol="grpc+verbs"),
+    lambda: context().enable_collective_ops(tf.train.ServerDef(protocol="grpc+verbs")),
+    lambda: tf.compat.v1.Session(b"grpc+verbs://localhost:1999"),
+    lambda: tf.compat.v1.InteractiveSession(target="grpc+verbs://localhost:1999"),
+    lambda: rtf.send("key", 1.0),
+):
+    with pytest.raises(ImportError, match="CXX names 'absent'"):
+        use()
+os.environ["CXX"] = sys.argv[1]
+server = tf.distribute.Server(cluster, protocol="grpc+verbs")
+with tf.Graph().as_default(), tf.compat.v1.Session(server.target) as session:
+    print("ran", session.run(tf.constant(7)))
+"""
+
+
+def find_library():
+    from rdma_transport.tensorflow import _build
+
+    return _build.find_or_build(_build.installed_tensorflow())
+
+
+def test_it_is_compiled_only_when_the_protocol_is_first_used(tf_host, task, tmp_path):
+    library = task().run(find_library)
+    (tmp_path / "compiler").write_text(f'while [ "$1" != -o ]; do shift; done; cp "{library}" "$2"')
+    variables = {"CXX": "absent", "XDG_CACHE_HOME": str(tmp_path)}
+    status, printed = command(tf_host, "-c", ON_DEMAND, f"sh {tmp_path}/compiler", **variables)
+    assert (status, "ran 7" in printed) == (0, True), printed
+
+
 def test_without_tensorflow_the_extra_is_named_and_help_still_works(tf_host, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tensorflow'] = None")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))

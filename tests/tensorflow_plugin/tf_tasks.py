@@ -63,7 +63,7 @@ def _obey(path, environment):
 
 
 def fork_on_demand(parent):
-    importlib.import_module("rdma_transport.tensorflow")
+    importlib.import_module("rdma_transport.tensorflow._servers").register()
     parent.say()
     children = {}
     while True:

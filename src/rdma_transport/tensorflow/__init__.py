@@ -1,12 +1,13 @@
-"""Importing this gives TensorFlow the protocol "grpc+verbs". The first import compiles it."""
+"""Collectives and transfers as TensorFlow ops. Importing this adds the protocol "grpc+verbs"."""
 
 import sys
 
-from rdma_transport.tensorflow import _servers
+from rdma_transport.tensorflow import _on_demand
+from rdma_transport.tensorflow._collectives import all_reduce, broadcast_variables
 from rdma_transport.tensorflow._ops import recv, send
 from rdma_transport.tensorflow._servers import stats
 
-__all__ = ["recv", "send", "stats"]
+__all__ = ["all_reduce", "broadcast_variables", "recv", "send", "stats"]
 
 
 def _is_the_command() -> bool:
@@ -15,4 +16,4 @@ def _is_the_command() -> bool:
 
 
 if not _is_the_command():
-    _servers.register()
+    _on_demand.register()

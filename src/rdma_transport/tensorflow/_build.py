@@ -157,6 +157,11 @@ def _make_once(library: Path, make: Callable[[Path], object]) -> Path:
     return library
 
 
+def is_built(tensorflow: TensorFlow) -> bool:
+    name = _file_name(tensorflow)
+    return any(os.path.exists(folder / name) for folder in (PACKAGE, _cache()))
+
+
 def find_or_build(tensorflow: TensorFlow) -> Path:
     _check(tensorflow)
     name = _file_name(tensorflow)

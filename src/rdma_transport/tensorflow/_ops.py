@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 from rdma_transport import ConfigError, Key, Scope, _core, init
-from rdma_transport.tensorflow import _library
+from rdma_transport.tensorflow import _library, _servers
 
 _tokens: dict[_core.Engine, str] = {}
 
@@ -40,6 +40,7 @@ def _arguments(
 ) -> dict[str, Any]:
     import tensorflow as tf
 
+    _servers.register()
     scope = init() if scope is None else scope
     if not isinstance(scope, Scope):
         raise ConfigError(f"endpoint must be an Endpoint or one of its scopes, not {scope!r:.80}")
