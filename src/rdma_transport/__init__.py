@@ -2,7 +2,7 @@
 
 from rdma_transport._core import CompletionQueue, Scope, Transfer, wait_all, wait_any
 from rdma_transport._default import abort, init, irecv, isend, recv, scope, send, shutdown, stats
-from rdma_transport._endpoint import Endpoint
+from rdma_transport._endpoint import Endpoint, endpoints
 from rdma_transport._errors import (
     ConfigError,
     PeerLostError,
@@ -35,6 +35,7 @@ __all__ = [
     "TransportError",
     "abort",
     "empty",
+    "endpoints",
     "init",
     "irecv",
     "isend",

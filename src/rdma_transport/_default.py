@@ -10,8 +10,8 @@ from rdma_transport import _cancellation, _core
 from rdma_transport._cluster.layout import ClusterSpec
 from rdma_transport._cluster.store_client import Store
 from rdma_transport._core import Scope, Transfer
-from rdma_transport._endpoint import Endpoint
-from rdma_transport._errors import ConfigError
+from rdma_transport._endpoint import Endpoint, endpoints
+from rdma_transport._errors import ConfigError, warn_once
 from rdma_transport._keys import Key
 from rdma_transport._settings import read_settings
 
@@ -196,7 +196,16 @@ def scope(name: str) -> Scope:
 
 
 def stats() -> dict[str, Any]:
-    """Pending transfers, buffered bytes, and the traffic with each peer, as plain data."""
-    if _starting:
-        return {"pending": [], "buffered_bytes": 0, "peers": {}}
-    return (_endpoint or init()).stats()
+    """The `stats` of the default endpoint, or else of the only open one. It never starts one."""
+    default = _endpoint
+    candidates = [] if _starting else [default] if default else endpoints()
+    if len(candidates) == 1:
+        return candidates[0].stats()
+    if candidates:
+        warn_once(
+            "stats",
+            "stats() is empty: there is no default endpoint, and %d others are open; "
+            "ask each of rdma_transport.endpoints()",
+            len(candidates),
+        )
+    return {"pending": [], "buffered_bytes": 0, "peers": {}}

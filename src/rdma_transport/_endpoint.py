@@ -269,16 +269,21 @@ class Endpoint(_core.Scope):
                 self._closed = True
 
 
+def endpoints() -> list[Endpoint]:
+    """The process's open endpoints, oldest first. Those that libraries made are among them."""
+    return list(_open.values())
+
+
 def _close_all() -> None:
-    endpoints = list(_open.values())
+    remaining = endpoints()
     with contextlib.ExitStack() as interrupted:
-        for endpoint in endpoints:
+        for endpoint in remaining:
             interrupted.callback(endpoint.close, 0)
         if not _exit.failing():
             # One of them may hold a tensor that another is waiting to deliver.
-            for endpoint in endpoints:
+            for endpoint in remaining:
                 endpoint._leave(orderly=True)
-            for endpoint in endpoints:
+            for endpoint in remaining:
                 endpoint.close()
             interrupted.pop_all()
 

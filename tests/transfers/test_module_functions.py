@@ -1,5 +1,7 @@
 """The default endpoint."""
 
+import logging.handlers
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 import rdma_transport as rt
-from support import SLOWNESS, assert_same, loopback_cluster, pattern
+from support import SLOWNESS, assert_same, free_ports, loopback_cluster, pattern
 from support.traffic import LARGE
 
 
@@ -97,3 +99,33 @@ rt.send("ending", 0)
             assert process.returncode == 0
         finally:
             process.kill()
+
+
+def _look(parent):
+    """As rank 1 of a launcher whose rank 0 never comes, for which `init` would wait."""
+    os.environ.update(RANK="1", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    os.environ.update(MASTER_PORT=str(*free_ports(1)), RDMA_TRANSPORT_CONNECT_TIMEOUT="1")
+    nothing = {"pending": [], "buffered_bytes": 0, "peers": {}}
+    assert (rt.stats(), rt.endpoints()) == (nothing, [])
+
+    def keys():
+        return [it["key"] for it in rt.stats()["pending"]]
+
+    first = rt.Endpoint(loopback_cluster(), rank=0)
+    receives = [first.irecv("first")]
+    assert (keys(), rt.endpoints()) == (["first"], [first])
+
+    second = rt.Endpoint(loopback_cluster(), rank=0)
+    logging.getLogger("rdma_transport").addHandler(log := logging.handlers.BufferingHandler(99))
+    assert (rt.stats(), rt.endpoints()) == (nothing, [first, second])
+    assert any("2 others are open" in it.getMessage() for it in log.buffer)
+
+    default = rt.init(loopback_cluster(), rank=0)
+    receives.append(rt.irecv("default"))
+    first.close(0)
+    assert (keys(), rt.endpoints()) == (["default"], [second, default])
+    return "looked"
+
+
+def test_looking_starts_no_endpoint_and_finds_those_that_are_open(remote):
+    assert remote(_look).hear() == "looked"
