@@ -8,9 +8,9 @@ from typing import Any
 
 
 def _create(options: Any, _: object) -> Any:
-    from rdma_transport.torch._process_group import ProcessGroup
+    from rdma_transport.torch._create import create
 
-    return ProcessGroup(options)
+    return create(options)
 
 
 def register() -> None:

@@ -78,6 +78,11 @@ def _rank(parent, rank, path):
         after_a_kernel(lambda it: dist.all_gather_single(as_tensor(whole), it, async_op=True), 7),
         set(whole.get().tolist()),
     ]
+    if rank:
+        dist.recv(as_tensor(whole[::2]), 0)
+    else:
+        dist.send(torch.ones(COUNT), 1)
+    assert whole.get().tolist() == [1 if rank else 7, 7] * COUNT
     dist.destroy_process_group()
     return results
 

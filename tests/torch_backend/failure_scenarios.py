@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 from datetime import timedelta
 
 import pytest
@@ -35,7 +36,7 @@ def disagreements(rank, size):
 
     with fails("the output is float32 .1,., which does not fit"):
         dist.all_gather_single(torch.ones(1 if odd else size), torch.ones(1))
-    with fails("does not split the input's"):
+    with fails("rows do not add up to the input's 3"):
         rows = [1 + odd] * size
         dist.all_to_all_single(torch.ones(size), torch.ones(size), None, rows)
     with fails("op must be one of .* not 'PREMUL_SUM'"):
@@ -113,6 +114,15 @@ def an_aborted_group(rank, size):
     if rank == 1:
         with fails("rank:0 gave up .* destroyed"):
             dist.barrier(group)
+
+
+def aborted_by_a_watchdog(rank, size):
+    group = dist.new_group()
+    if rank == 0:
+        threading.Timer(0.2, group.abort).start()
+        with fails("destroyed"):
+            dist.all_reduce(torch.ones(1), group=group)
+    assert_in_step(size)
 
 
 def death_in_ddp(rank, size, moment):

@@ -11,15 +11,36 @@ from pathlib import Path
 
 LONGEST_RUN = 90
 
+# In a rank: its rank, the number of ranks and their folder; and its default groups so far.
+_place = []
+_backends = []
+
+
+def start_again(backend, **keywords):
+    """Replaces this rank's default group with one of `backend`."""
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    rank, size, folder = _place
+    _backends.append(backend)
+    store = dist.FileStore(f"{folder}/store{len(_backends)}", -1)
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group(backend, None, timeout, size, rank, store, **keywords)
+
+
+def shared_folder():
+    """One that all ranks see, and that is new for each default group."""
+    return Path(_place[2], f"files{len(_backends)}")
+
 
 def _be_rank(scenario, rank, size, folder, arguments):
     import torch.distributed as dist
 
     signal.alarm(LONGEST_RUN)
     try:
-        store = dist.FileStore(f"{folder}/store", -1)
-        timeout = datetime.timedelta(seconds=60)
-        dist.init_process_group("rdma", store=store, rank=rank, world_size=size, timeout=timeout)
+        _place[:] = rank, size, folder
+        start_again("rdma")
         scenario(rank, size, *arguments)
         dist.destroy_process_group()
     except BaseException:

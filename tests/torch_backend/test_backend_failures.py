@@ -21,6 +21,10 @@ def test_aborting_a_group_ends_its_work_on_every_rank(ranks):
     ranks("failure_scenarios.an_aborted_group", 2)
 
 
+def test_aborting_a_group_from_another_thread_ends_a_blocking_call(ranks):
+    ranks("failure_scenarios.aborted_by_a_watchdog", 2)
+
+
 @pytest.mark.parametrize("moment", ["between steps", "in backward"])
 def test_killing_a_rank_in_ddp_gives_the_others_an_exception_that_names_it(ranks, moment):
     ranks("failure_scenarios.death_in_ddp", 3, moment, statuses=[0, 0, -signal.SIGKILL])

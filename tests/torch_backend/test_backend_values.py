@@ -22,6 +22,14 @@ def test_asynchronous_calls_keep_their_order_and_callbacks_may_wait_for_more(ran
     ranks("value_scenarios.work_in_flight", 3)
 
 
+def test_work_whose_handle_is_dropped_is_finished(ranks):
+    ranks("value_scenarios.dropped_work", 2)
+
+
+def test_stats_and_the_profiler_see_the_backend(ranks):
+    ranks("value_scenarios.seen_from_outside", 2)
+
+
 def test_a_group_can_be_destroyed_and_made_again_on_the_same_store(ranks):
     ranks("value_scenarios.a_second_world", 3)
 

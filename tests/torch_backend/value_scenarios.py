@@ -5,6 +5,7 @@ import functools
 import itertools
 import threading
 
+import forking
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +13,9 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from rdma_transport.collectives import _algorithms
+import rdma_transport as rt
+from rdma_transport._core import GROUP_LIMITS
+from support import eventually
 
 ARITHMETIC = {
     ReduceOp.SUM: torch.add,
@@ -66,7 +69,8 @@ def strided(tensor):
 
 
 def shorten_segments():
-    _algorithms.SMALL, _algorithms.SEGMENT = 256, 1024
+    GROUP_LIMITS.update(small=256, segment=1024)
+    forking.start_again("rdma")
 
 
 def every_operation_and_dtype(rank, size):
@@ -210,6 +214,17 @@ def every_collective(rank, size):
     _check_coalesced(rank, size)
 
 
+def through_the_dispatcher(rank, size):
+    """For half of a pair, whose work torch wraps in one that can only be waited for."""
+    _check_collectives((31, 41), strided, later=False)
+    _check_objects(rank, size)
+    _check_sparse(rank, size)
+    _check_coalesced(rank, size)
+    work = dist.irecv(out := torch.zeros(1), (rank - 1) % size)
+    dist.send(torch.full((1,), float(rank)), (rank + 1) % size)
+    assert work.wait() and out == (rank - 1) % size
+
+
 def sends_and_receives(rank, size):
     after, before = (rank + 1) % size, (rank - 1) % size
     for shape, lay_out in itertools.product([(), (0,), (5, 3), (300, 301)], [dense, strided]):
@@ -292,6 +307,41 @@ def work_in_flight(rank, size):
 
     dist.group.WORLD.allreduce(tensor := torch.tensor(rank), ReduceOp.MAX).wait()
     assert tensor == size - 1
+
+
+def dropped_work(rank, size):
+    """Nobody keeps the handles, and the results still come."""
+    sparse, spaced = torch.eye(3).to_sparse(), strided(torch.ones(50_000))
+    for tensor in (sparse, spaced):
+        dist.all_reduce(tensor, async_op=True)
+    dist.barrier()
+    assert_equal(spaced, torch.full((50_000,), float(size)))
+    eventually(lambda: sparse.values().tolist() == [size] * 3)
+
+
+def seen_from_outside(rank, size):
+    dist.all_reduce(torch.ones(100_000))
+    [endpoint] = rt.endpoints()
+    assert endpoint.name == f"rank:{rank}"
+    assert rt.stats()["peers"][f"rank:{1 - rank}"]["bytes_received"] >= 400_000
+
+    # Rank 1 joins in only after rank 0's marker, so an event that lasts for its work covers that.
+    with torch.profiler.profile() as profile:
+        if rank:
+            dist.recv(torch.zeros(1), 0)
+        work = dist.all_reduce(torch.ones(2), async_op=True)
+        if not rank:
+            with torch.profiler.record_function("marker"):
+                pass
+            dist.send(torch.zeros(1), 1)
+        work.wait()
+        with pytest.raises(dist.DistBackendError):
+            dist.broadcast(torch.ones(1 + rank), 0)
+    spans = {it.name: it.time_range for it in profile.events()}
+    assert "rdma:broadcast" in spans
+    if not rank:
+        event, marker = spans["rdma:all_reduce"], spans["marker"]
+        assert event.start < marker.start < marker.end < event.end < spans["rdma:broadcast"].start
 
 
 def a_second_world(rank, size):
