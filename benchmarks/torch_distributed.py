@@ -3,6 +3,9 @@
 Open MPI's all-reduce runs beside them, through mpi4py. The same two processes give the contenders
 turns, so that a slow spell of the machine falls on them all. Gloo always uses TCP. The time of
 send/recv is half a round trip, and "alone" is the DDP step's model without DDP.
+
+The backend's overhead is its time less that of two others: "direct", the library's own call with
+the same tensor, and "idle", the same call of torch's on a group that does nothing.
 """
 
 import argparse
@@ -33,6 +36,8 @@ ROWS: dict[str, tuple[str, int, dict[str, float]]] = {
     "DDP": ("DDP", 0, {}),
 }
 PATIENCE = 900
+# The rows whose overhead is reported, and the most seconds that are aimed at.
+OVERHEADS = {"send-8B": 3e-6, "all_reduce-8B": 3e-6}
 
 # Seconds in each turn, by row and then by contender.
 Times = dict[str, dict[str, list[float]]]
@@ -73,8 +78,20 @@ def ratios_of(link: str, times: Times) -> list[Ratio]:
         )
         for row, turns in times.items()
         for rival in turns
-        if rival != "rdma"
+        if rival not in ("rdma", "direct", "idle")
     ]
+
+
+def describe_overhead(link: str, row: str, turns: dict[str, list[float]]) -> str:
+    contenders = [turns[name] for name in ("rdma", "direct", "idle")]
+    ours, direct, idle = (format_time(statistics.median(it)) for it in contenders)
+    extras = [whole - first - second for whole, first, second in zip(*contenders, strict=True)]
+    extra, target = statistics.median(extras), OVERHEADS[row]
+    return (
+        f"{link} {row}: {ours}, direct {direct}, idle {idle}; overhead {extra * 1e6:.1f} µs "
+        f"({min(extras) * 1e6:.1f} to {max(extras) * 1e6:.1f}), "
+        f"target {target * 1e6:g} µs {'met' if extra <= target else 'MISSED'}"
+    )
 
 
 def main() -> None:
@@ -92,6 +109,8 @@ def main() -> None:
         times[link] = measure(options, link)
         found = ratios_of(link, times[link])
         print(scores.describe_ratios(found), flush=True)
+        for row in filter(OVERHEADS.__contains__, times[link]):
+            print(describe_overhead(link, row, times[link][row]), flush=True)
         ratios += found
     command.write_json(
         options.json,

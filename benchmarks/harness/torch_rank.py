@@ -13,12 +13,47 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import rdma_transport.torch  # noqa: F401
+import rdma_transport as rt
+import rdma_transport.torch
+from rdma_transport import collectives
 
 Step = Callable[[], object]
 
 # About as many parameters as ResNet-50 has.
 LAYERS, WIDTH, BATCH = 6, 2048, 16
+
+
+class _Ended(dist.Work):
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+
+class _IdleGroup(dist.ProcessGroup):
+    """Does nothing, and so shows what torch itself spends on a call to a group in Python."""
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: object) -> None:
+        super().__init__(rank, size)
+        self._ended = _Ended()
+
+    def getBackendName(self) -> str:
+        return "idle"
+
+    def getGroupName(self) -> str:
+        return "idle"
+
+    def setGroupName(self, name: str) -> None:
+        pass
+
+    setGroupDesc = setGroupName
+
+    def allreduce(self, tensors: Any, opts: Any) -> Any:
+        return self._ended
+
+    def send(self, tensors: Any, rank: int, tag: int) -> Any:
+        return self._ended
+
+    def recv(self, tensors: Any, rank: int, tag: int) -> Any:
+        return self._ended
 
 
 def _ping_pongs(size: int, groups: dict[str, Any], world: Any) -> Iterator[tuple[str, Step]]:
@@ -35,19 +70,36 @@ def _ping_pongs(size: int, groups: dict[str, Any], world: Any) -> Iterator[tuple
                 dist.send(outgoing, 0, group)
 
         step()
-        assert incoming.eq(2 - rank).all(), f"{name} delivered something else"
+        assert name == "idle" or incoming.eq(2 - rank).all(), f"{name} delivered something else"
         yield name, step
+
+    [me] = rt.endpoints()
+
+    def direct() -> None:
+        if rank == 0:
+            me.send("x", outgoing, 1)
+            me.recv("x", 1, out=incoming)
+        else:
+            me.recv("x", 0, out=incoming)
+            me.send("x", outgoing, 0)
+
+    incoming.zero_()
+    direct()
+    assert incoming.eq(2 - rank).all(), "the direct call delivered something else"
+    yield "direct", direct
 
 
 def _all_reduces(size: int, groups: dict[str, Any], world: Any) -> Iterator[tuple[str, Step]]:
     tensor = torch.empty(size // 4)
     array, in_place = tensor.numpy(), mpi4py.MPI.IN_PLACE
     steps = {name: lambda it=it: dist.all_reduce(tensor, group=it) for name, it in groups.items()}
+    [me] = rt.endpoints()
+    steps["direct"] = lambda: collectives.all_reduce(tensor, endpoint=me)
     for name, step in {**steps, "mpi": lambda: world.Allreduce(in_place, array)}.items():
         pattern = torch.arange(len(tensor)) % 1021
         tensor.copy_(pattern + dist.get_rank())
         step()
-        assert tensor.eq(2 * pattern + 1).all(), f"{name} gave another sum"
+        assert name == "idle" or tensor.eq(2 * pattern + 1).all(), f"{name} gave another sum"
         # Sums of zeros stay finite however often they are taken.
         tensor.zero_()
         yield name, step
@@ -57,7 +109,7 @@ def _ddp_steps(size: int, groups: dict[str, Any], world: Any) -> Iterator[tuple[
     torch.manual_seed(dist.get_rank())
     inputs = torch.randn(BATCH, WIDTH)
     gradients = []
-    for name, group in {**groups, "alone": None}.items():
+    for name, group in {"rdma": groups["rdma"], "gloo": groups["gloo"], "alone": None}.items():
         torch.manual_seed(0)
         model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
         if group:
@@ -108,7 +160,8 @@ def main(folder: Path) -> None:
     # As torchrun has it.
     torch.set_num_threads(1)
     dist.init_process_group("rdma", f"file://{folder}/store", rank=world.rank, world_size=2)
-    groups = {name: dist.new_group(backend=name) for name in ("rdma", "gloo")}
+    dist.Backend.register_backend("idle", _IdleGroup, devices=["cpu"])
+    groups = {name: dist.new_group(backend=name) for name in ("rdma", "gloo", "idle")}
     results = {}
     for row, (kind, size) in job["rows"].items():
         steps = dict(KINDS[kind](size, groups, world))
