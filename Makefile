@@ -20,6 +20,7 @@ SOURCES := $(shell find csrc src -name '*.[ch]' -o -name '*.pyx' -o -name '*.pxi
 C_FILES := $(shell find csrc src tests benchmarks -name '*.[ch]' -type f -o -name '*.cc')
 
 .PHONY: run test test-fast test-host test-verbs test-torch-suite test-tensorflow-verbs
+.PHONY: test-torch-2.14 test-torch-verbs
 .PHONY: test-ofi test-cuda lint format build tools clean
 
 run: build
@@ -61,6 +62,25 @@ test-torch-suite: $(VENV)/frameworks.done
 	for size in $(WORLD_SIZES); do \
 	    TORCH_SUITE_RANKS=$$size $(PYTEST) tests/torch_backend/test_pytorch_suite.py || exit; \
 	done
+
+# That torch has a venv of its own, which takes every other package from the first.
+TORCH_VENV ?= build/torch-2.14
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+test-torch-2.14: $(VENV)/frameworks.done $(TORCH_VENV)/torch.done
+	$(TORCH_VENV)/bin/python -c 'import torch; assert torch.__version__.startswith("2.14.")'
+	$(TORCH_VENV)/bin/python -m pytest --no-skips tests/torch_backend \
+	    tests/packaging/test_torch_entry_point.py
+
+$(TORCH_VENV)/torch.done: | $(BIN)/python
+	$(BIN)/python -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/python -m pip install --quiet --disable-pip-version-check 'torch==2.14.*'
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+	    > "$$($(TORCH_VENV)/bin/python $(SITE_PACKAGES))/project.pth"
+	touch $@
+
+test-torch-verbs: $(VENV)/frameworks.done test-packages
+	@$(BIN)/python -m compileall -q src
+	$(SOFTROCE) --guest --avx --memory 3G -- $(BIN)/python tests/torch_backend/over_verbs.py
 
 # The guest reads bytecode but cannot write it, and compiling there is slow.
 test-verbs: tools test-packages

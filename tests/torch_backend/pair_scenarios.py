@@ -1,0 +1,57 @@
+"""The backend as half of a pair. Gloo stands in for NCCL, and all tensors are in host memory."""
+
+import forking
+import pytest
+import torch
+import torch.distributed as dist
+import value_scenarios
+from torch.nn.parallel import DistributedDataParallel
+
+import rdma_transport as rt
+
+
+def _halves(group):
+    return {it.type: group._get_backend(it) for it in group._device_types}
+
+
+def _check_halves(group, pair, total):
+    halves = _halves(group)
+    assert ",".join(f"{it}:{halves[it].name()}" for it in sorted(halves)) == pair
+    for half in halves.values():
+        half.allreduce([tensor := torch.tensor(dist.get_rank() + 1)]).wait()
+        assert tensor == total
+
+
+def both_halves(rank, size, pair):
+    if torch.__version__ < "2.14":
+        with pytest.raises(ValueError, match=f'"{pair}" needs torch 2.14 or later'):
+            forking.start_again(pair)
+        assert not rt.endpoints()
+        forking.start_again("cpu:rdma")
+        with pytest.raises(ValueError, match=r"needs torch 2\.14"):
+            dist.new_group(backend=pair)
+        return
+
+    forking.start_again(pair)
+    world = dist.group.WORLD
+    _check_halves(world, pair, 6)
+    subgroup, split = dist.new_group([0, 2]), world.split_group([1] if rank == 1 else [0, 2])
+    _check_halves(split, pair, 2 if rank == 1 else 4)
+    if rank != 1:
+        _check_halves(subgroup, pair, 4)
+    [endpoint] = rt.endpoints()
+
+    sent = endpoint.stats()["peers"][f"rank:{(rank + 1) % size}"]["bytes_sent"]
+    torch.manual_seed(rank)
+    model = DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+    model(torch.full((1, 1), 3.0 * rank)).backward()
+    assert model.module.weight.grad.item() == pytest.approx(3)
+    dist.monitored_barrier()
+    now = endpoint.stats()["peers"][f"rank:{(rank + 1) % size}"]["bytes_sent"]
+    assert (now > sent) == pair.startswith("cpu:rdma")
+    if pair.startswith("cpu:rdma"):
+        value_scenarios.through_the_dispatcher(rank, size)
+
+    split.shutdown()
+    forking.start_again("gloo")
+    assert not rt.endpoints()
