@@ -120,6 +120,8 @@ void rt_region_release(rt_region *region);
 void *rt_region_data(const rt_region *region);
 /* How many registrations this process holds with RDMA devices, for leak checks. */
 size_t rt_mr_count(void);
+/* How much more 'ulimit -l' lets it register. UINT64_MAX where no limit applies. */
+uint64_t rt_lockable_bytes(void);
 
 /* ---- Engines ---- */
 

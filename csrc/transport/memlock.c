@@ -41,6 +41,11 @@ rt_memlock rt_memlock_read(void)
     return (rt_memlock){limit.rlim_cur, limit.rlim_cur - rt_min(limit.rlim_cur, pinned_bytes())};
 }
 
+uint64_t rt_lockable_bytes(void)
+{
+    return rt_memlock_read().left;
+}
+
 bool rt_memlock_leaves_room_for_links(uint64_t size)
 {
     rt_memlock memlock = rt_memlock_read();

@@ -1,6 +1,7 @@
 """Runs the real negotiation at both ends, with pretended lanes and a pretended clock."""
 
 import asyncio
+import itertools
 import socket
 import types
 from dataclasses import dataclass, field
@@ -70,6 +71,7 @@ class Network:
     def __init__(self, monkeypatch):
         self.reaches = same_rail
         self.work = lambda lane: None
+        self.lockable = itertools.repeat(1 << 40)
         self.now = 0
         self.lanes = []
         self.members = []
@@ -93,6 +95,7 @@ class Network:
 
         open_lane.bond = bond
         monkeypatch.setattr(_core, "Lane", open_lane)
+        monkeypatch.setattr(_core, "lockable_bytes", lambda: next(self.lockable))
 
     async def _sleep(self, _):
         self.now += 0.02

@@ -225,6 +225,18 @@ def test_lanes_that_cannot_be_had_are_done_without(host, network, short, room, l
     assert network.link(*ends).lanes == lanes
 
 
+@pytest.mark.parametrize(("rails", "lanes"), [("auto", [1]), (2, [1, 1])])
+@pytest.mark.parametrize("lockable", [(8 << 20, 1 << 40), (1 << 40, 8 << 20)])
+def test_where_locked_memory_is_scarce_a_peer_gets_one_lane(
+    host, network, caplog, lockable, rails, lanes
+):
+    host.add_card("rxe0", 10, subnet="10.0.0").add_card("rxe1", 10, subnet="10.1.0")
+    network.lockable = iter(lockable)
+    link = network.link(member(host, 1, rails=rails), member(host, 2, rails=rails))
+    assert (link.lanes, link.standby) == (lanes, [])
+    assert ("'ulimit -l' leaves under 64 MiB" in caplog.text) == (rails == "auto")
+
+
 def test_both_fall_back_if_one_cannot_make_its_bond(host, network, caplog):
     ends = [member(hosts.infiniband_rails(host), 1), member(host, 2)]
     ends[1].can_bond = False

@@ -8,7 +8,12 @@ import as_on_a_real_card
 import pytest
 import strict_card
 
+from rdma_transport._cluster.rails import AMPLE_MEMLOCK
+from rdma_transport._core import lockable_bytes
+
 pytestmark = [pytest.mark.guest, pytest.mark.slow, pytest.mark.timeout(700)]
+# Of both ends of a link.
+QUEUE_PAIRS = 2 if lockable_bytes() < AMPLE_MEMLOCK else 4
 
 OFFENCES = {
     "never_signalling": ["the send queue of 8 is full"],
@@ -116,9 +121,8 @@ def test_offence_passes_on_soft_roce_and_is_caught_by_the_wrapper(out, offence):
 def test_core_keeps_to_the_limits_that_the_card_reports(out):
     assert json.loads(said(out, "deep.out"))["intact"]
     assert not strict_card.read(out / "deep.report", "violation")
-    # Each end has two queue pairs.
     assert strict_card.read(out / "deep.report", "sending") == {
-        "depth 200, time-out 18, 7 retries": 4
+        "depth 200, time-out 18, 7 retries": QUEUE_PAIRS
     }
 
 
@@ -133,7 +137,7 @@ def test_variables_reach_the_card(out):
 
 def test_routable_gid_is_picked_over_the_link_local_one(out):
     assert strict_card.read(out / "deep.report", "route") == {
-        "rxe0 GID 1, service level 0, traffic class 0": 4
+        "rxe0 GID 1, service level 0, traffic class 0": QUEUE_PAIRS
     }
 
 

@@ -136,6 +136,7 @@ cdef extern from "rdma_transport.h" nogil:
     rt_status rt_lane_connect(rt_engine *, rt_lane *, rt_bytes theirs, rt_address *, rt_error *)
     rt_lane *rt_lane_bond(rt_engine *, rt_lane *const *, const int *rails, int count, int active,
                           bint calling, rt_error *)
+    uint64_t rt_lockable_bytes()
     int rt_lane_get_refusal(const rt_lane *)
     void rt_lane_close(rt_engine *, rt_lane *)
 

@@ -114,6 +114,10 @@ cdef class Lane:
         return rt_lane_get_refusal(self.opened())
 
 
+def lockable_bytes():
+    return rt_lockable_bytes()
+
+
 cdef enum:
     MOST_PORTS = 4096
 

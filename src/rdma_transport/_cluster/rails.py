@@ -15,6 +15,8 @@ from rdma_transport._settings import MOST_RAILS, Settings
 
 MOST_ROUTES = 32
 _LONGEST_NAME = 80
+# With less locked memory left than this, further lanes would take what later peers need.
+AMPLE_MEMLOCK = 64 << 20
 
 
 def _problem(attempts: Sequence[Attempt]) -> str:
@@ -36,7 +38,9 @@ class RailConnector(Generic[Port, Route]):
         self._family = family
         self._steps = steps
         self._chooser = chooser
-        self._rails = settings.rails or MOST_RAILS
+        self._scarce = _core.lockable_bytes() < AMPLE_MEMLOCK
+        self._held_back = self._scarce and not settings.rails
+        self._rails = 1 if self._held_back else settings.rails or MOST_RAILS
         self._peer = peer
         self._ports: list[Port] = []
         self._routes: list[dict[str, object]] = []
@@ -73,7 +77,7 @@ class RailConnector(Generic[Port, Route]):
                     "failed": port in self._chooser.failed,
                 }
             )
-        return {"routes": self._routes, "rails": self._rails}
+        return {"routes": self._routes, "rails": self._rails, "scarce": self._scarce}
 
     def _read_offer(self, index: int, fields: ControlMessage) -> Offer:
         route = self._family.read(fields)
@@ -99,6 +103,7 @@ class RailConnector(Generic[Port, Route]):
         pairs = pairing.possible_pairs(callers, answerers, self._family.match)
         if not self._several:
             return pairing.PlainPlan(pairs)
+        self._scarce |= "scarce" in theirs and theirs.field("scarce", bool)
         if not theirs.count("rails"):
             raise Garbled("its 'rails' is out of range")
         return pairing.Plan(pairs, min(self._rails, theirs.count("rails")))
@@ -117,7 +122,9 @@ class RailConnector(Generic[Port, Route]):
             port = self._port(pair)
             terms = self._family.options(port), self._family.overdue(port), pair in expected
             first = Attempt(*terms)
-            count = self._family.lanes(pair.caller.route) if self._several else 1
+            count = (
+                self._family.lanes(pair.caller.route) if self._several and not self._scarce else 1
+            )
             self._probed[pair] = [first, *(Attempt(*terms, first) for _ in range(count - 1))]
             further += self._probed[pair][1:]
         # Where locked memory is short, every pair gets a lane before any gets a second.
@@ -157,6 +164,13 @@ class RailConnector(Generic[Port, Route]):
 
     def _report(self, wanted: list[Pair], kept: list[Pair]) -> None:
         me, used = self._steps.name, [self._my_end(pair).card for pair in kept]
+        if self._held_back and len({it["card"] for it in self._routes}) > 1:
+            warn_once(
+                "scarce locked memory",
+                "%s uses one card for each peer, with no failover, since 'ulimit -l' leaves under "
+                "%d MiB; raise it, or set rails",
+                *(me, AMPLE_MEMLOCK >> 20),
+            )
         for pair in wanted:
             end, problem = self._my_end(pair), _problem(self._probed[pair])
             if self._several and problem and end.own and end.card not in used and not pair.crosses:
