@@ -22,9 +22,10 @@ Call = Callable[[], object]
 def calls_of(kind: str, size: int) -> tuple[Call, Call]:
     """Ours and theirs. `size` is the bytes of the larger tensor, or at least one float for each."""
     each = max(size // 4 // WORLD.size, 1)
-    x = np.zeros(size // 4, np.float32)
-    whole, other = np.zeros((2, WORLD.size, each), np.float32)
-    part = np.zeros(each, np.float32)
+    # Pages that were never written are all one page, which stays in the cache.
+    x = np.full(size // 4, 0, np.float32)
+    whole, other = np.full((2, WORLD.size, each), 0, np.float32)
+    part = np.full(each, 0, np.float32)
     row, in_place = part[None], MPI.IN_PLACE
     return {
         "barrier": (lambda: collectives.barrier(), lambda: WORLD.Barrier()),
