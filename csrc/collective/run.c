@@ -11,6 +11,8 @@ enum {
     /* Less than this takes about a microsecond, which is not worth letting go of the lock. */
     WORTH_A_TASK = 32 << 10,
     WORTH_URGING = 1 << 20,
+    /* Smaller tensors stay in the caches, and lie on small pages, so the ring of shm is as fast. */
+    WORTH_READING = 4 << 20,
     BYTES = 5, /* the code of uint8 */
 };
 
@@ -40,6 +42,8 @@ static bool start_transfer(rt_call *call, rt_action *action)
                                NULL, &error);
     }
     rt_transfer *transfer = draft->transfer;
+    if (status == RT_OK)
+        transfer->payload.sender_is_busy = call->bytes >= WORTH_READING;
     if (status == RT_OK && (status = rt_draft_post(draft, &call->job, &error)) == RT_OK) {
         action->transfer = transfer;
         return true;

@@ -23,8 +23,9 @@ static bool is_worth_reading(const rt_mover *mover, const rt_link *link, uint64_
 }
 
 rt_path rt_path_choose(const rt_mover *mover, const rt_link *link, const rt_layout *target,
-                       bool lasting)
+                       const rt_payload *receive)
 {
+    bool lasting = !receive || receive->region;
     const rt_capabilities *can = &link->lane->can;
     uint64_t size = target->size;
     bool flat = rt_layout_is_flat(target);
@@ -36,7 +37,8 @@ rt_path rt_path_choose(const rt_mover *mover, const rt_link *link, const rt_layo
     /* What one registration or one bounce buffer cannot take is granted piece by piece. */
     if (can->puts)
         return lasting || size <= (flat ? RT_SEGMENT : RT_BOUNCE) ? RT_PATH_WRITE : RT_PATH_PACED;
-    if (can->gets && flat && is_worth_reading(mover, link, size))
+    if (can->gets && flat &&
+        ((receive && receive->sender_is_busy) || is_worth_reading(mover, link, size)))
         return RT_PATH_READ;
     return can->shares_heap && flat ? RT_PATH_MAP : RT_PATH_STREAM;
 }

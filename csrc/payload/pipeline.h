@@ -163,9 +163,9 @@ rt_next rt_pipeline_poll_copy(rt_pipeline *pipeline, rt_fragment *fragment);
 rt_next rt_pipeline_copy(rt_pipeline *pipeline, rt_fragment *fragment);
 
 /* path.c */
-/* The best path by which this end can receive into `target`. */
+/* The best path by which this end can receive into `target`. `receive` is NULL for a pool block. */
 rt_path rt_path_choose(const rt_mover *mover, const rt_link *link, const rt_layout *target,
-                       bool lasting);
+                       const rt_payload *receive);
 /* Why this end of a transfer on a GPU can only be staged on this lane, or NULL. */
 const char *rt_path_obstacle(const rt_pipeline *pipeline, const rt_lane *lane);
 void rt_path_note(rt_pipeline *pipeline, rt_gpu_path path, const char *why);

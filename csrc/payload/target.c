@@ -107,7 +107,7 @@ bool rt_target_expose(rt_protocol *protocol, int peer, rt_rdesc *rdesc)
     rt_layout target;
     rt_rdesc_target(rdesc, &target);
     const rt_payload *receive = rdesc->buffer ? NULL : rt_payload_of(rdesc->receive);
-    rdesc->rbuf.path = rt_path_choose(mover, link, &target, !receive || receive->region);
+    rdesc->rbuf.path = rt_path_choose(mover, link, &target, receive);
     if (rdesc->rbuf.path == RT_PATH_PACED && lane->can.shares_heap && target.on_gpu &&
         !rt_path_obstacle(receive->pipeline, lane))
         rdesc->rbuf.rkey = RT_WELCOMES_IPC;
