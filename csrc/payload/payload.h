@@ -27,7 +27,7 @@ typedef struct rt_payload {
     rt_pipeline *pipeline;
     uint64_t buffered; /* what its copy counts against max_buffered_bytes */
     bool buffering;
-    bool must_borrow; /* it could not be buffered */
+    bool must_borrow;    /* it could not be buffered */
     bool sender_is_busy; /* with copies of its own, so a receive had better read */
 } rt_payload;
 
