@@ -194,11 +194,12 @@ def test_the_callers_keys_and_aborts_are_not_the_collectives(members):
 
 def test_the_pages_example_runs_on_the_default_endpoint():
     page = Path(__file__).parents[2] / "docs" / "collectives.md"
-    [example] = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    example = "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     try:
         rt.init(loopback_cluster(1), rank=0)
         exec(example, names := {})
         assert names["ranks"].tolist() == [0]
+        assert names["call"].done()
     finally:
         rt.shutdown()
 
