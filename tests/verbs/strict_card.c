@@ -256,9 +256,9 @@ static int post_one_receive(struct ibv_qp *qp, struct ibv_recv_wr request)
 
 static int strict_post_send(struct ibv_qp *qp, struct ibv_send_wr *next, struct ibv_send_wr **bad)
 {
-    int code = 0;
+    int code = has_fault("no_send") ? EIO : 0;
     pthread_mutex_lock(&lock);
-    while (next && !(code = post_one_send(qp, *next)))
+    while (!code && next && !(code = post_one_send(qp, *next)))
         next = next->next;
     pthread_mutex_unlock(&lock);
     *bad = next;
@@ -430,6 +430,8 @@ static int strict_query_port(struct ibv_context *context, uint8_t port,
 {
     int code = real.query_port(context, port, attributes);
     ((struct ibv_port_attr *)attributes)->max_msg_sz = MAX_MESSAGE;
+    if (has_fault("port_down"))
+        ((struct ibv_port_attr *)attributes)->state = IBV_PORT_DOWN;
     return code;
 }
 

@@ -1,6 +1,7 @@
 """The core on the real driver, when strict_card.c makes teardown fail or the kernel seem old."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -25,6 +26,17 @@ CLOSE = """
 receive = b.irecv("w", 0, out=np.zeros(200_000, np.uint8))
 b.close(0)
 print(type(receive.exception()).__name__, flush=True)
+os._exit(0)
+"""
+
+FAIL = """
+receive = a.irecv("never", 1)
+os.environ["STRICT_CARD_FAULTS"] = {faults!r}
+try:
+    a.isend("w", 0)
+    receive.wait()
+except rt.PeerLostError as error:
+    print(error, flush=True)
 os._exit(0)
 """
 
@@ -81,6 +93,15 @@ def test_no_transfer_ends_while_the_card_may_still_write(run):
     ended = run("no_destroy no_reset", CLOSE)
     assert (ended.returncode, ended.stdout) == (-signal.SIGABRT, "")
     assert "can neither destroy nor reset a queue pair" in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("faults", "cause"),
+    [("no_send", "Input/output error"), ("no_send port_down", "its port is not active")],
+)
+def test_a_failed_queue_pair_blames_its_port_only_if_that_is_down(run, faults, cause):
+    ended = run("", FAIL.format(faults=faults))
+    assert re.search(rf"posting a send failed on \S+: {cause}", ended.stdout), ended
 
 
 def test_verbs_is_refused_where_a_fork_would_corrupt_it(run):

@@ -50,8 +50,6 @@ static void handle(rt_verbs_interface *interface, enum ibv_event_type type, uint
                (type == IBV_EVENT_CQ_ERR && subject == subject_of(interface->cq)) ||
                (type == IBV_EVENT_SRQ_ERR && subject == subject_of(interface->srq))) {
         rt_verbs_fail_all(interface, "a queue broke", name);
-    } else if (!is_about_qp(type)) {
-        interface->last_alarm = name;
     }
     if (is_about_port(type))
         note_port(interface, subject, type == IBV_EVENT_PORT_ERR);

@@ -133,6 +133,12 @@ static int query_port(struct ibv_context *context, int port, struct ibv_port_att
     return rt_ibv.query_port(context, (uint8_t)port, (struct _compat_ibv_port_attr *)attributes);
 }
 
+bool rt_device_port_is_down(const rt_device *device, int port)
+{
+    struct ibv_port_attr attributes;
+    return !query_port(device->context, port, &attributes) && attributes.state != IBV_PORT_ACTIVE;
+}
+
 static int query_gid(struct ibv_context *context, int port, int index, struct ibv_gid_entry *entry)
 {
     return rt_ibv.query_gid(context, (uint32_t)port, (uint32_t)index, entry, 0, sizeof *entry);

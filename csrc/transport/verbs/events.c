@@ -21,16 +21,23 @@ void rt_qp_make_ready(rt_qp *qp)
     rt_source_activate(qp->lane.source);
 }
 
-bool rt_qp_fail(rt_qp *qp, const char *what, const char *cause)
+/* For a cause that the port's state cannot explain. */
+static bool fail(rt_qp *qp, const char *what, const char *cause)
 {
     if (qp->failed)
         return false;
-    const char *event = qp->interface->last_alarm;
-    rt_fail(&qp->lane.failure, RT_PEER_LOST, "%s on %s: %s%s%s", what, qp->interface->device->name,
-            cause, event ? "; the device last reported: " : "", event ? event : "");
+    rt_fail(&qp->lane.failure, RT_PEER_LOST, "%s on %s: %s", what, qp->interface->device->name,
+            cause);
     qp->failed = true;
     rt_qp_make_ready(qp);
     return false;
+}
+
+bool rt_qp_fail(rt_qp *qp, const char *what, const char *cause)
+{
+    if (!qp->failed && rt_device_port_is_down(qp->interface->device, qp->options.port))
+        cause = "its port is not active";
+    return fail(qp, what, cause);
 }
 
 /* ---- Completions ---- */
@@ -41,16 +48,16 @@ static bool read_receive(rt_qp *qp, const struct ibv_wc *done, rt_slot *slot)
     const char *broke = "it broke the protocol";
     uint32_t immediate = ntohl(done->imm_data);
     if (qp->consumed++ == qp->granted)
-        return rt_qp_fail(qp, broke, "a send without credit");
+        return fail(qp, broke, "a send without credit");
     if (!(done->wc_flags & IBV_WC_WITH_IMM))
-        return rt_qp_fail(qp, broke, "a send without an immediate");
+        return fail(qp, broke, "a send without an immediate");
     if (done->opcode == IBV_WC_RECV_RDMA_WITH_IMM) {
         slot->event = RT_EVENT_LANDED;
         slot->frame = (rt_frame){.tag = immediate};
         return true;
     }
     if (immediate - qp->credit > MAX_CREDIT || immediate - qp->spent > MAX_CREDIT)
-        return rt_qp_fail(qp, broke, "credit that shrinks, or is too large");
+        return fail(qp, broke, "credit that shrinks, or is too large");
     qp->has_room |= immediate != qp->credit;
     qp->credit = immediate;
     if (done->byte_len == 0)
@@ -58,7 +65,7 @@ static bool read_receive(rt_qp *qp, const struct ibv_wc *done, rt_slot *slot)
     slot->event = RT_EVENT_FRAME;
     slot->frame = rt_frame_unpack(rt_load(slot->data, RT_FRAME_HEAD));
     if (done->byte_len != RT_FRAME_HEAD + slot->frame.length)
-        return rt_qp_fail(qp, broke, "a frame whose head disagrees with its length");
+        return fail(qp, broke, "a frame whose head disagrees with its length");
     return slot->frame.kind != RT_FRAME_PADDING;
 }
 
@@ -102,7 +109,7 @@ void rt_verbs_fail_all(rt_verbs_interface *interface, const char *what, const ch
 {
     interface->broken = true;
     RT_EACH (node, &interface->lanes)
-        rt_qp_fail(RT_OWNER(node, rt_qp, of_interface), what, cause);
+        fail(RT_OWNER(node, rt_qp, of_interface), what, cause);
 }
 
 /* False if there was none. */

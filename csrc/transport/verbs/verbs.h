@@ -71,7 +71,6 @@ typedef struct rt_verbs_interface {
     uint32_t promised;    /* entries of the work queues that complete on `cq` */
     int alarm_descriptor; /* a duplicate of the device's */
     uint64_t alarms_seen;
-    const char *last_alarm; /* of its port or device, for messages */
     bool armed;
     bool broken;
 
@@ -174,6 +173,8 @@ rt_device *rt_device_open(const char *name, rt_error *error);
 /* Fills in everything but the queue pair's own numbers, and notes the GID in the route. */
 rt_status rt_device_address(rt_device *device, rt_verbs_options *options, rt_verbs_address *address,
                             struct ibv_port_attr *port, rt_error *error);
+/* Asks the device, whose event may come after the failures. False if it does not answer. */
+bool rt_device_port_is_down(const rt_device *device, int port);
 rt_status rt_device_refused(const rt_device *device, int code, const char *what, rt_error *error);
 
 /* alarms.c: reads the device's asynchronous events, and fails the lanes that they condemn. */
@@ -212,7 +213,7 @@ void rt_qp_grant(rt_qp *qp);
 extern const rt_source_ops rt_verbs_source_ops;
 /* Has the next poll look at the lane, if it has started. */
 void rt_qp_make_ready(rt_qp *qp);
-/* Records the first cause, and returns false. */
+/* Records the first cause, or that the port is down if it is, and returns false. */
 bool rt_qp_fail(rt_qp *qp, const char *what, const char *cause);
 void rt_verbs_fail_all(rt_verbs_interface *interface, const char *what, const char *cause);
 /* Hands every completion that is in the queue now to its lane. */
