@@ -145,6 +145,21 @@ def interfaces() -> list[Interface]:
     ]
 
 
+def _interface_hint(wanted: str, known: Iterable[Interface]) -> str:
+    """For the forms that NCCL_SOCKET_IFNAME takes."""
+    if wanted.startswith("^"):
+        form = "an exclusion"
+    elif re.search(r"[,;\s]", wanted):
+        form = "a list"
+    elif wanted.startswith("="):
+        form = "a name after ="
+    elif any(interface.name.startswith(wanted.removesuffix("*")) for interface in known):
+        form = "a prefix"
+    else:
+        return ""
+    return f"; it takes one whole name, address or subnet, not {form}"
+
+
 def find_interfaces(wanted: str) -> list[Interface]:
     """Those that the `interface` setting means: by name, by address or by subnet."""
     known = interfaces()
@@ -155,5 +170,6 @@ def find_interfaces(wanted: str) -> list[Interface]:
         found = [interface for interface in known if interface.name == wanted]
     if not found:
         listing = ", ".join(f"{interface.name} ({interface.address})" for interface in known)
-        raise ConfigError(f"interface {wanted!r} matches none of this host's: {listing}")
+        hint = _interface_hint(wanted, known)
+        raise ConfigError(f"interface {wanted!r} matches none of this host's: {listing}{hint}")
     return found

@@ -98,6 +98,15 @@ def _choice(*choices: _Value) -> Callable[[object], _Value]:
     return read
 
 
+def _transport(value: object) -> str:
+    try:
+        return _choice("auto", *TRANSPORTS)(value)
+    except ValueError as expected:
+        if isinstance(value, str) and value.strip().lower() in ("efa", "libfabric"):
+            raise ValueError(f"{expected} (ofi is the one for EFA and libfabric)") from None
+        raise
+
+
 def _switch(value: object) -> bool:
     word = (value.strip() if isinstance(value, str) else show(value)).lower()
     if word not in ("1", "on", "true", "yes", "0", "off", "false", "no"):
@@ -109,6 +118,11 @@ def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("non-empty text")
     return value.strip()
+
+
+def _provider(value: object) -> str:
+    """libfabric ignores the case of a provider's name."""
+    return _text(value).lower()
 
 
 def _address(value: object) -> Address:
@@ -161,7 +175,7 @@ def _setting(default: Any, read: Callable[[object], object], help: str, *also: s
 class Settings:
     transport: str = _setting(
         "auto",
-        _choice("auto", *TRANSPORTS),
+        _transport,
         "`shm`, `verbs`, `ofi` or `tcp` insists on it; `auto` takes the first of them that works",
     )
     timeout: float = _setting(1800.0, _seconds, "seconds, for calls and awaits that give none")
@@ -242,7 +256,7 @@ class Settings:
     verbs_traffic_class: int = _setting(
         0, _integer(0, 255), "traffic class (DSCP times 4, on RoCE)", "RDMA_TRAFFIC_CLASS"
     )
-    ofi_provider: str = _setting("efa", _text, "libfabric provider of the `ofi` transport")
+    ofi_provider: str = _setting("efa", _provider, "libfabric provider of the `ofi` transport")
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}

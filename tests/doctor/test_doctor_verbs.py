@@ -7,7 +7,7 @@ import socket
 import pytest
 from consulting import consult, finding_of, problems_of
 
-from rdma_transport._cluster import rdma
+from rdma_transport._cluster import ofi, rdma
 from rdma_transport._settings import read_settings
 from rdma_transport.doctor import _trial, _verbs
 from rdma_transport.doctor._finding import Finding
@@ -45,6 +45,37 @@ def test_every_port_is_listed_and_the_routable_one_is_preferred(examine):
         "mlx5_1 port 1: the port is not active",
     ]
     assert {finding.status for finding in findings.values()} == {"ok"}
+
+
+def test_a_card_that_is_down_is_named_among_the_cards(examine):
+    finding = examine([port(), port(problem="the port is not active", device="mlx5_1")])["cards"]
+    assert finding.status == "ok"
+    assert finding.summary.splitlines()[-1] == "mlx5_1:1: left out, since the port is not active"
+
+
+@pytest.mark.parametrize("efa", [[], ["efa_0"]])
+@pytest.mark.parametrize("transport", ["ofi", "tcp", "shm"])
+def test_no_advice_is_given_for_verbs_if_another_transport_is_set(
+    examine, monkeypatch, transport, efa
+):
+    monkeypatch.setattr(ofi, "efa_devices", lambda: efa)
+    finding = examine([], devices=efa, transport=transport)["verbs"]
+    summary = f"not used, since the transport setting insists on {transport}"
+    assert (finding.status, finding.summary, finding.fix) == ("note", summary, "")
+
+
+def test_an_efa_device_is_left_to_ofi(examine, monkeypatch):
+    monkeypatch.setattr(ofi, "efa_devices", lambda: ["efa_0"])
+    finding = examine([], devices=["efa_0"])["verbs"]
+    assert (finding.summary, finding.fix) == ("no port for verbs; EFA devices go by ofi", "")
+
+
+def test_under_ofi_memlock_matters_and_the_choice_of_verbs_is_not_shown(examine):
+    findings = examine([port(), port(device="mlx5_1")], memlock=8 << 20, transport="ofi")
+    assert {check: it.status for check, it in findings.items()} == {
+        "verbs": "ok",
+        "memlock": "problem",
+    }
 
 
 def test_infiniband_needs_neither_an_address_nor_jumbo_frames(examine):

@@ -88,6 +88,8 @@ def test_a_libfabric_that_lacks_the_card_falls_back_with_its_cause(tmp_path):
     ("provider", "complaint"),
     [
         ("efa", "this host has no EFA device"),
+        ("EFA", "this host has no EFA device"),
+        ("shm", "the provider must work between hosts"),
         ("tpc", "no device for the provider 'tpc'"),
     ],
 )

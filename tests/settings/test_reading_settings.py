@@ -269,3 +269,12 @@ def test_the_secret_is_never_shown():
         with pytest.raises(rt.ConfigError, match="secret must be non-empty text") as failure:
             rt.Endpoint(secret=bad)
         assert "hunter2" not in str(failure.value)
+
+
+def test_efa_as_a_transport_points_to_ofi():
+    with pytest.raises(rt.ConfigError, match=r"tcp \(ofi is the one for EFA .*\), not 'efa'"):
+        read_settings({"transport": "efa"}, {})
+
+
+def test_the_case_of_a_provider_is_ignored():
+    assert read_settings({"ofi_provider": "EFA"}, {}).ofi_provider == "efa"

@@ -57,6 +57,22 @@ def test_an_interface_that_this_host_lacks_is_refused_at_once(endpoint, monkeypa
         endpoint(loopback_cluster(), rank=0)
 
 
+@pytest.mark.parametrize(
+    ("interface", "form"),
+    [
+        ("lo,eth0", "a list"),
+        ("^docker0", "an exclusion"),
+        ("=lo", "a name after ="),
+        ("l", "a prefix"),
+        ("absent0", ""),
+    ],
+)
+def test_an_interface_in_one_of_nccls_forms_is_told_what_it_takes(interface, form):
+    with pytest.raises(rt.ConfigError, match="matches none") as error:
+        rt.Endpoint(interface=interface)
+    assert str(error.value).partition("one whole name, address or subnet, not ")[2] == form
+
+
 @pytest.mark.verbs
 @pytest.mark.parametrize(
     ("variable", "value", "message"),

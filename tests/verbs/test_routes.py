@@ -1,11 +1,13 @@
 """The choice of device, port and GID, on invented tables."""
 
+import dataclasses
 import ipaddress
 import types
 
 import pytest
 
 import rdma_transport as rt
+from rdma_transport import _errors
 from rdma_transport._cluster import pairing, rdma
 from rdma_transport._settings import read_settings
 
@@ -134,6 +136,8 @@ def test_variables_narrow_the_choice(usable):
         ("mlx5_1", ["mlx5_1:1", "mlx5_1:2"]),
         ("mlx5_0,mlx5_1:2", ["mlx5_0:1", "mlx5_1:2"]),
         ("^mlx5_1", ["mlx5_0:1", "mlx5_10:1"]),
+        ("^mlx5_7", ["mlx5_0:1", "mlx5_1:1", "mlx5_1:2", "mlx5_10:1"]),
+        ("^mlx5_7,mlx5_0:2,mlx5_1", ["mlx5_0:1", "mlx5_10:1"]),
         ("^mlx5_0,mlx5_1:1", ["mlx5_1:2", "mlx5_10:1"]),
     ],
 )
@@ -147,9 +151,9 @@ def test_devices_are_listed_or_excluded_by_their_whole_names(usable, text, kept)
     ("variables", "complaint"),
     [
         ({"RDMA_DEVICE": "mlx5_0,mlx_1"}, "with device mlx_1; this host has mlx5_0"),
-        ({"RDMA_DEVICE": "^mlx5-0"}, r"with device mlx5-0;.*; did you mean mlx5_0\?"),
+        ({"RDMA_DEVICE": "mlx5-0"}, r"with device mlx5-0;.*; did you mean mlx5_0\?"),
         ({"RDMA_DEVICE": "^mlx5_0"}, r"no active RDMA port with device \^mlx5_0; this host has"),
-        ({"RDMA_DEVICE": "mlx5_9"}, "with device mlx5_9; this host has mlx5_0 port 1 GID 0"),
+        ({"RDMA_DEVICE": "mlx5_9"}, "with device mlx5_9; this host has mlx5_0:1"),
         ({"RDMA_GID_INDEX": "4"}, r"with gid_index 4;.* GID 7 \(10.0.0.1, RoCE v2\)"),
         ({"RDMA_GID_INDEX": "three"}, "RDMA_GID_INDEX must be an integer from 0 to 255"),
         ({"RDMA_DEVICE_PORT": "0"}, "RDMA_DEVICE_PORT must be an integer from 1 to 255"),
@@ -160,6 +164,49 @@ def test_devices_are_listed_or_excluded_by_their_whole_names(usable, text, kept)
 def test_bad_variable_is_named(usable, variables, complaint):
     with pytest.raises(rt.ConfigError, match=complaint):
         usable(roce_card(1), **variables)
+
+
+@pytest.mark.parametrize(
+    ("text", "absent", "hint"),
+    [
+        ("rxe0,ib7", "ib7", ""),
+        ("rxe0:2,rxe1", "rxe0:2", ""),
+        ("rxe", "rxe", "; a prefix such as rxe does not match, so give each name in full"),
+    ],
+)
+def test_absent_device_or_port_is_refused_with_each_port_once(usable, text, absent, hint):
+    with pytest.raises(rt.ConfigError) as error:
+        usable(roce_card(1, "rxe0") + roce_card(1, "rxe1"), RDMA_DEVICE=text)
+    assert str(error.value) == (
+        f"there is no RDMA port with device {absent}; this host has rxe0:1, rxe1:1{hint}"
+    )
+
+
+def test_port_of_a_device_that_cannot_be_opened_is_not_called_absent(usable):
+    closed = dataclasses.replace(broken("mlx5_0", "it cannot be opened"), port=0)
+    with pytest.raises(rt.ConfigError, match=r"no active RDMA port .* it cannot be opened"):
+        usable([closed], RDMA_DEVICE="mlx5_0:1")
+
+
+@pytest.mark.parametrize(
+    ("text", "down"),
+    [
+        (None, None),
+        ("^mlx5_1", None),
+        ("mlx5_0", None),
+        ("mlx5_0,mlx5_1", "mlx5_1 port 1: down"),
+        ("mlx5_0:1,mlx5_0:2,mlx5_1", "mlx5_0 port 2: down; mlx5_1 port 1: down"),
+    ],
+)
+def test_port_that_is_down_is_logged_once_if_it_is_named(monkeypatch, caplog, text, down):
+    second_port = dataclasses.replace(broken("mlx5_0", "down"), port=2)
+    table = [*roce_card(1), second_port, broken("mlx5_1", "down")]
+    monkeypatch.setattr(rdma, "list_ports", lambda: table)
+    monkeypatch.setattr(_errors, "_warned", set())
+    for _ in range(2):
+        rt.Endpoint(transport="verbs", verbs_device=text).close()
+    expected = [f"verbs_device names a port that is left out: {down}"] if down else []
+    assert caplog.messages == expected
 
 
 def test_error_lists_the_device_that_was_asked_for_among_many(usable):

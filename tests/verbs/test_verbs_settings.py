@@ -32,7 +32,8 @@ def test_listed_ports_are_the_kernels():
     ],
 )
 def test_absent_port_is_refused_at_once_with_those_present(monkeypatch, variable, value, complaint):
-    present = str(rdma.list_ports()[0])
+    port = rdma.list_ports()[0]
+    present = f"{port.device}:{port.port}" if variable == "RDMA_DEVICE" else str(port)
     monkeypatch.setenv(variable, value)
     with pytest.raises(rt.ConfigError, match=complaint) as error:
         rt.Endpoint(loopback_cluster(), rank=0, transport="verbs")

@@ -69,6 +69,8 @@ def _check_transport(settings: Settings) -> None:
             if settings.transport == "verbs":
                 raise ConfigError(f"transport verbs cannot be had: {error}") from None
             warn_once(str(error), "this host has an RDMA device that cannot be used: %s", error)
+        else:
+            rdma.warn_of_named_ports(settings)
 
 
 # ---- Clusters that are described outright ----

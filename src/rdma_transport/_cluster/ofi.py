@@ -14,6 +14,7 @@ from rdma_transport._settings import Settings
 
 _CARDS = "sys/class/infiniband"
 _LONGEST_NAME = 64
+_LOCAL_PROVIDERS = ("shm", "sm2")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ def _list_ports(provider: str, host: str = "") -> list[Port]:
 def usable_ports(settings: Settings, local_host: str = "") -> list[Port]:
     """Best first, for a handshake that `local_host` carried. ConfigError says why there is none."""
     provider = settings.ofi_provider
+    if provider in _LOCAL_PROVIDERS:
+        raise ConfigError(
+            f"the provider must work between hosts, and '{provider}' does not; within a host, "
+            "transport auto uses shared memory"
+        )
     try:
         ports = _list_ports(provider)
     except ConfigError as error:

@@ -12,7 +12,8 @@ from rdma_transport._addresses import IP, as_ip, find_interfaces, interfaces
 from rdma_transport._cluster import topology
 from rdma_transport._cluster.control import ControlMessage
 from rdma_transport._cluster.family import Match
-from rdma_transport._errors import ConfigError
+from rdma_transport._device_list import DeviceList
+from rdma_transport._errors import ConfigError, warn_once
 from rdma_transport._settings import Settings, suggest
 
 SYSFS = Path("/sys/class/infiniband")
@@ -112,24 +113,63 @@ def _require_ports() -> list[Port]:
     )
 
 
-def _describe(ports: Sequence[Port]) -> str:
+def _describe(ports: Sequence[object], separator: str = "; ") -> str:
     rest = f" and {len(ports) - _MOST_LISTED} more" if len(ports) > _MOST_LISTED else ""
-    return "; ".join(map(str, ports[:_MOST_LISTED])) + rest
+    return separator.join(map(str, ports[:_MOST_LISTED])) + rest
+
+
+def _label(device: str, port: int | None) -> str:
+    return f"{device}:{port}" if port else device
+
+
+def _named(devices: DeviceList | None, ports: Sequence[Port]) -> dict[str, list[Port]]:
+    """The ports of each entry in a list of devices to use. An exclusion has no such entries."""
+    entries = devices.entries if devices and not devices.excludes else ()
+    # A device that cannot be opened is listed once, as port 0.
+    return {
+        _label(name, number): [
+            it for it in ports if it.device == name and (not number or it.port in (0, number))
+        ]
+        for name, number in entries
+    }
+
+
+def _require_named(devices: DeviceList | None, ports: Sequence[Port]) -> None:
+    """A misspelt name would otherwise leave a card out without a word."""
+    absent = min(
+        (entry for entry, found in _named(devices, ports).items() if not found), default=""
+    )
+    if not absent:
+        return
+    name = absent.partition(":")[0]
+    present = list(dict.fromkeys(port.device for port in ports))
+    if name in present:
+        hint = ""
+    elif any(device.startswith(name) for device in present):
+        hint = f"; a prefix such as {name} does not match, so give each name in full"
+    else:
+        hint = suggest(name, present)
+    ports = sorted(ports, key=lambda port: port.device != name)
+    listing = _describe(list(dict.fromkeys(_label(it.device, it.port) for it in ports)), ", ")
+    raise ConfigError(f"there is no RDMA port with device {absent}; this host has {listing}{hint}")
+
+
+def warn_of_named_ports(settings: Settings) -> None:
+    """Of those in `verbs_device` that are down. A device's unused second port is no fault."""
+    if not settings.verbs_device:
+        return
+    ports = [port for port in list_ports() if settings.verbs_port in (None, port.port)]
+    named = _named(settings.verbs_device, ports).values()
+    down = {str(it) for found in named if all(it.problem for it in found) for it in found}
+    if listing := _describe(sorted(down)):
+        warn_once(listing, "verbs_device names a port that is left out: %s", listing)
 
 
 def usable_ports(settings: Settings) -> list[Port]:
     """Those that the settings allow. ConfigError says why there is none."""
     ports = _require_ports()
     devices = settings.verbs_device
-    named = devices.names if devices else set()
-    present = list(dict.fromkeys(port.device for port in ports))
-    listing = _describe(sorted(ports, key=lambda port: port.device not in named))
-    # A misspelt name would otherwise leave a card out, or in, without a word.
-    if absent := sorted(named.difference(present)):
-        raise ConfigError(
-            f"there is no RDMA port with device {absent[0]}; this host has {listing}"
-            f"{suggest(absent[0], present)}"
-        )
+    _require_named(devices, ports)
     usable = [
         port
         for port in ports
@@ -146,6 +186,8 @@ def usable_ports(settings: Settings) -> list[Port]:
         }
         given = ", ".join(f"{name} {value}" for name, value in wanted.items() if value is not None)
         asked = f" with {given}" if given else ""
+        named = devices.names if devices else set()
+        listing = _describe(sorted(ports, key=lambda port: port.device not in named))
         raise ConfigError(f"there is no active RDMA port{asked}; this host has {listing}")
     # The interface may be one for control traffic only, with no RDMA of its own.
     return (_on_interface(usable, settings.interface) if settings.interface else []) or usable

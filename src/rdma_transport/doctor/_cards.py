@@ -1,6 +1,6 @@
 """Which of several cards this process would use, and why."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rdma_transport._cluster import cards
 from rdma_transport._cluster.family import LocalPort
@@ -48,9 +48,10 @@ def check(
     active: Sequence[LocalPort],
     allowed: Sequence[LocalPort],
     settings: Settings,
+    down: Mapping[str, str],
 ) -> list[Finding]:
-    """Has nothing to say where there is one card."""
-    names = dict.fromkeys(map(cards.name_of, active))
+    """`down` has the problem of each card that is not active. One card alone gives no finding."""
+    names = dict.fromkeys([*map(cards.name_of, active), *down])
     if len(names) < 2:
         return []
     choices = chooser.choose(allowed)
@@ -63,7 +64,9 @@ def check(
         lines.append(f"{card.name} ({card.fabric}, {rate}, {place}): {verdicts[card.name]}")
     for name in names:
         if name not in verdicts:
-            verdicts[name] = "left out by the settings"
+            verdicts[name] = (
+                f"left out, since {down[name]}" if name in down else "left out by the settings"
+            )
             lines.append(f"{name}: {verdicts[name]}")
     facts = {"local_rank": chooser.local.rank, "local_size": chooser.local.size, "cards": verdicts}
     return [Finding("cards", "ok", "\n".join(lines), facts=facts)]

@@ -15,6 +15,7 @@ _FIXES = {
     "no EFA device": "attach an EFA interface to the instance, and load the efa driver",
     "the kernel has": "run AWS's EFA installer; in Kubernetes, request vpc.amazonaws.com/efa",
     "has no device": "correct or unset RDMA_TRANSPORT_OFI_PROVIDER",
+    "between hosts": "correct or unset RDMA_TRANSPORT_OFI_PROVIDER",
     "security group": "let the security group allow all traffic to and from itself",
     "ulimit -l": "raise 'ulimit -l'",
 }
@@ -43,6 +44,6 @@ def examine(settings: Settings) -> list[Finding]:
     chooser = cards.Chooser(settings, local_ranks.from_launcher())
     return [
         Finding("ofi", "ok", summary, facts=facts),
-        *_cards.check(chooser, on_cards, on_cards, settings),
+        *_cards.check(chooser, on_cards, on_cards, settings, down={}),
         _trial.check("ofi", _fix_for),
     ]

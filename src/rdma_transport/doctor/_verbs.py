@@ -100,25 +100,34 @@ def check_memlock(matters: bool) -> Finding:
     )
 
 
+def _without_ports(settings: Settings, complaint: str) -> Finding:
+    if settings.transport not in ("auto", "verbs"):
+        summary = f"not used, since the transport setting insists on {settings.transport}"
+        has_card = rdma.has_device() and not ofi.efa_devices()
+        return Finding("verbs", "note", f"{summary}; {complaint}" if has_card else summary)
+    if ofi.is_wanted(settings):
+        return Finding("verbs", "note", "no port for verbs; EFA devices go by ofi")
+    if rdma.has_device() or settings.transport == "verbs":
+        return Finding("verbs", "problem", complaint, _fix_for(complaint))
+    fix = f"if this host has a card, {_FIXES['no RDMA device']}"
+    return Finding("verbs", "note", "no RDMA device, so other hosts are reached over tcp", fix)
+
+
 def examine(settings: Settings) -> list[Finding]:
     wanted = settings.transport in ("auto", "verbs")
+    locks_memory = wanted or ofi.is_wanted(settings)
     try:
         allowed = rdma.Verbs(settings).ports("")
     except rt.ConfigError as error:
-        if ofi.efa_devices() and settings.transport != "verbs":
-            finding = Finding("verbs", "note", "no port for verbs; EFA devices go by ofi")
-        elif rdma.has_device() or settings.transport == "verbs":
-            finding = Finding(
-                "verbs", "problem" if wanted else "note", str(error), _fix_for(str(error))
-            )
-        else:
-            summary = "no RDMA device, so other hosts are reached over tcp"
-            fix = f"if this host has a card, {_FIXES['no RDMA device']}"
-            finding = Finding("verbs", "note", summary, fix)
-        return [finding, check_memlock((wanted or ofi.is_wanted(settings)) and rdma.has_device())]
+        memlock = check_memlock(locks_memory and rdma.has_device())
+        return [_without_ports(settings, str(error)), memlock]
     trial = [_trial.check("verbs", _fix_for)] if wanted else []
     ports = rdma.list_ports()
     chooser = cards.Chooser(settings, local_ranks.from_launcher())
     best, _ = chooser.rank_ports(allowed)[0]
-    choice = _cards.check(chooser, [port for port in ports if not port.problem], allowed, settings)
-    return [*check_ports(ports, best), *choice, *trial, check_memlock(wanted)]
+    active = [port for port in ports if not port.problem]
+    down = {cards.name_of(port): port.problem for port in ports if port.problem and port.port}
+    # The ofi transport makes its own choice, and the check of it shows that.
+    by_ofi = settings.transport == "ofi"
+    choice = [] if by_ofi else _cards.check(chooser, active, allowed, settings, down)
+    return [*check_ports(ports, best), *choice, *trial, check_memlock(locks_memory)]
