@@ -38,7 +38,7 @@ class Backend(Collectives, TorchBackend):  # type: ignore[misc]
     def split(self, store: Any, ranks: list[int], opts: Any) -> "Backend | None":
         if self._members.position not in ranks:
             return None
-        members, timeout = [self._peer(rank) for rank in ranks], opts._timeout.total_seconds()
+        members, timeout = [self._ranks[rank] for rank in ranks], opts._timeout.total_seconds()
         return Backend(Membership(self._links, members, opts.group_name, timeout, False))
 
     def eager_connect_single_device(self, device: Any) -> None:

@@ -1,6 +1,5 @@
 """torch's collective methods, each as the operations of one call."""
 
-import datetime
 import functools
 from typing import Any
 
@@ -58,14 +57,7 @@ def _rows(sizes: Any) -> list[int] | None:
 @untraced
 class Collectives(Communicator):
     def barrier(self, opts: Any = None) -> Work:
-        return self._start("barrier", opts, [], [], lambda call: call.barrier())
-
-    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        """Every barrier names the ranks that have not come. From C++, `timeout` is options."""
-        opts = dist.BarrierOptions()
-        opts.timeout = getattr(timeout, "timeout", timeout) or datetime.timedelta(0)
-        opts.asyncOp = False
-        self.barrier(opts)
+        return self._start("barrier", opts, [], [], Call.barrier)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
         tensors = _listed(tensors)
@@ -79,7 +71,7 @@ class Collectives(Communicator):
         tensors = _listed(tensors)
 
         def add(call: Call) -> Finish | None:
-            tensor = only(tensors)
+            tensor = tensors[0] if len(tensors) == 1 else only(tensors)
             if tensor.is_sparse:
                 return _forms.all_reduce_sparse(call, tensor, _op(opts), len(self._ranks))
             call.all_reduce(tensor, _op(opts))

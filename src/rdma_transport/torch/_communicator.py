@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import os
 import sys
 import time
@@ -9,21 +10,21 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch.distributed as dist
 
 import rdma_transport as rt
 from rdma_transport import interop
 from rdma_transport.collectives import Call, Group
-from rdma_transport.torch import _profiler
 from rdma_transport.torch._dynamo import untraced
 from rdma_transport.torch._forms import only
 from rdma_transport.torch._links import Links
+from rdma_transport.torch._profiler import is_profiling, record
 from rdma_transport.torch._work import (
     CollectiveWork,
     Finish,
     TransferWork,
     Work,
     for_torch,
-    seconds_of,
 )
 
 # Adds a collective's operations to a call.
@@ -33,6 +34,8 @@ Operation = Callable[[Call], Finish | None]
 _STEP = 0
 # Every link copies so few bytes into a message, so their send is over at once and needs no Work.
 _COPIED = 8 << 10
+# In torch's options, a time-out that is not above this was not given.
+_NO_LIMIT = datetime.timedelta(0)
 
 _open: list["Communicator"] = []
 
@@ -48,6 +51,11 @@ class Membership(NamedTuple):
     @property
     def position(self) -> int:
         return self.ranks.index(self.links.endpoint.rank)
+
+
+@functools.lru_cache(256)
+def _key(tag: int) -> str:
+    return f"tag {tag}"
 
 
 def _destroyed() -> rt.TransportError:
@@ -78,6 +86,7 @@ class Communicator:
         scope = self._links.new_scope(self._name, self._ranks)
         self._members = Group(endpoint, self._ranks, name=scope)
         self._tags = endpoint.scope(f"{scope}/tags")
+        self._peers = dict(enumerate(self._ranks))
         self._sent = Work([])
         # The calls that have not been seen to end, oldest first.
         self._pending: dict[Call, None] = {}
@@ -88,7 +97,7 @@ class Communicator:
         if self._owns_links:
             # The death of a rank shows at once only to those that are linked with it.
             try:
-                self._call(self._timeout, True, [], lambda call: call.barrier(), False)
+                self.monitored_barrier()
             except BaseException:
                 self._close(0)
                 raise
@@ -141,43 +150,46 @@ class Communicator:
 
     # ---- Sends and receives ----
 
-    def _peer(self, rank: int) -> int:
-        if not 0 <= rank < len(self._ranks):
-            raise ValueError(f"a rank must be from 0 to {len(self._ranks) - 1}, not {rank}")
-        return self._ranks[rank]
+    # A small call costs a few microseconds, so these and `_start` make few calls of their own.
+    # Under the profiler each calls itself again, with `recorded`.
 
-    def send(self, tensors: list[Any], dstRank: int, tag: int) -> Work:
-        if _profiler.is_on():
-            return _profiler.record("send", tensors, lambda: self._send(tensors, dstRank, tag))
-        return self._send(tensors, dstRank, tag)
+    def _no_such_rank(self, rank: int) -> ValueError:
+        return ValueError(f"a rank must be from 0 to {len(self._ranks) - 1}, not {rank}")
 
-    def recv(self, tensors: list[Any], srcRank: int | None, tag: int) -> Work:
-        if _profiler.is_on():
-            name = "recvAnySource" if srcRank is None else "recv"
-            return _profiler.record(name, tensors, lambda: self._recv(tensors, srcRank, tag))
-        return self._recv(tensors, srcRank, tag)
-
-    def recv_anysource(self, tensors: list[Any], tag: int) -> Work:
-        return self.recv(tensors, None, tag)
-
-    # As with Gloo, the two ends may differ in shape, so tensors travel flat.
-    def _send(self, tensors: list[Any], rank: int, tag: int) -> Work:
-        tensor, key, peer = only(tensors), f"tag {tag}", self._peer(rank)
+    def send(self, tensors: list[Any], dstRank: int, tag: int, recorded: bool = False) -> Work:
+        """As with Gloo, the two ends may differ in shape, so tensors travel flat."""
+        if is_profiling() and not recorded:
+            return record("send", tensors, self.send, tensors, dstRank, tag, True)
+        tensor = tensors[0] if len(tensors) == 1 else only(tensors)
+        if (peer := self._peers.get(dstRank)) is None:
+            raise self._no_such_rank(dstRank)
         if tensor.is_cuda:
             flat = interop.unwrap(tensor).detach().reshape(-1)
         elif (flat := interop.as_array(tensor).ravel()).nbytes <= _COPIED:
             try:
-                self._tags.send(key, flat, peer, step=_STEP, timeout=self._timeout)
+                self._tags.send(_key(tag), flat, peer, step=_STEP, timeout=self._timeout)
             except rt.TransportError as error:
                 raise for_torch(error) from error
             return self._sent
-        return TransferWork([], self._tags.isend(key, flat, peer, step=_STEP), None, self)
+        transfer = self._tags.isend(_key(tag), flat, peer, step=_STEP)
+        return TransferWork([], transfer, None, self, dstRank)
 
-    def _recv(self, tensors: list[Any], rank: int | None, tag: int) -> Work:
-        flat, write_back = _flat_target(only(tensors), self._timeout)
-        source = None if rank is None else self._peer(rank)
-        transfer = self._tags.irecv(f"tag {tag}", source, step=_STEP, out=flat)
-        return TransferWork(tensors, transfer, write_back, self)
+    def recv(
+        self, tensors: list[Any], srcRank: int | None, tag: int, recorded: bool = False
+    ) -> Work:
+        if is_profiling() and not recorded:
+            name = "recvAnySource" if srcRank is None else "recv"
+            return record(name, tensors, self.recv, tensors, srcRank, tag, True)
+        tensor = tensors[0] if len(tensors) == 1 else only(tensors)
+        peer = None
+        if srcRank is not None and (peer := self._peers.get(srcRank)) is None:
+            raise self._no_such_rank(srcRank)
+        flat, write_back = _flat_target(tensor, self._timeout)
+        transfer = self._tags.irecv(_key(tag), peer, step=_STEP, out=flat)
+        return TransferWork(tensors, transfer, write_back, self, srcRank)
+
+    def recv_anysource(self, tensors: list[Any], tag: int) -> Work:
+        return self.recv(tensors, None, tag)
 
     # ---- Calls ----
 
@@ -189,27 +201,20 @@ class Communicator:
         results: list[Any],
         operation: Operation,
         tracked: bool = False,
+        recorded: bool = False,
     ) -> Work:
         """`tracked` tells autograd of the writes. Gloo does for only some collectives."""
-        timeout = seconds_of(getattr(opts, "timeout", None)) or self._timeout
-        blocking = not getattr(opts, "asyncOp", True)
-        if _profiler.is_on():
-            return _profiler.record(
-                name, inputs, lambda: self._call(timeout, blocking, results, operation, tracked)
-            )
-        return self._call(timeout, blocking, results, operation, tracked)
-
-    def _call(
-        self,
-        timeout: float,
-        blocking: bool,
-        results: list[Any],
-        operation: Operation,
-        tracked: bool,
-    ) -> Work:
+        if is_profiling() and not recorded:
+            arguments = (name, opts, inputs, results, operation, tracked, True)
+            return record(name, inputs, self._start, *arguments)
         if self._closed:
             reason = "the process group has been destroyed, or was made before a fork"
             raise for_torch(rt.TransferCancelledError(reason))
+        try:
+            limit, blocking = opts.timeout, not opts.asyncOp
+        except AttributeError:
+            limit, blocking = _NO_LIMIT, False
+        timeout = limit.total_seconds() if limit > _NO_LIMIT else self._timeout
         pending = self._pending
         if pending:
             self._forget_ended()
@@ -223,6 +228,8 @@ class Communicator:
             if not blocking:
                 return CollectiveWork(results, call, finish, self._links.threads)
             try:
+                # Made while the others' messages are on their way.
+                work = Work(results)
                 arrays = call.finish()
             finally:
                 pending.pop(call, None)
@@ -234,7 +241,13 @@ class Communicator:
             raise
         if finish:
             finish(arrays)
-        return Work(results)
+        return work
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Every barrier names the ranks that have not come. From C++, `timeout` is options."""
+        opts = dist.BarrierOptions()
+        opts.timeout, opts.asyncOp = getattr(timeout, "timeout", timeout) or _NO_LIMIT, False
+        self._start("barrier", opts, [], [], Call.barrier)
 
     def _forget_ended(self) -> None:
         for call in list(self._pending):

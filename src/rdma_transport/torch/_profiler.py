@@ -8,7 +8,7 @@ import torch
 
 from rdma_transport.torch._work import Work
 
-is_on: Callable[[], bool] = torch.autograd._profiler_enabled
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 
 
 def _ender(event: Any) -> Callable[[], None]:
@@ -25,12 +25,12 @@ def _ender(event: Any) -> Callable[[], None]:
     return end
 
 
-def record(name: str, inputs: list[Any], start: Callable[[], Work]) -> Work:
-    """Runs `start` in an event that has the shapes of `inputs`."""
+def record(name: str, inputs: list[Any], start: Callable[..., Work], *arguments: Any) -> Work:
+    """Runs `start(*arguments)` in an event that has the shapes of `inputs`."""
     event = torch.autograd._record_function_with_args_enter(f"rdma:{name}", *inputs)
     pending = False
     try:
-        work = start()
+        work = start(*arguments)
         if not work.is_completed():
             end = _ender(event)
             pending = True

@@ -97,20 +97,20 @@ class Work(dist.Work):  # type: ignore[misc]
 class TransferWork(Work):
     """A send or a receive. Its transfer holds the tensor in place, so it is dropped at the end."""
 
-    _peer: str | None = None
-
     def __init__(
         self,
         tensors: list[Any],
         transfer: rt.Transfer,
         write_back: Callable[[], None] | None,
         group: Any,
+        rank: int | None,
     ) -> None:
         dist.Work.__init__(self)
         self._tensors = tensors
         self._transfer: rt.Transfer | None = transfer
         self._write_back = write_back
         self._group = group
+        self._rank = rank
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """The group's time-out withdraws the transfer. One given here leaves it pending."""
@@ -125,11 +125,12 @@ class TransferWork(Work):
                     raise for_torch(error) from error
                 self._error = for_torch(error)
             else:
+                if self._rank is None:
+                    self._rank = self._group._members.names.index(transfer.peer)
                 if write_back := self._write_back:
                     write_back()
             if self._on_done:
                 self._on_done()
-            self._peer = transfer.peer
             self._transfer = self._write_back = transfer = None
         if self._error:
             raise self._error
@@ -142,9 +143,9 @@ class TransferWork(Work):
                 self.wait()
         return self._transfer is None
 
-    def _source_rank(self) -> int:
+    def _source_rank(self) -> int | None:
         self.wait()
-        return int(self._group._members.names.index(self._peer))
+        return self._rank
 
     source_rank = _source_rank
 
