@@ -250,6 +250,7 @@ void rt_call_start(rt_call *call, double timeout, bool for_each_wait, bool await
         rt_call_fail_here(call, RT_INVALID, "a part of the call was refused");
         end(call);
     } else if (call->state == RT_CALL_OPEN) {
+        call->job.in_background = !awaited;
         call->timeout = timeout;
         call->for_each_wait = for_each_wait;
         call->state = RT_CALL_QUEUED;

@@ -7,6 +7,7 @@
 
 #include "memory/copy_threads.h"
 #include "worker/ending.h"
+#include "worker/job.h"
 #include "worker/progress.h"
 #include "worker/report.h"
 #include "worker/threads.h"
@@ -110,6 +111,31 @@ rt_status rt_engine_inherit(rt_engine *engine, rt_engine *predecessor)
 
 /* ---- Closing ---- */
 
+static bool has_no_background_job(void *context)
+{
+    rt_engine *engine = context;
+    RT_EACH (node, &engine->jobs) {
+        if (RT_OWNER(node, rt_job, of_engine)->in_background)
+            return false;
+    }
+    return true;
+}
+
+static bool await(rt_engine *engine, bool (*condition)(void *), double timeout)
+{
+    if (engine->inert)
+        return true;
+    rt_lock(engine);
+    bool met = condition(engine) || rt_wait_until(engine, condition, engine, NULL, timeout);
+    rt_unlock(engine);
+    return met;
+}
+
+bool rt_engine_await_jobs(rt_engine *engine, double timeout)
+{
+    return await(engine, has_no_background_job, timeout);
+}
+
 void rt_engine_leave(rt_engine *engine)
 {
     if (engine->inert)
@@ -127,12 +153,7 @@ static bool is_drained(void *context)
 
 bool rt_engine_drain(rt_engine *engine, double timeout)
 {
-    if (engine->inert)
-        return true;
-    rt_lock(engine);
-    bool drained = rt_wait_until(engine, is_drained, engine, NULL, timeout);
-    rt_unlock(engine);
-    return drained;
+    return await(engine, is_drained, timeout);
 }
 
 static void cut_links(rt_engine *engine)

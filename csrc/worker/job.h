@@ -14,6 +14,7 @@ struct rt_job {
     rt_list of_engine;
     rt_list queue; /* of those that are due a step, or a task */
     bool has_task;
+    bool in_background; /* its owner does not block on it, so an orderly close waits for it */
     double deadline;
     bool overdue;
     size_t pending;      /* of its transfers */

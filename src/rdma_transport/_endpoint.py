@@ -193,7 +193,7 @@ class Endpoint(_core.Scope):
         self.close(0 if _exit.is_failure(error) else None)
 
     def close(self, timeout: float | None = None) -> None:
-        """Declines what it has not claimed, and delivers what it sent.
+        """Lets collectives finish, declines what it has not claimed, and delivers what it sent.
 
         It waits while the receivers live, for at most `timeout`, and logs what it could not
         deliver and what arrived in vain. It may be called again.
@@ -203,15 +203,15 @@ class Endpoint(_core.Scope):
             return
         deadline = time.monotonic() + seconds
         try:
-            self._leave(orderly=seconds > 0)
+            self._leave(deadline, orderly=seconds > 0)
             self._await_first_calls(min(deadline, time.monotonic() + _GRACE))
-            self._drain(deadline)
+            self._await(self._engine.drain, deadline)
             self._await_last_links(min(deadline, time.monotonic() + _GRACE))
-            self._drain(deadline)
+            self._await(self._engine.drain, deadline)
         finally:
             self._shut()
 
-    def _leave(self, orderly: bool) -> None:
+    def _leave(self, deadline: float, orderly: bool) -> None:
         callbacks, self._close_callbacks = self._close_callbacks, []
         if orderly and not _exit.failing():
             for callback in callbacks:
@@ -219,6 +219,7 @@ class Endpoint(_core.Scope):
                     callback()
                 except Exception:
                     logger.exception("a close callback of %s failed", self.name)
+            self._await(self._engine.await_calls, deadline)
         self._leaving = True
         self._connections.leave()
         self._engine.leave()
@@ -232,10 +233,10 @@ class Endpoint(_core.Scope):
         while not self._connections.stop_linking() and time.monotonic() < deadline:
             time.sleep(0.002)
 
-    def _drain(self, deadline: float) -> None:
+    def _await(self, is_over: Callable[[float], bool], deadline: float) -> None:
         started = time.monotonic()
         warn_after = self._settings.stall_warning
-        while not self._engine.drain(max(0, min(deadline - time.monotonic(), _SLICE))):
+        while not is_over(max(0, min(deadline - time.monotonic(), _SLICE))):
             waited = time.monotonic() - started
             if started + waited >= deadline:
                 return

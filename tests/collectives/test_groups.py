@@ -172,6 +172,21 @@ def test_closing_ends_the_calls_and_refuses_later_ones(members):
             call.wait()
 
 
+def test_an_orderly_close_lets_the_calls_finish(members):
+    everyone = members()
+    early, late = groups_of(everyone)
+    for _ in range(2):
+        start(early, "all_reduce", np.ones(LARGE))
+    closing = threading.Thread(target=everyone[0].close)
+    closing.start()
+    closing.join(0.2)
+    assert closing.is_alive()
+    for _ in range(2):
+        start(late, "all_reduce", tensor := np.ones(LARGE)).wait()
+        assert_same(tensor, np.full(LARGE, 2.0))
+    closing.join()
+
+
 ONE = np.ones(2)
 BAD_PARTS = [
     ("all_gather", (ONE, np.ones(5)), rt.TensorMismatchError, r"does not fit 2 times float64"),

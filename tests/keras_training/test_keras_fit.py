@@ -304,6 +304,33 @@ def test_ranks_that_are_out_of_step_are_told_so(rank):
         model.fit(batches.take(2), epochs=1 + rank, **options)
 
 
+@on_ranks(2)
+def test_a_callback_on_one_rank_never_leaves_the_ranks_apart_in_silence(rank):
+    model = dense()
+    model.compile(rtk.DistributedOptimizer(sgd()), "mse")
+    # The loss falls, so the greatest is the first epoch's.
+    restore = keras.callbacks.EarlyStopping("loss", patience=9, mode="max", restore_best_weights=1)
+    fit_half(model, rank, callbacks=[] if rank else [restore], epochs=3)
+    assert_same_on_both(model.get_weights())
+    if not rank:
+        assert_close(model.get_weights(), restore.best_weights, 0)
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.25)
+    with pytest.raises(rt.ConfigError, match=r"worker:0 has .* rate 0.25, but worker:1 has 0.1,"):
+        fit_half(model, rank, callbacks=[] if rank else [schedule])
+
+
+@on_ranks(2)
+def test_ranks_can_fit_again_after_one_alone_raised(rank):
+    model = dense()
+    model.compile(rtk.DistributedOptimizer(sgd()), "mse")
+    failing = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: 1 / (1 - rank))
+    cause = "by zero" if rank else "worker:1 called .* the start of fit"
+    with pytest.raises(ZeroDivisionError if rank else tf.errors.OpError, match=cause):
+        fit_half(model, rank, callbacks=[failing])
+    fit_half(model, rank)
+    assert_same_on_both(state(model))
+
+
 @pytest.mark.parametrize("eager", [False, True], ids=["graph", "eager"])
 @on_ranks(2)
 def test_without_synchronize_the_ranks_must_start_alike(rank, eager):

@@ -160,6 +160,21 @@ cdef void *keep_bytes(list kept, size_t size) except NULL:
     return <char *>room
 
 
+cdef object operand_memory(object tensor, bint writing):
+    """As `memory_of`, whose errors speak of `recv`'s arguments."""
+    try:
+        return memory_of(tensor, writing)
+    except TypeError as error:
+        kind = type(tensor).__name__
+        if isinstance(tensor, (list, tuple, Mapping)):
+            raise TypeError(
+                f"a collective takes one tensor here, not a {kind}; make a call for each") from None
+        if str(error).startswith("out is read-only"):
+            raise TypeError(f"the result is written in place, and this {kind} is read-only; give "
+                            "a writable array, such as np.array(value)") from None
+        raise
+
+
 @cython.final
 @cython.no_gc_clear
 cdef class Call:
@@ -263,7 +278,7 @@ cdef class Call:
         self.add(RT_ALL_TO_ALL_UNEVEN, tensor, out, "sum", 0, rows, out_rows)
 
     cdef int fill_operand(self, list kept, rt_operand *operand, tensor, bint writing) except -1:
-        memory = memory_of(tensor, writing)
+        memory = operand_memory(tensor, writing)
         if writing and self.tracked:
             note_write(tensor, memory)
         part = describe_part(&operand.part, memory, writing)

@@ -56,7 +56,7 @@ cdef object result_for(object out, tuple shape, object source):
     dtype = source.dtype.newbyteorder("=")
     if out is None:
         return np.empty(shape, dtype)
-    target = memory_of(out, True)
+    target = operand_memory(out, True)
     if (tuple(target.shape), target.dtype.newbyteorder("=")) != (shape, dtype):
         raise TensorMismatchError(
             f"the result is {dtype.name} {shape}, but out is {target.dtype.name} {target.shape}")
@@ -65,7 +65,7 @@ cdef object result_for(object out, tuple shape, object source):
 
 cdef object add_with_result(Call call, rt_collective collective, object tensor, object out, op):
     """Returns `out`, or the new array that stands in for it."""
-    source = memory_of(tensor, False)
+    source = operand_memory(tensor, False)
     cdef tuple shape = tuple(source.shape)
     cdef int size = call.group.size
     rows = None

@@ -101,6 +101,7 @@ cdef extern from "rdma_transport.h" nogil:
     void rt_engine_give_up(rt_engine *, int peer, rt_status, const char *reason)
     void rt_engine_drop(rt_engine *, int peer, const char *reason)
     void rt_engine_leave(rt_engine *)
+    bint rt_engine_await_jobs(rt_engine *, double timeout)
     bint rt_engine_drain(rt_engine *, double timeout)
     void rt_engine_close(rt_engine *)
     void rt_engine_free(rt_engine *)

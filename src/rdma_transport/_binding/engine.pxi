@@ -193,6 +193,12 @@ cdef class Engine:
         if default_engine is self:
             default_engine = None
 
+    def await_calls(self, double timeout):
+        cdef bint ended
+        with nogil:
+            ended = rt_engine_await_jobs(self.handle, timeout)
+        return ended
+
     def leave(self):
         self.stop_being_default()
         with nogil:

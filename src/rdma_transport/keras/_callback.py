@@ -44,6 +44,9 @@ class Synchronize(keras.callbacks.Callback):  # type: ignore[misc]
     It runs before the other callbacks wherever it is listed, and uses the optimizer's endpoint.
     """
 
+    # Whether this process's last `fit` raised.
+    _unfinished = False
+
     def __init__(self, root: str | int = 0) -> None:
         super().__init__()
         self._root = root
@@ -52,6 +55,7 @@ class Synchronize(keras.callbacks.Callback):  # type: ignore[misc]
         self._epoch = 0
         self._started = self._reconciled = False
         self._means: _Logs = {}
+        self._last = keras.callbacks.LambdaCallback(on_train_end=lambda _: self._finish())
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
@@ -60,13 +64,22 @@ class Synchronize(keras.callbacks.Callback):  # type: ignore[misc]
         caller = sys._getframe(1).f_locals.get("self")
         if isinstance(caller, keras.callbacks.CallbackList):
             caller.callbacks.insert(0, caller.callbacks.pop(caller.callbacks.index(self)))
+            if self._last not in caller.callbacks:
+                caller.callbacks.append(self._last)
 
     def on_train_begin(self, logs: _Logs | None = None) -> None:
+        may_be_behind, Synchronize._unfinished = Synchronize._unfinished, True
         endpoint = _find_endpoint(self.model)
         self._endpoint = endpoint if endpoint.size > 1 else None
         self._started, self._means = False, {}
         if self._endpoint:
-            self._check_batch_counts(endpoint)
+            try:
+                self._check_batch_counts(endpoint)
+            except (rt.TensorMismatchError, rt.TransferTimeoutError):
+                # That was the call which the others made after this rank had left its last fit.
+                if not may_be_behind:
+                    raise
+                self._check_batch_counts(endpoint)
             self._train_without_xla()
 
     def _check_batch_counts(self, endpoint: rt.Endpoint) -> None:
@@ -135,11 +148,33 @@ class Synchronize(keras.callbacks.Callback):  # type: ignore[misc]
         means, _ = rtf.all_reduce((metrics, 0.0), "mean", name=name, endpoint=self._endpoint)
         self._means = {key: it.numpy() if it.ndim else float(it) for key, it in means.items()}
         logs.update(self._means)
+        self._check_learning_rates(self._endpoint)
+
+    def _check_learning_rates(self, endpoint: rt.Endpoint) -> None:
+        own = [float(it.learning_rate) for it in _optimizers(self.model)]
+        rates = np.zeros((endpoint.size, len(own)))
+        rates[endpoint.rank] = own
+        rates = rtf.all_reduce(rates, name="the learning rates", endpoint=endpoint).numpy()
+        # Processors may round a schedule differently.
+        for rank, index in np.argwhere(~np.isclose(rates, rates[0], 1e-4, 0, equal_nan=True)):
+            raise rt.ConfigError(
+                f"{endpoint.members[0]} has the learning rate {rates[0, index]:g}, but "
+                f"{endpoint.members[rank]} has {rates[rank, index]:g}, so their weights differ. "
+                "Give every rank the callbacks that change it"
+            )
 
     def on_train_end(self, logs: _Logs | None = None) -> None:
-        endpoint, self._endpoint = self._endpoint, None
-        if endpoint:
+        if self._endpoint:
             # A rank that stops alone gives the others an error now, and not a wait.
-            rtf.all_reduce(0.0, name="the end of fit", endpoint=endpoint)
+            rtf.all_reduce(0.0, name="the end of fit", endpoint=self._endpoint)
         if logs is not None:
             logs.update(self._means)
+
+    def _finish(self) -> None:
+        """Runs after the other callbacks, of which some may have restored the root's weights."""
+        endpoint, self._endpoint = self._endpoint, None
+        if endpoint and self._started and (weights := self.model.weights):
+            name = "the weights after fit"
+            if _replicas.differing(weights, name, endpoint).numpy().any():
+                rtf.broadcast_variables(weights, self._root, name=name, endpoint=endpoint)
+        Synchronize._unfinished = False

@@ -75,7 +75,8 @@ def _difference(first: _Proposal, other: _Proposal) -> str | None:
     if first.call != other.call:
         return (
             f"{first.member} called {first.call}, but {other.member} called {other.call}. All "
-            "must make the same calls in the same order, and so train on as many batches"
+            "must make the same calls in the same order. In Keras, give them as many batches, "
+            "the same initial_epoch, and the same validation and callbacks"
         )
     if len(first.entries) != len(other.entries):
         return (
