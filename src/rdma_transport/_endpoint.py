@@ -283,7 +283,7 @@ def _close_all() -> None:
         if not _exit.failing():
             # One of them may hold a tensor that another is waiting to deliver.
             for endpoint in remaining:
-                endpoint._leave(orderly=True)
+                endpoint._leave(time.monotonic() + endpoint._settings.timeout, orderly=True)
             for endpoint in remaining:
                 endpoint.close()
             interrupted.pop_all()

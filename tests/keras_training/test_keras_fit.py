@@ -314,7 +314,7 @@ def test_a_callback_on_one_rank_never_leaves_the_ranks_apart_in_silence(rank):
     assert_same_on_both(model.get_weights())
     if not rank:
         assert_close(model.get_weights(), restore.best_weights, 0)
-    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.25)
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.25 if epoch else 0.1)
     with pytest.raises(rt.ConfigError, match=r"worker:0 has .* rate 0.25, but worker:1 has 0.1,"):
         fit_half(model, rank, callbacks=[] if rank else [schedule])
 
