@@ -323,7 +323,7 @@ def test_a_callback_on_one_rank_never_leaves_the_ranks_apart_in_silence(rank):
 def test_ranks_can_fit_again_after_one_alone_raised(rank):
     model = dense()
     model.compile(rtk.DistributedOptimizer(sgd()), "mse")
-    failing = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: 1 / (1 - rank))
+    failing = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: 1 / (1 - rank))
     cause = "by zero" if rank else "worker:1 called .* the start of fit"
     with pytest.raises(ZeroDivisionError if rank else tf.errors.OpError, match=cause):
         fit_half(model, rank, callbacks=[failing])
