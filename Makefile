@@ -80,7 +80,7 @@ $(TORCH_VENV)/torch.done: | $(BIN)/python
 
 test-torch-verbs: $(VENV)/frameworks.done test-packages
 	@$(BIN)/python -m compileall -q src
-	$(SOFTROCE) --guest --avx --memory 3G -- $(BIN)/python tests/torch_backend/over_verbs.py
+	$(SOFTROCE) --guest --avx --memory 3G -- $(BIN)/python tests/torch_backend/ddp_over_verbs.py
 
 # The guest reads bytecode but cannot write it, and compiling there is slow.
 test-verbs: tools test-packages
