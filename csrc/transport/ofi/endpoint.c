@@ -1,6 +1,7 @@
 /* Makes and closes what a lane holds of libfabric: its endpoint, queue, addresses and buffers. */
 #include <errno.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "transport/ofi/ofi.h"
@@ -9,10 +10,11 @@ enum {
     /* One for each receive, each put that the peer has credit for, and each half of our own. */
     COMPLETIONS = 4 * RT_OFI_DEPTH,
     ADDRESS_ATTEMPTS = 16,
+    QUIET_ROUNDS = 8,
+    ROUND_MICROSECONDS = 500,
 };
 
-static const double quiet_time = 2e-3;
-static const double longest_drain = 0.5;
+static const double longest_drain = 2;
 
 /* ---- Addresses that must not come again ---- */
 
@@ -168,18 +170,20 @@ static int close_endpoint(rt_lane *lane)
 
 /*
  * Closing an endpoint of verbs;ofi_rxm posts its unread receives to the freed queue pair, and
- * crashes, in 1.17 and 2.6 alike. The peer gets no more credit, so it soon falls quiet.
+ * crashes, in 1.17 and 2.6 alike. The peer gets no more credit, so it soon falls quiet. Each
+ * round sleeps, since a software card may need this CPU to deliver what is under way.
  */
 static void read_until_quiet(rt_ofi_lane *self)
 {
     struct fi_cq_data_entry ignored[RT_OFI_BATCH];
-    double start = rt_now(), now = start, last = start;
-    for (int empty = 0;
-         (empty < COMPLETIONS || now - last < quiet_time) && now - start < longest_drain;) {
-        bool any = fi_cq_read(self->cq, ignored, RT_OFI_BATCH) > 0;
-        now = rt_now();
-        last = any ? now : last;
-        empty = any ? 0 : empty + 1;
+    double deadline = rt_now() + longest_drain;
+    for (int quiet = 0; quiet < QUIET_ROUNDS && rt_now() < deadline; quiet++) {
+        usleep(ROUND_MICROSECONDS);
+        /* A read that gives nothing may still have taken one of the provider's own messages. */
+        for (int read = 0; read < COMPLETIONS; read++) {
+            if (fi_cq_read(self->cq, ignored, RT_OFI_BATCH) > 0)
+                quiet = -1;
+        }
     }
 }
 
