@@ -78,6 +78,8 @@ typedef struct rt_part {
     unsigned dimensions;
     const int64_t *shape;
     const int64_t *strides; /* in bytes; NULL means row-major */
+    /* NULL, or shape[0] indices: row `i` is at data + rows[i] * strides[0]. It needs `strides`. */
+    const int64_t *rows;
 } rt_part;
 
 typedef struct rt_tensor {

@@ -48,6 +48,7 @@ cdef extern from "rdma_transport.h" nogil:
         unsigned dimensions
         const int64_t *shape
         const int64_t *strides
+        const int64_t *rows
 
     ctypedef struct rt_tensor:
         rt_form form

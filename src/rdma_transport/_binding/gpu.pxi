@@ -51,6 +51,7 @@ cdef tuple fill_gpu_part(rt_part *part, object view, bint writing):
     part.dimensions = len(view.shape)
     part.shape = <const int64_t *>cnp.PyArray_DATA(axes)
     part.strides = part.shape + part.dimensions
+    part.rows = NULL
     # The collector does not see into it, and so cannot clear the view of a dropped transfer.
     cdef HeldArray held = HeldArray.__new__(HeldArray)
     held.array, held.hold = axes, view

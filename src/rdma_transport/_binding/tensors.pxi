@@ -54,7 +54,7 @@ cdef object describe_part(rt_part *part, object memory, bint writing):
     part.data = cnp.PyArray_DATA(array)
     part.dimensions = cnp.PyArray_NDIM(array)
     part.shape = <const int64_t *>cnp.PyArray_DIMS(array)
-    part.strides = NULL
+    part.strides = part.rows = NULL
     if not cnp.PyArray_IS_C_CONTIGUOUS(array):
         part.strides = <const int64_t *>cnp.PyArray_STRIDES(array)
     return array
