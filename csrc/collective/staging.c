@@ -19,7 +19,7 @@ rt_operand rt_operand_at(const rt_operand *like, char *data)
     rt_part part = like->part;
     part.data = data;
     part.dtype &= ~(unsigned)RT_BIG_ENDIAN;
-    part.strides = NULL;
+    part.strides = part.rows = NULL;
     return (rt_operand){part, RT_ON_HOST};
 }
 

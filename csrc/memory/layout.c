@@ -6,14 +6,14 @@
 #include "memory/copy_threads.h"
 
 /* Merges the axes that are adjacent in memory, so that copies are as long as can be. */
-static void fold_axes(rt_piece *piece, const rt_part *part)
+static void fold_axes(rt_piece *piece, const rt_part *part, int64_t rows)
 {
     piece->run = part->strides && piece->size ? rt_dtype_size(part->dtype) : piece->size;
     piece->axis_count = 0;
     if (piece->run == piece->size)
         return;
     for (unsigned index = part->dimensions; index-- > 0;) {
-        rt_axis axis = {part->shape[index], part->strides[index]};
+        rt_axis axis = {index ? part->shape[index] : rows, part->strides[index]};
         rt_axis *inner = piece->axis_count ? &piece->axes[piece->axis_count - 1] : NULL;
         if (axis.extent == 1)
             continue;
@@ -26,12 +26,41 @@ static void fold_axes(rt_piece *piece, const rt_part *part)
     }
 }
 
-static rt_piece piece_of(const rt_reader *reader, const rt_part *part, rt_axis *axes)
+/* Cuts a tensor into pieces: one for each part, or for each series of consecutive `rows`. */
+typedef struct cutter {
+    const rt_tensor *tensor;
+    rt_reader reader;
+    int64_t row; /* the first of this part that is in no piece yet, or 0 between parts */
+} cutter;
+
+static void cutter_open(cutter *self, const rt_tensor *tensor, rt_bytes description)
 {
-    rt_piece piece = {
-        .data = part->data, .offset = reader->offset, .size = reader->size, .axes = axes};
-    fold_axes(&piece, part);
-    return piece;
+    self->tensor = tensor;
+    self->row = 0;
+    rt_reader_open(&self->reader, description);
+}
+
+static bool cut(cutter *self, rt_piece *piece, rt_axis *axes)
+{
+    const rt_reader *reader = &self->reader;
+    if (!self->row && !rt_reader_next(&self->reader))
+        return false;
+    const rt_part *part = &self->tensor->parts[reader->position];
+    int64_t rows = part->dimensions ? part->shape[0] : 1;
+    *piece = (rt_piece){part->data, reader->offset, reader->size, .axes = axes};
+    if (part->rows && reader->size) {
+        uint64_t row_size = reader->size / (uint64_t)rows;
+        int64_t first = self->row, end = first + 1;
+        while (end < rows && part->rows[end] == part->rows[end - 1] + 1)
+            end++;
+        self->row = end < rows ? end : 0;
+        rows = end - first;
+        piece->data += part->rows[first] * part->strides[0];
+        piece->offset += (uint64_t)first * row_size;
+        piece->size = (uint64_t)rows * row_size;
+    }
+    fold_axes(piece, part, rows);
+    return true;
 }
 
 bool rt_layout_init(rt_layout *layout, const rt_tensor *tensor, rt_bytes description)
@@ -45,30 +74,24 @@ bool rt_layout_init(rt_layout *layout, const rt_tensor *tensor, rt_bytes descrip
             layout->size *= (uint64_t)tensor->parts->shape[index];
         return true;
     }
-    rt_reader reader;
-    rt_reader_open(&reader, description);
-    if (tensor->count == 1) {
-        rt_axis axes[RT_MAX_DIMENSIONS];
-        rt_reader_next(&reader);
-        rt_piece only = piece_of(&reader, tensor->parts, axes);
-        *layout = rt_layout_flat(only.data, only.size);
-        if (only.axis_count == 0)
-            return true;
-        rt_reader_open(&reader, description);
+    cutter cutter;
+    rt_piece piece = {0};
+    rt_axis scratch[RT_MAX_DIMENSIONS];
+    size_t count = 0, axis_count = 0;
+    for (cutter_open(&cutter, tensor, description); cut(&cutter, &piece, scratch); count++)
+        axis_count += piece.axis_count;
+    if (count <= 1 && axis_count == 0) {
+        *layout = rt_layout_flat(piece.data, piece.size);
+        return true;
     }
 
-    size_t axis_count = 0;
-    for (size_t index = 0; index < tensor->count; index++)
-        axis_count += tensor->parts[index].strides ? tensor->parts[index].dimensions : 0;
-    layout->pieces = malloc(tensor->count * sizeof(rt_piece) + axis_count * sizeof(rt_axis));
-    if (!layout->pieces)
+    if (!(layout->pieces = malloc(count * sizeof(rt_piece) + axis_count * sizeof(rt_axis))))
         return false;
-    rt_axis *axes = (rt_axis *)(layout->pieces + tensor->count);
-    while (rt_reader_next(&reader)) {
-        rt_piece piece = piece_of(&reader, &tensor->parts[reader.position], axes);
+    layout->size = piece.offset + piece.size;
+    rt_axis *axes = (rt_axis *)(layout->pieces + count);
+    for (cutter_open(&cutter, tensor, description); cut(&cutter, &piece, axes);) {
         axes += piece.axis_count;
         layout->pieces[layout->count++] = piece;
-        layout->size = piece.offset + piece.size;
     }
     return true;
 }

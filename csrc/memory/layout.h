@@ -15,7 +15,7 @@ typedef struct rt_axis {
     int64_t stride;
 } rt_axis;
 
-/* One array: runs of adjacent bytes, repeated along axes. */
+/* An array, or consecutive rows of one: runs of adjacent bytes, repeated along axes. */
 typedef struct rt_piece {
     char *data;
     uint64_t offset;

@@ -14,6 +14,7 @@ from rdma_transport._errors import (
 )
 from rdma_transport._keys import Key
 from rdma_transport._memory import Registration, empty, register
+from rdma_transport._rows import Rows
 from rdma_transport._tensors import DEAD
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "Key",
     "PeerLostError",
     "Registration",
+    "Rows",
     "Scope",
     "StepAbortedError",
     "TensorMismatchError",
@@ -50,6 +52,13 @@ __all__ = [
 ]
 
 # Tracebacks and pickles then use the names that will last.
-for _public in (Endpoint, Key, Registration, TransportError, *TransportError.__subclasses__()):
+for _public in (
+    Endpoint,
+    Key,
+    Registration,
+    Rows,
+    TransportError,
+    *TransportError.__subclasses__(),
+):
     if _public.__name__ in __all__:
         _public.__module__ = __name__

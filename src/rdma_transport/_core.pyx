@@ -18,6 +18,7 @@ from libc.string cimport memcpy
 import functools
 import hashlib
 import importlib.metadata
+import math
 import operator
 import os
 import sys
@@ -51,6 +52,7 @@ include "_binding/dlpack.pxi"
 include "_binding/torch.pxi"
 include "_binding/gpu.pxi"
 include "_binding/tensors.pxi"
+include "_binding/rows.pxi"
 include "_binding/ofi.pxi"
 include "_binding/links.pxi"
 include "_binding/engine.pxi"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rdma_transport._dtypes import find_dtype
+from rdma_transport._torch_tensors import is_instance
 
 # CUDA's handle for the legacy default stream, which DLPack and the array interface use too.
 DEFAULT_STREAM = 1
@@ -81,6 +82,11 @@ def of_interface(tensor: Any) -> Any:
     dtype, stream = np.dtype(interface["typestr"]), interface.get("stream") or DEFAULT_STREAM
     shape, strides = interface["shape"], interface.get("strides")
     return view(tensor, address, dtype, shape, strides, stream, not read_only)
+
+
+def is_gathered(tensor: Any) -> bool:
+    """Whether its framework would first copy it, if it were a strided source."""
+    return is_instance(tensor, "cupy", "ndarray") or getattr(tensor, "is_cuda", False) is True
 
 
 def of_cupy(tensor: Any, in_place: bool) -> Any:

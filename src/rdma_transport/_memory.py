@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from rdma_transport import _core, _gpu, _tensors
 from rdma_transport._dtypes import find_dtype
 from rdma_transport._errors import ConfigError, show
+from rdma_transport._rows import Rows
 
 _MOST_DIMENSIONS = 64
 
@@ -63,9 +64,7 @@ class _OnGpu:
 
 
 def _adopt(tensor: Any) -> _core.Adoption | _OnGpu:
-    # Otherwise a strided one would be gathered, and the copy registered.
-    in_place = _tensors.is_instance(tensor, "cupy", "ndarray") or getattr(tensor, "is_cuda", False)
-    array = _core.memory_of(tensor, in_place is True)
+    array = _core.memory_in_place(tensor.tensor if isinstance(tensor, Rows) else tensor, False)
     _check_dtype(array.dtype)
     if isinstance(array, _gpu.View):
         return _OnGpu(array)
@@ -94,6 +93,6 @@ class Registration:
 def register(tensor: Any) -> Registration:
     """Keeps a long-lived tensor, or each of a mapping's, registered between transfers.
 
-    It cannot be resized meanwhile.
+    Of Rows, that is their whole tensor. It cannot be resized meanwhile.
     """
     return Registration(tensor)

@@ -1,4 +1,4 @@
-"""A host copy of a tensor on a GPU, for the layers that compute on the host."""
+"""A host copy of a tensor on a GPU, or of Rows, for the layers that compute on the host."""
 
 import time
 from typing import Any
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from rdma_transport import _core, _gpu
 from rdma_transport._errors import TransferTimeoutError
+from rdma_transport._rows import RowsView
 
 _LONGEST_NAP = 1e-3
 
@@ -19,7 +20,9 @@ class Mirror:
         view = _core.memory_of(tensor, writing)
         self.dtype: np.dtype[Any] = view.dtype
         self.shape: tuple[int, ...] = view.shape
-        self._array = _core.GpuArray(view, writing) if isinstance(view, _gpu.View) else None
+        whole = view.whole if isinstance(view, RowsView) else view
+        self._array = _core.GpuArray(view, writing) if isinstance(whole, _gpu.View) else None
+        self._rows = view if isinstance(view, RowsView) else None
         # The tensor's own memory, if that is not on a GPU after all. Then nothing is copied.
         self.on_host = view if isinstance(view, np.ndarray) else None
         self._timeout = timeout
@@ -34,6 +37,11 @@ class Mirror:
         self._copy(host, False)
 
     def _copy(self, host: NDArray[Any], reading: bool) -> None:
+        if self._rows and isinstance(self._rows.whole, np.ndarray):
+            if reading:
+                host[...] = self._rows.whole[self._rows.indices]
+            else:
+                self._rows.whole[self._rows.indices] = host
         if self._array is None:
             return
         started = time.monotonic()

@@ -15,6 +15,7 @@ from rdma_transport._errors import ConfigError, TensorMismatchError
 from rdma_transport._exit import is_failure
 from rdma_transport._members import Members
 from rdma_transport._mirror import Mirror
+from rdma_transport._rows import Rows
 from rdma_transport._tensors import DEAD
 
 __all__ = [
@@ -91,7 +92,7 @@ class Target:
 def copy_from_numpy(array: NDArray[Any], out: Any, *, timeout: float | None = None) -> None:
     """Fills one tensor that could be a receive's `out`. It waits as `to_numpy` does."""
     Target(out, timeout=timeout).fill(array)
-    _torch_tensors.note_write(out)
+    _torch_tensors.note_write(out.tensor if isinstance(out, Rows) else out)
 
 
 def fresh_endpoint(

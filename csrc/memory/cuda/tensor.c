@@ -4,6 +4,19 @@
 #include "base/error.h"
 #include "memory/cuda/gpu.h"
 
+/* Moves the ends of row 0 to those of the chosen rows. */
+static void reach_rows(const rt_part *part, int64_t *low, int64_t *high)
+{
+    int64_t lowest = INT64_MAX, highest = INT64_MIN;
+    for (int64_t index = 0; index < part->shape[0]; index++) {
+        int64_t offset = part->rows[index] * part->strides[0];
+        lowest = offset < lowest ? offset : lowest;
+        highest = offset > highest ? offset : highest;
+    }
+    *low += lowest;
+    *high += highest;
+}
+
 /* False if it is empty. */
 static bool find_ends(const rt_part *part, const char **first, const char **last)
 {
@@ -12,6 +25,10 @@ static bool find_ends(const rt_part *part, const char **first, const char **last
     for (unsigned index = 0; index < part->dimensions; index++) {
         if (part->shape[index] == 0)
             return false;
+        if (index == 0 && part->rows) {
+            reach_rows(part, &low, &high);
+            continue;
+        }
         int64_t reach = (part->shape[index] - 1) * (part->strides ? part->strides[index] : high);
         *(reach < 0 ? &low : &high) += reach;
     }
@@ -76,8 +93,13 @@ static void mark_layout(rt_layout *layout, const uintptr_t *streams, rt_bytes de
     rt_reader reader;
     rt_reader_open(&reader, description);
     layout->on_gpu = true;
-    for (size_t index = 0; index < layout->count && rt_reader_next(&reader); index++)
-        layout->pieces[index].on_gpu = streams[reader.position] != RT_ON_HOST;
+    for (size_t index = 0; index < layout->count && rt_reader_next(&reader);) {
+        /* A part has one piece, or several if it has `rows`. */
+        do {
+            layout->pieces[index++].on_gpu = streams[reader.position] != RT_ON_HOST;
+        } while (index < layout->count &&
+                 layout->pieces[index].offset < reader.offset + reader.size);
+    }
 }
 
 rt_status rt_gpu_tensor_open(rt_gpu_tensor *self, const rt_tensor *tensor, const uintptr_t *streams,

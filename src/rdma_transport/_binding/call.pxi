@@ -283,7 +283,7 @@ cdef class Call:
             note_write(tensor, memory)
         part = describe_part(&operand.part, memory, writing)
         operand.stream = part[0].stream if type(part) is tuple else RT_ON_HOST
-        kept.append(part if type(part) is tuple else hold_array(<cnp.ndarray>part))
+        kept.append(hold_part(part))
         return 0
 
     cdef int fill_operands(self, list kept, rt_operands *into, rt_operand *only, tensors, rows,

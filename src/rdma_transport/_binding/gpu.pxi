@@ -75,13 +75,15 @@ cdef class GpuArray:
 
     cdef rt_gpu_array *handle
     cdef tuple kept
+    cdef object size
 
     def __cinit__(self, view, bint writing):
         cdef rt_part part
         cdef rt_status status
         cdef rt_error error
-        cdef uintptr_t stream = view.stream
-        self.kept = fill_gpu_part(&part, view, writing)
+        self.kept = describe_part(&part, view, writing)
+        self.size = math.prod(view.shape) * view.dtype.itemsize
+        cdef uintptr_t stream = self.kept[0].stream
         with nogil:
             self.handle = rt_gpu_array_open(&part, stream, &status, &error)
         check(status, &error)
@@ -101,8 +103,7 @@ cdef class GpuArray:
         cdef rt_status status
         cdef rt_error error
         cdef char *data = <char *>cnp.PyArray_DATA(host)
-        view = self.kept[0]
-        if not cnp.PyArray_IS_C_CONTIGUOUS(host) or host.nbytes != view.size * view.itemsize:
+        if not cnp.PyArray_IS_C_CONTIGUOUS(host) or host.nbytes != self.size:
             raise ValueError("the host's array must be dense, and as large as the GPU's")
         with nogil:
             status = rt_gpu_array_copy(self.handle, data, reading, &error)

@@ -17,8 +17,13 @@ cdef object find_memory(object tensor, bint writing):
 
 
 cpdef object memory_of(object tensor, bint writing):
-    """An array or a GPU's view of the tensor's memory, or for a source, perhaps of a copy."""
+    """An array or a GPU's view of the tensor's memory, or for a source, perhaps of a copy.
+
+    Of Rows, it is a RowsView.
+    """
     if type(tensor) is not np_ndarray:
+        if type(tensor) is rows_type:
+            return memory_of_rows(tensor, writing)
         tensor = find_memory(tensor, writing)
         if type(tensor) is gpu_view:
             return tensor
@@ -31,6 +36,8 @@ cpdef object memory_of(object tensor, bint writing):
 
 
 cpdef cnp.ndarray as_array(object tensor, bint writing):
+    if type(tensor) is rows_type:
+        raise TypeError("Rows cannot be viewed as one array; to_numpy copies them into one")
     memory = memory_of(tensor, writing)
     if type(memory) is gpu_view:
         raise TypeError("this call takes only tensors in host memory; move this one to the CPU")
@@ -38,7 +45,7 @@ cpdef cnp.ndarray as_array(object tensor, bint writing):
 
 
 cdef object fill_part(rt_part *part, object tensor, bint writing):
-    """Returns an array, or for a tensor on a GPU a tuple."""
+    """Returns an array, what holds Rows, or for a tensor on a GPU a tuple."""
     memory = memory_of(tensor, writing)
     if writing:
         note_write(tensor, memory)
@@ -48,6 +55,8 @@ cdef object fill_part(rt_part *part, object tensor, bint writing):
 cdef object describe_part(rt_part *part, object memory, bint writing):
     if type(memory) is gpu_view:
         return fill_gpu_part(part, memory, writing)
+    if type(memory) is rows_view:
+        return describe_rows(part, memory, writing)
     cdef cnp.ndarray array = <cnp.ndarray>memory
     part.name = rt_bytes(NULL, 0)
     part.dtype = code_of(array)
@@ -60,10 +69,13 @@ cdef object describe_part(rt_part *part, object memory, bint writing):
     return array
 
 
+cdef inline object hold_part(object kept):
+    return hold_array(<cnp.ndarray>kept) if cnp.PyArray_Check(kept) else kept
+
+
 cdef object borrow_part(rt_part *part, object tensor, bint writing):
     """As fill_part, for a transfer that outlasts the call. Only a GPU's part gives a tuple."""
-    kept = fill_part(part, tensor, writing)
-    return kept if type(kept) is tuple else hold_array(<cnp.ndarray>kept)
+    return hold_part(fill_part(part, tensor, writing))
 
 
 @cython.final
@@ -93,6 +105,8 @@ cdef tuple fill_mapping(rt_tensor *into, object mapping, bint writing):
             kept.append(borrow_part(&parts.parts[index], tensor, writing))
         except TypeError as error:
             raise TypeError(f"{name!r:.200} in the mapping: {error}") from None
+        except ConfigError as error:
+            raise ConfigError(f"{name!r:.200} in the mapping: {error}") from None
         parts.parts[index].name = utf8_of(name, "a name in a mapping")
     into[0] = rt_tensor(RT_MAPPING, len(items), parts.parts)
     # A tuple, since the garbage collector may empty a list while its owner still lives.

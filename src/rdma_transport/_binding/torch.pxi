@@ -106,6 +106,8 @@ cdef int note_write(object tensor, object memory) except -1:
     """Tells autograd, if `memory` is a torch tensor's. That may be behind a wrapper."""
     if cnp.PyArray_Check(tensor):
         return 0
+    if type(memory) is rows_view:
+        return note_write(tensor.tensor, memory.whole)
     owner = memory.base if type(memory) is np_ndarray else memory.owner
     if type(owner) is Hold:
         inner = (<Hold>owner).tensor
@@ -118,6 +120,7 @@ cdef tuple torch_parts(object out):
     if torch_tensor is None or out is None or type(out) is np_ndarray:
         return ()
     parts = out.values() if type(out) is not torch_tensor and isinstance(out, Mapping) else (out,)
+    parts = [part.tensor if type(part) is rows_type else part for part in parts]
     return tuple([part for part in parts if is_torch(part)])
 
 
