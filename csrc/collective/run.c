@@ -35,7 +35,7 @@ static bool start_transfer(rt_call *call, rt_action *action)
         rt_key key = rt_call_key(call, action->key);
         rt_part part = {.data = action->bytes.data, .dtype = BYTES, .dimensions = 1};
         part.shape = (const int64_t *)&action->bytes.capacity;
-        rt_tensor tensor = {RT_ARRAY, 1, &part};
+        rt_tensor tensor = {.form = RT_ARRAY, .count = 1, .parts = &part};
         if (sending && rt_post_at_once(engine, rank, &key, &tensor))
             return true;
         status = rt_draft_open(draft = &own, engine, sending, rank, &key, hears ? NULL : &tensor,

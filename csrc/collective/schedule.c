@@ -153,7 +153,7 @@ void rt_write_described(rt_call *call, rt_action_kind kind, const char *key, int
     if (call->unwritten)
         return;
     rt_key name = rt_call_key(call, key);
-    rt_tensor tensor = {RT_ARRAY, 1, operand ? &operand->part : NULL};
+    rt_tensor tensor = {.form = RT_ARRAY, .count = 1, .parts = operand ? &operand->part : NULL};
     call->unwritten =
         rt_draft_open(draft, call->group->engine, kind == RT_ACTION_SEND,
                       call->group->options.members[peer].rank, &name, operand ? &tensor : NULL,

@@ -49,7 +49,7 @@ static void write_to_self(rt_call *call, const rt_operand *from, const rt_operan
 static rt_staging *new_staging(rt_call *call, const rt_part *part, char *copy, rt_error *error)
 {
     char description[16 + 8 * RT_MAX_DIMENSIONS];
-    rt_tensor tensor = {RT_ARRAY, 1, part};
+    rt_tensor tensor = {.form = RT_ARRAY, .count = 1, .parts = part};
     size_t length;
     rt_staging *staging = rt_call_record(call, sizeof *staging);
     if (call->unwritten || (call->unwritten = rt_description_measure(&tensor, &length, error)) ||

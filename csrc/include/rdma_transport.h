@@ -18,6 +18,8 @@ enum {
     RT_MAX_PARTS = 1000000,
     RT_MAX_PART_NAME = 16384,
     RT_MAX_DESCRIPTION = 64 << 20,
+    RT_MAX_DEPTH = 100,      /* of a tree's containers */
+    RT_MAX_VALUES = 4000000, /* in a tree, its containers included */
     RT_MAX_REASON = 1024,
     RT_MAX_RAILS = 8,   /* cards that one link uses */
     RT_MAX_BONDED = 16, /* and its lanes on them */
@@ -69,10 +71,11 @@ typedef enum rt_form {
     RT_ARRAY,
     RT_MAPPING,
     RT_DEAD,
+    RT_TREE, /* a mapping from paths, with a structure */
 } rt_form;
 
 typedef struct rt_part {
-    rt_bytes name; /* in a mapping only */
+    rt_bytes name; /* in a mapping or a tree only */
     void *data;
     unsigned dtype;
     unsigned dimensions;
@@ -86,12 +89,14 @@ typedef struct rt_tensor {
     rt_form form;
     size_t count; /* 1 for an array, 0 when dead */
     const rt_part *parts;
+    rt_bytes structure; /* of a tree */
 } rt_tensor;
 
 /* Walks a description: the form, dtypes and shapes of a tensor, as they travel. */
 typedef struct rt_reader {
     rt_form form;
     size_t count;
+    rt_bytes structure;
 
     /* Of the part last read. */
     rt_part part;
@@ -107,6 +112,32 @@ typedef struct rt_reader {
 
 bool rt_reader_open(rt_reader *reader, rt_bytes description);
 bool rt_reader_next(rt_reader *reader);
+
+/* A structure lists a tree's values, each container before its contents. */
+typedef enum rt_node_kind {
+    RT_NODE_DICT, /* the number counts the pairs, or the values, that follow */
+    RT_NODE_LIST,
+    RT_NODE_TUPLE,
+    RT_NODE_TENSOR, /* the number is a part's position */
+    RT_NODE_NONE,
+    RT_NODE_BOOL,
+    RT_NODE_INT, /* from here on, the number counts the node's bytes */
+    RT_NODE_FLOAT,
+    RT_NODE_TEXT,
+    RT_NODE_BYTES,
+    RT_NODE_SCALAR, /* a dtype's code, and one value of it */
+} rt_node_kind;
+
+typedef struct rt_node {
+    rt_node_kind kind;
+    uint32_t number;
+    rt_bytes bytes;
+} rt_node;
+
+/* Takes the first node off `rest`. */
+bool rt_structure_next(rt_bytes *rest, rt_node *node);
+/* Whether it is one value within the limits, whose tensors are among so many parts. */
+bool rt_structure_check(rt_bytes structure, size_t parts);
 
 /* ---- Memory ---- */
 

@@ -9,6 +9,7 @@ enum {
     HEAD = 8,      /* form, count */
     PART_HEAD = 4, /* dtype, dimensions, length of the name */
     POSITION = 4,
+    STRUCTURE_LENGTH = 4,
     PART_ALIGNMENT = 64,
 };
 
@@ -84,9 +85,14 @@ static bool size_of(const rt_part *part, uint64_t *size)
     return product <= largest_payload;
 }
 
+static bool has_names(rt_form form)
+{
+    return form == RT_MAPPING || form == RT_TREE;
+}
+
 static bool count_suits(rt_form form, size_t count)
 {
-    return form == RT_MAPPING ? count <= RT_MAX_PARTS : count == (form == RT_ARRAY);
+    return has_names(form) ? count <= RT_MAX_PARTS : count == (form == RT_ARRAY);
 }
 
 static int compare_names(rt_bytes left, rt_bytes right)
@@ -118,19 +124,20 @@ rt_status rt_description_measure(const rt_tensor *tensor, size_t *length, rt_err
         return rt_fail(error, RT_INVALID, "the mapping has %zu tensors; the limit is %d",
                        tensor->count, RT_MAX_PARTS);
     uint64_t total = 0;
-    *length = HEAD;
+    *length = HEAD + (tensor->form == RT_TREE ? tensor->structure.length + STRUCTURE_LENGTH : 0);
     for (size_t index = 0; index < tensor->count; index++) {
         const rt_part *part = &tensor->parts[index];
         if (check_part(part, &total, error) != RT_OK)
             return RT_INVALID;
         *length += PART_HEAD + 8 * (size_t)part->dimensions;
-        if (tensor->form == RT_MAPPING)
+        if (has_names(tensor->form))
             *length += part->name.length + POSITION;
     }
     if (*length > RT_MAX_DESCRIPTION)
-        return rt_fail(error, RT_INVALID,
-                       "the mapping's names and shapes take %zu bytes; the limit is %d", *length,
-                       RT_MAX_DESCRIPTION);
+        return rt_fail(error, RT_INVALID, "the %s take %zu bytes; the limit is %d",
+                       tensor->form == RT_TREE ? "tree's paths, shapes and plain values"
+                                               : "mapping's names and shapes",
+                       *length, RT_MAX_DESCRIPTION);
     return RT_OK;
 }
 
@@ -170,6 +177,11 @@ static rt_status write_mapping(const rt_tensor *tensor, char *to, rt_error *erro
     for (size_t index = 0; index < tensor->count; index++)
         rt_store(to + index * POSITION, POSITION, (uint64_t)(sorted[index] - tensor->parts));
     free(sorted);
+    if (tensor->form == RT_TREE) {
+        to += tensor->count * POSITION;
+        rt_bytes_put(&to, tensor->structure);
+        rt_store(to, STRUCTURE_LENGTH, tensor->structure.length);
+    }
     return status;
 }
 
@@ -177,7 +189,7 @@ rt_status rt_description_write(const rt_tensor *tensor, char *to, rt_error *erro
 {
     rt_store(to, 4, tensor->form);
     rt_store(to + 4, 4, tensor->count);
-    if (tensor->form == RT_MAPPING)
+    if (has_names(tensor->form))
         return write_mapping(tensor, to + HEAD, error);
     if (tensor->form == RT_ARRAY)
         write_part(to + HEAD, tensor->parts, (rt_bytes){0});
@@ -186,17 +198,34 @@ rt_status rt_description_write(const rt_tensor *tensor, char *to, rt_error *erro
 
 /* ---- Reading ---- */
 
+/* Takes a tree's structure off the end of its description. */
+static bool split_structure(rt_bytes *description, rt_bytes *structure)
+{
+    if (description->length < HEAD + STRUCTURE_LENGTH)
+        return false;
+    description->length -= STRUCTURE_LENGTH;
+    size_t length = rt_load(description->data + description->length, STRUCTURE_LENGTH);
+    if (length > description->length - HEAD)
+        return false;
+    description->length -= length;
+    *structure = (rt_bytes){description->data + description->length, length};
+    return true;
+}
+
 bool rt_reader_open(rt_reader *reader, rt_bytes description)
 {
     reader->count = 0;
     reader->index = 0;
     reader->offset = 0;
     reader->size = 0;
-    if (description.length < HEAD || rt_load(description.data, 4) > RT_DEAD)
+    reader->structure = (rt_bytes){0};
+    if (description.length < HEAD || rt_load(description.data, 4) > RT_TREE)
         return false;
     reader->form = (rt_form)rt_load(description.data, 4);
+    if (reader->form == RT_TREE && !split_structure(&description, &reader->structure))
+        return false;
     size_t count = rt_load(description.data + 4, 4);
-    size_t positions = reader->form == RT_MAPPING ? count * POSITION : 0;
+    size_t positions = has_names(reader->form) ? count * POSITION : 0;
     if (!count_suits(reader->form, count) || positions > description.length - HEAD)
         return false;
     reader->count = count;
@@ -229,7 +258,7 @@ bool rt_reader_next(rt_reader *reader)
     if (!size_of(part, &reader->size) || reader->offset + reader->size > largest_payload)
         return false;
     reader->position = 0;
-    if (reader->form == RT_MAPPING)
+    if (has_names(reader->form))
         reader->position = rt_load(reader->end + reader->index * POSITION, POSITION);
     reader->cursor = part->name.data + part->name.length;
     reader->index++;
@@ -263,7 +292,7 @@ bool rt_description_check(rt_bytes description, uint64_t size)
     rt_reader reader;
     if (!rt_reader_open(&reader, description))
         return false;
-    size_t longest_name = reader.form == RT_MAPPING ? RT_MAX_PART_NAME : 0;
+    size_t longest_name = has_names(reader.form) ? RT_MAX_PART_NAME : 0;
     rt_bytes previous = {0};
     while (rt_reader_next(&reader)) {
         if (reader.part.name.length > longest_name || reader.position >= reader.count)
@@ -273,20 +302,27 @@ bool rt_description_check(rt_bytes description, uint64_t size)
         previous = reader.part.name;
     }
     return reader.index == reader.count && reader.cursor == reader.end &&
-           reader.offset + reader.size == size && positions_are_distinct(&reader);
+           reader.offset + reader.size == size && positions_are_distinct(&reader) &&
+           (reader.form != RT_TREE || rt_structure_check(reader.structure, reader.count));
 }
 
-static rt_bytes without_positions(rt_bytes description)
+/* What counts in comparing: all that comes before the positions and the structure. */
+static rt_bytes compared(rt_bytes description)
 {
-    if (rt_load(description.data, 4) == RT_MAPPING)
-        description.length -=
-            rt_min(rt_load(description.data + 4, 4) * POSITION, description.length);
+    rt_reader reader;
+    if (has_names((rt_form)rt_load(description.data, 4)) && rt_reader_open(&reader, description))
+        description.length = (size_t)(reader.end - description.data);
     return description;
 }
 
 bool rt_description_equal(rt_bytes left, rt_bytes right)
 {
-    return rt_bytes_equal(without_positions(left), without_positions(right));
+    return rt_bytes_equal(compared(left), compared(right));
+}
+
+bool rt_description_is_tree(rt_bytes description)
+{
+    return rt_load(description.data, 4) == RT_TREE;
 }
 
 bool rt_description_is_dead(rt_bytes description)

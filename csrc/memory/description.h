@@ -10,9 +10,10 @@ rt_status rt_description_write(const rt_tensor *tensor, char *to, rt_error *erro
 
 /* Whether a peer's description is well formed and accounts for exactly `size` bytes. */
 bool rt_description_check(rt_bytes description, uint64_t size);
-/* The rest take checked descriptions. A mapping's order does not count. */
+/* The rest take checked descriptions. A mapping's order and a tree's structure do not count. */
 bool rt_description_equal(rt_bytes left, rt_bytes right);
 bool rt_description_is_dead(rt_bytes description);
+bool rt_description_is_tree(rt_bytes description);
 bool rt_description_within(rt_bytes description, uint64_t dtypes);
 
 #endif

@@ -68,10 +68,11 @@ static bool keep_found(rt_op *receive, rt_bytes description)
     return rt_keep(&receive->found, description, receive->small_found, sizeof receive->small_found);
 }
 
-/* A receive with `out` knows what it got, unless the tensor is dead. */
+/* A receive with `out` knows what it got, unless the tensor is dead or has plain values. */
 static bool needs_found(const rt_op *receive, rt_bytes description)
 {
-    return !rt_op_has_out(receive) || rt_description_is_dead(description);
+    return !rt_op_has_out(receive) || rt_description_is_dead(description) ||
+           rt_description_is_tree(description);
 }
 
 /* The tensor has left the queue, so this must not fail: a long description changes hands. */

@@ -1,6 +1,6 @@
 """Moves tensors between processes over RDMA verbs, shared memory and TCP."""
 
-from rdma_transport._core import CompletionQueue, Scope, Transfer, wait_all, wait_any
+from rdma_transport._core import CompletionQueue, Scope, Transfer, Tree, wait_all, wait_any
 from rdma_transport._default import abort, init, irecv, isend, recv, scope, send, shutdown, stats
 from rdma_transport._endpoint import Endpoint, endpoints
 from rdma_transport._errors import (
@@ -35,6 +35,7 @@ __all__ = [
     "TransferCancelledError",
     "TransferTimeoutError",
     "TransportError",
+    "Tree",
     "abort",
     "empty",
     "endpoints",

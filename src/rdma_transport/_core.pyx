@@ -28,7 +28,7 @@ from time import monotonic
 import numpy as np
 
 from rdma_transport import _arguments, _awaiting, _call_failures, _frameworks, _gpu, _tensors
-from rdma_transport._diagnosis import Diagnosis, Ending, Subject
+from rdma_transport._diagnosis import Diagnosis, Ending, Subject, TreeOutline
 from rdma_transport._errors import (
     ConfigError,
     OutOfMemoryError,
@@ -53,6 +53,7 @@ include "_binding/torch.pxi"
 include "_binding/gpu.pxi"
 include "_binding/tensors.pxi"
 include "_binding/rows.pxi"
+include "_binding/tree.pxi"
 include "_binding/ofi.pxi"
 include "_binding/links.pxi"
 include "_binding/engine.pxi"

@@ -19,6 +19,10 @@ _Error = TypeVar("_Error", bound=TransportError)
 _MOST_WARNINGS = 8
 
 
+class TreeOutline(dict[str, _Array]):
+    """A tree's tensors, by path."""
+
+
 class Ending(enum.StrEnum):
     CANCELLED = "cancelled"
     WITHDRAWN = "withdrawn"
@@ -64,17 +68,19 @@ def _step(step: int | None) -> str:
 
 def _show(outline: Outline) -> str:
     if isinstance(outline, dict):
-        return f"a mapping of {len(outline)} tensors"
+        kind = "Tree" if isinstance(outline, TreeOutline) else "mapping"
+        return f"a {kind} of {len(outline)} tensors"
     return "DEAD" if outline is None else f"{outline[0]} of shape {outline[1]}"
 
 
 def _contrast(found: Outline, out: Outline) -> str:
-    if not (isinstance(found, dict) and isinstance(out, dict)):
+    if not (isinstance(found, dict) and isinstance(out, dict) and type(found) is type(out)):
         return f"the tensor is {_show(found)}, but out is {_show(out)}"
-    faults = [f"out lacks {name!r}" for name in found if name not in out]
-    faults += [f"only out has {name!r}" for name in out if name not in found]
+    quote = "tree{:.300}".format if isinstance(found, TreeOutline) else repr
+    faults = [f"out lacks {quote(name)}" for name in found if name not in out]
+    faults += [f"only out has {quote(name)}" for name in out if name not in found]
     faults += [
-        f"{name!r} is {_show(part)}, but in out it is {_show(out[name])}"
+        f"{quote(name)} is {_show(part)}, but in out it is {_show(out[name])}"
         for name, part in found.items()
         if out.get(name, part) != part
     ]

@@ -4,7 +4,7 @@ import math
 import operator
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Self, SupportsIndex
 
 import numpy as np
@@ -75,8 +75,7 @@ class Registration:
     """Keeps a tensor registered until it is closed or dropped."""
 
     def __init__(self, tensor: Any) -> None:
-        parts = tensor.values() if isinstance(tensor, Mapping) else [tensor]
-        self._adoptions = [_adopt(part) for part in parts]
+        self._adoptions = [_adopt(part) for part in _core.tensors_of(tensor)]
 
     def close(self) -> None:
         """Transfers in progress finish as they are. It may be called again."""
@@ -91,7 +90,7 @@ class Registration:
 
 
 def register(tensor: Any) -> Registration:
-    """Keeps a long-lived tensor, or each of a mapping's, registered between transfers.
+    """Keeps a long-lived tensor, or each of a mapping's or tree's, registered between transfers.
 
     Of Rows, that is their whole tensor. It cannot be resized meanwhile.
     """

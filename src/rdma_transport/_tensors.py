@@ -23,6 +23,7 @@ class Dead(enum.Enum):
 
 
 DEAD = Dead.DEAD
+TREE_ADVICE = ". For nested values, lists and text, wrap the whole in rt.Tree"
 
 
 def explain_dtype(dtype: np.dtype[Any]) -> str:
@@ -78,8 +79,10 @@ def _expose(tensor: Any, writing: bool) -> Any:
         return _expose_immutable(tensor)
     if is_instance(tensor, "cupy", "ndarray"):
         return _gpu.of_cupy(tensor, writing)
-    if tensor is DEAD or isinstance(tensor, Mapping):
-        raise TypeError("DEAD and mappings cannot be part of a mapping, and DEAD cannot be out")
+    if tensor is DEAD:
+        raise TypeError("DEAD cannot be part of a mapping or a tree, and cannot be out")
+    if isinstance(tensor, Mapping):
+        raise TypeError(f"mappings cannot be part of a mapping{TREE_ADVICE}")
     return _expose_by_protocol(tensor)
 
 
@@ -111,7 +114,7 @@ def _expose_by_protocol(tensor: Any) -> Any:
         if not hasattr(tensor, "__dlpack__"):
             raise TypeError(
                 f"a {type(tensor).__name__} is not a tensor: give a dense array, a buffer, "
-                "a number or a flat mapping of those"
+                f"a number or a flat mapping of those{TREE_ADVICE}"
             ) from None
         return trace_export(lambda: _export_dlpack(tensor))
     array = np.asarray(view)

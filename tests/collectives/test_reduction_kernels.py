@@ -16,7 +16,7 @@ pytestmark = [
     pytest.mark.parametrize("portable", [False, True], ids=["best", "portable"]),
 ]
 SOURCES = ["collective/reduction", "collective/operator", "collective/text"]
-SOURCES += ["memory/description", "base/error", "base/table"]
+SOURCES += ["memory/description", "memory/structure", "base/error", "base/table"]
 
 
 class Reduction(ctypes.Structure):

@@ -52,7 +52,7 @@ static void post(request *made, bool sending, int rank, int peer, const rt_key *
     int64_t strides[] = {(int64_t)made->pitch, 1};
     rt_part part = {
         .data = made->data, .dtype = UINT8, .dimensions = 2, .shape = shape, .strides = strides};
-    rt_tensor tensor = {RT_ARRAY, 1, &part};
+    rt_tensor tensor = {.form = RT_ARRAY, .count = 1, .parts = &part};
     rt_status status;
     rt_error error;
     if (sending)
@@ -79,7 +79,8 @@ bool send_at_once(int rank, int peer, rt_key key, int64_t rows, uint64_t serial)
     memcpy(data, &serial, sizeof serial);
     int64_t shape[] = {rows, ROW};
     rt_part part = {.data = data, .dtype = UINT8, .dimensions = 2, .shape = shape};
-    bool sent = rt_send_at_once(engines[rank], peer, &key, &(rt_tensor){RT_ARRAY, 1, &part});
+    bool sent = rt_send_at_once(engines[rank], peer, &key,
+                                &(rt_tensor){.form = RT_ARRAY, .count = 1, .parts = &part});
     free(data);
     return sent;
 }

@@ -53,7 +53,7 @@ static rt_transfer *post(const pending *wanted, void **data)
                     .dimensions = 2,
                     .shape = wanted->shape,
                     .strides = strides};
-    rt_tensor tensor = {RT_ARRAY, 1, &part};
+    rt_tensor tensor = {.form = RT_ARRAY, .count = 1, .parts = &part};
     rt_status status;
     rt_error error;
     if (wanted->sending)

@@ -55,7 +55,9 @@ void tensor_open(tensor *self, const shape *form, placement where, bool writable
     rt_tensor whole = {form->mapping ? RT_MAPPING
                        : form->count ? RT_ARRAY
                                      : RT_DEAD,
-                       form->count, parts};
+                       form->count,
+                       parts,
+                       {0}};
     rt_error error;
     EXPECT(rt_description_measure(&whole, &self->description_length, &error) == RT_OK &&
            self->description_length <= sizeof self->description &&

@@ -25,6 +25,7 @@ WORLD = (
 BENEATH = (
     *("base/error", "base/table", "transport/poller", "transport/transport"),
     *("memory/copy", "memory/description", "memory/domain", "memory/layout", "memory/region"),
+    "memory/structure",
 )
 
 

@@ -164,7 +164,8 @@ static void description_that_disagrees_with_the_size(void)
 static void description_of_an_impossible_array(void)
 {
     rt_message message = announcement();
-    expect_malformed(message, FORM_AT, 4, RT_DEAD + 1);
+    expect_malformed(message, FORM_AT, 4, RT_TREE + 1);
+    expect_malformed(message, FORM_AT, 4, RT_TREE);
     expect_malformed(message, FORM_AT, 4, RT_DEAD);
     expect_malformed(message, COUNT_AT, 4, 2);
     expect_malformed(message, DTYPE_AT, 1, RT_DTYPE_COUNT);
@@ -202,7 +203,7 @@ static void long_description_with_two_parts_in_one_position(void)
         names[index] = __builtin_bswap32(index);
         parts[index].name = (rt_bytes){(const char *)&names[index], sizeof *names};
     }
-    rt_tensor mapping = {RT_MAPPING, COUNT, parts};
+    rt_tensor mapping = {.form = RT_MAPPING, .count = COUNT, .parts = parts};
     rt_error error;
     size_t length;
     EXPECT(rt_description_measure(&mapping, &length, &error) == RT_OK);
@@ -213,6 +214,43 @@ static void long_description_with_two_parts_in_one_position(void)
     rt_store(bytes + length - 4, 4, COUNT - 2);
     EXPECT(!rt_description_check((rt_bytes){bytes, length}, size));
     free(bytes);
+}
+
+/* Of a tree with one part, of one byte. */
+static bool is_taken(const char *structure, size_t length)
+{
+    rt_tensor tree = {RT_TREE, 1, &(rt_part){.name = {"[0]", 3}}, {structure, length}};
+    rt_error error;
+    size_t size;
+    EXPECT(rt_description_measure(&tree, &size, &error) == RT_OK);
+    char *bytes = malloc(size);
+    EXPECT(rt_description_write(&tree, bytes, &error) == RT_OK);
+    bool taken = rt_description_check((rt_bytes){bytes, size}, 1);
+    rt_store(bytes + size - 4, 4, size - 11);
+    EXPECT(!rt_description_check((rt_bytes){bytes, size}, 1));
+    free(bytes);
+    return taken;
+}
+
+#define IS_TAKEN(literal) is_taken(literal, sizeof literal - 1)
+
+static void description_of_an_impossible_tree(void)
+{
+    EXPECT(IS_TAKEN("\1\1\0\0\0\3\0\0\0\0"));
+    EXPECT(!IS_TAKEN(""));
+    EXPECT(!IS_TAKEN("\1\1\0\0\0\3\1\0\0\0"));           /* a part that is not there */
+    EXPECT(!IS_TAKEN("\1\377\377\377\377\3\0\0\0\0"));   /* too few values */
+    EXPECT(!IS_TAKEN("\4\0\0\0\0\3\0\0\0\0"));           /* too many */
+    EXPECT(!IS_TAKEN("\0\1\0\0\0\1\0\0\0\0\4\0\0\0\0")); /* a list for a key */
+    EXPECT(!IS_TAKEN("\10\2\0\0\0x"));                   /* text that is cut short */
+    EXPECT(!IS_TAKEN("\7\1\0\0\0x"));                    /* a float of one byte */
+    EXPECT(!IS_TAKEN("\12\2\0\0\0\13x"));                /* and such a float64 */
+    EXPECT(!IS_TAKEN("\13\0\0\0\0"));                    /* an unknown kind */
+    char deep[5 * (RT_MAX_DEPTH + 2)] = {0};
+    for (size_t depth = 1; depth <= RT_MAX_DEPTH + 1; depth++) {
+        memcpy(deep + 5 * (depth - 1), "\1\1\0\0\0\3", 6);
+        EXPECT(is_taken(deep, 5 * (depth + 1)) == (depth <= RT_MAX_DEPTH));
+    }
 }
 
 static void announcement_of_more_than_memory_holds(void)
@@ -443,6 +481,7 @@ const scenario protocol_errors[] = {
     SCENARIO(description_of_an_impossible_array, ON_TCP),
     SCENARIO(description_of_an_impossible_mapping, ON_TCP),
     SCENARIO(description_with_two_parts_in_one_position, ON_TCP),
+    SCENARIO(description_of_an_impossible_tree, ON_TCP),
     SCENARIO(long_description_with_two_parts_in_one_position, ON_TCP),
     SCENARIO(announcement_of_more_than_memory_holds, ON_ALL),
     SCENARIO(header_out_of_order, ON_TCP),

@@ -101,7 +101,7 @@ void tensor_init(tensor *made, tensor_kind kind, bool scattered, int mark)
         };
     }
     heap_sheltered = true;
-    describe(made, &(rt_tensor){kinds[kind].form, count, parts});
+    describe(made, &(rt_tensor){.form = kinds[kind].form, .count = count, .parts = parts});
     heap_sheltered = false;
 }
 

@@ -13,7 +13,7 @@ struct rt_gpu_array {
 static rt_status describe(rt_gpu_array *array, const rt_part *part, uintptr_t stream,
                           rt_error *error)
 {
-    rt_tensor tensor = {RT_ARRAY, 1, part};
+    rt_tensor tensor = {.form = RT_ARRAY, .count = 1, .parts = part};
     char text[16 + 8 * RT_MAX_DIMENSIONS];
     rt_bytes description = {text, 0};
     if (rt_description_measure(&tensor, &description.length, error) != RT_OK)

@@ -168,7 +168,8 @@ cdef object operand_memory(object tensor, bint writing):
         kind = type(tensor).__name__
         if isinstance(tensor, (list, tuple, Mapping)):
             raise TypeError(
-                f"a collective takes one tensor here, not a {kind}; make a call for each") from None
+                f"a collective takes one tensor here, not a {kind}; make a call for each, or give "
+                "an rt.Tree to a blocking collective") from None
         if str(error).startswith("out is read-only"):
             raise TypeError(f"the result is written in place, and this {kind} is read-only; give "
                             "a writable array, such as np.array(value)") from None

@@ -84,23 +84,69 @@ cdef object add_with_result(Call call, rt_collective collective, object tensor, 
     return out
 
 
-cdef object run(Call call, rt_collective collective, tensor, out, op, root):
-    """The arguments are checked inside the call, so that the other members hear of a fault."""
+cdef object add_tensor(Call call, rt_collective collective, tensor, out, op, root):
+    """Returns where the result will be. None stands for the arrays that the call will return."""
+    if collective == RT_ALL_TO_ALL_UNEVEN and not isinstance(out, (list, tuple, type(None))):
+        raise TypeError("with a list of tensors, out must be a list too")
+    if collective != RT_BARRIER and tensor is None:
+        memory_of(tensor, False)
+    if collective in (RT_ALL_GATHER, RT_REDUCE_SCATTER, RT_ALL_TO_ALL):
+        return add_with_result(call, collective, tensor, out, op)
+    call.add(collective, tensor, out, op, position_of(call, root))
+    return out if collective == RT_ALL_TO_ALL_UNEVEN else tensor
+
+
+cdef tuple add_tree(Call call, rt_collective collective, Tree tree, out, op, root):
+    """Returns the tree's structure, and where each tensor's result will be."""
+    cdef rt_tensor described
+    if out is not None and type(out) is not Tree:
+        raise TypeError("with a Tree, out must be a Tree too")
+    cdef dict outs = {} if out is None else dict(fill_tree(&described, out, False)[1])
+    cdef tuple kept = fill_tree(&described, tree, False)
+    cdef bytes structure = (<Parts>kept[0]).structure
+    names = [name for name, _ in kept[1]]
+    if out is not None and list(outs) != names:
+        odd = sorted(outs.keys() ^ names)[0]
+        raise TensorMismatchError(f"only one of the tree and out has tree{odd:.200}")
+    digest = hashlib.sha256("\n".join(names).encode()).hexdigest()[:16]
+    call.agree(f"{text_at(rt_collective_name(collective))} of a Tree of {len(names)} tensors, "
+               f"whose paths hash to {digest}")
+    results = [add_tensor(call, collective, tensor, outs.get(name), op, root)
+               for name, tensor in kept[1]]
+    if collective == RT_BROADCAST:
+        told = structure if position_of(call, root) == call.group.position else b""
+        call.all_to_all([told] * call.group.size, None)
+    return structure, results
+
+
+cdef object run_tree(Call call, rt_collective collective, Tree tree, out, op, root):
+    cdef bytes structure
     try:
-        if collective == RT_ALL_TO_ALL_UNEVEN and not isinstance(out, (list, tuple, type(None))):
-            raise TypeError("with a list of tensors, out must be a list too")
-        if collective != RT_BARRIER and tensor is None:
-            memory_of(tensor, False)
-        if collective in (RT_ALL_GATHER, RT_REDUCE_SCATTER, RT_ALL_TO_ALL):
-            out = add_with_result(call, collective, tensor, out, op)
-        else:
-            call.add(collective, tensor, out, op, position_of(call, root))
+        call.name = rt_collective_name(collective)
+        structure, results = add_tree(call, collective, tree, out, op, root)
     except BaseException as error:
         call.abandon(error)
         raise
     call.start(True)
-    results = call.finish()
-    return results if out is None else out
+    if told := call.finish():
+        structure = told[position_of(call, root)].tobytes()
+    if not rt_structure_check(rt_bytes(structure, len(structure)), len(results)):
+        raise TensorMismatchError("the root sent a malformed tree")
+    return build_tree(rt_bytes(structure, len(structure)), results)
+
+
+cdef object run(Call call, rt_collective collective, tensor, out, op, root):
+    """The arguments are checked inside the call, so that the other members hear of a fault."""
+    if type(tensor) is Tree:
+        return run_tree(call, collective, tensor, out, op, root)
+    try:
+        result = add_tensor(call, collective, tensor, out, op, root)
+    except BaseException as error:
+        call.abandon(error)
+        raise
+    call.start(True)
+    arrays = call.finish()
+    return arrays if result is None else result
 
 
 def all_reduce(tensor, op="sum", *, endpoint=None, group=None, timeout=None):
@@ -108,20 +154,17 @@ def all_reduce(tensor, op="sum", *, endpoint=None, group=None, timeout=None):
 
     `op` is "sum", "mean", "min", "max", "product", "and", "or" or "xor".
     """
-    run(open_call(endpoint, group, timeout), RT_ALL_REDUCE, tensor, None, op, None)
-    return tensor
+    return run(open_call(endpoint, group, timeout), RT_ALL_REDUCE, tensor, None, op, None)
 
 
 def reduce(tensor, op="sum", *, root=None, endpoint=None, group=None, timeout=None):
     """As `all_reduce`, but only the root's tensor changes. The root is by default the first."""
-    run(open_call(endpoint, group, timeout), RT_REDUCE, tensor, None, op, root)
-    return tensor
+    return run(open_call(endpoint, group, timeout), RT_REDUCE, tensor, None, op, root)
 
 
 def broadcast(tensor, root=None, *, endpoint=None, group=None, timeout=None):
     """Replaces the tensor with the root's, and returns it. The root is by default the first."""
-    run(open_call(endpoint, group, timeout), RT_BROADCAST, tensor, None, "sum", root)
-    return tensor
+    return run(open_call(endpoint, group, timeout), RT_BROADCAST, tensor, None, "sum", root)
 
 
 def all_gather(tensor, *, out=None, endpoint=None, group=None, timeout=None):

@@ -40,6 +40,7 @@ cdef extern from "rdma_transport.h" nogil:
         RT_ARRAY
         RT_MAPPING
         RT_DEAD
+        RT_TREE
 
     ctypedef struct rt_part:
         rt_bytes name
@@ -54,10 +55,12 @@ cdef extern from "rdma_transport.h" nogil:
         rt_form form
         size_t count
         const rt_part *parts
+        rt_bytes structure
 
     ctypedef struct rt_reader:
         rt_form form
         size_t count
+        rt_bytes structure
         rt_part part
         uint64_t offset
         uint64_t size

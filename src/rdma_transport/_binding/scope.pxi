@@ -45,7 +45,7 @@ cdef class Scope:
     def irecv(self, key, src=None, *, step=None, out=None, framework="numpy", device=None):
         """Starts a receive."""
         cdef Transfer transfer = self.start_receive(key, src, step, out, framework, device)
-        transfer.written = torch_parts(out)
+        transfer.written = torch_parts(out, transfer.leaves)
         return transfer
 
     def abort(self, step, reason=""):
@@ -112,7 +112,7 @@ cdef class Scope:
     cdef int send_at_once(self, key, tensor, dst, step) except -1:
         cdef rt_key name
         cdef rt_part only
-        cdef rt_tensor source = rt_tensor(RT_ARRAY, 1, &only)
+        cdef rt_tensor source = tensor_of(RT_ARRAY, 1, &only)
         cdef void *gil
         if type(key) is not str:
             return False
@@ -135,7 +135,7 @@ cdef class Scope:
         cdef bint brief = (type(tensor) is np_ndarray and not cnp.PyArray_BASE(tensor)
                            and cnp.PyArray_NBYTES(tensor) <= BRIEF_SEND)
         if brief:
-            source = rt_tensor(RT_ARRAY, 1, &only)
+            source = tensor_of(RT_ARRAY, 1, &only)
             transfer.borrowed = fill_part(&only, tensor, False)
         else:
             transfer.borrowed = fill_tensor(&source, &only, tensor, False)
@@ -169,6 +169,8 @@ cdef class Scope:
             target = &storage
             transfer.out = out
             transfer.borrowed = fill_tensor(target, &only, out, True)
+            if storage.form == RT_TREE:
+                transfer.leaves = [tensor for _, tensor in transfer.borrowed[1]]
         cdef cnp.ndarray streams = streams_of(target, transfer.borrowed)
         cdef const uintptr_t *entries = entries_of(streams)
         cdef void *gil

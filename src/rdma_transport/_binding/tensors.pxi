@@ -82,33 +82,49 @@ cdef object borrow_part(rt_part *part, object tensor, bint writing):
 @cython.internal
 cdef class Parts:
     cdef rt_part *parts
+    cdef bytes structure
+
+    def __cinit__(self, size_t count):
+        self.parts = <rt_part *>PyMem_Malloc(count * sizeof(rt_part))
+        if not self.parts:
+            raise OutOfMemoryError(f"no memory to describe {count} tensors")
 
     def __dealloc__(self):
         PyMem_Free(self.parts)
 
+    cdef rt_bytes keep(self, object structure) except *:
+        self.structure = bytes(structure)
+        return rt_bytes(self.structure, len(self.structure))
 
-cdef tuple fill_mapping(rt_tensor *into, object mapping, bint writing):
-    cdef tuple items = tuple(mapping.items())
-    cdef Parts parts = Parts.__new__(Parts)
-    cdef list kept = [parts, items]
-    cdef Py_ssize_t index
+
+cdef inline rt_tensor tensor_of(rt_form form, size_t count, const rt_part *parts) noexcept:
+    return rt_tensor(form, count, parts, rt_bytes(NULL, 0))
+
+
+cdef object located(object error, rt_form form, str name):
+    if form == RT_TREE:
+        return type(error)(f"tree{name:.200}: {str(error).removesuffix(_tensors.TREE_ADVICE)}")
+    return type(error)(f"{name!r:.200} in the mapping: {error}") if form == RT_MAPPING else error
+
+
+cdef tuple fill_parts(rt_tensor *into, rt_form form, tuple items, bint writing):
+    """Takes (name, tensor) pairs. Returns the parts, those pairs, and what each part borrows."""
     if len(items) > RT_MAX_PARTS:
         raise ConfigError(f"the mapping has {len(items)} tensors; the limit is {RT_MAX_PARTS}")
-    parts.parts = <rt_part *>PyMem_Malloc(len(items) * sizeof(rt_part))
-    if not parts.parts:
-        raise OutOfMemoryError("no memory to describe the mapping")
+    cdef Parts parts = Parts(len(items))
+    cdef list kept = [parts, items]
+    cdef Py_ssize_t index
     for index in range(len(items)):
         name, tensor = items[index]
         if not isinstance(name, str):
-            raise TypeError(f"the names in a mapping must be text, and {name!r:.80} is not")
+            raise TypeError(f"the names in a mapping must be text, and {name!r:.80} is not; "
+                            "rt.Tree takes integers too")
         try:
             kept.append(borrow_part(&parts.parts[index], tensor, writing))
-        except TypeError as error:
-            raise TypeError(f"{name!r:.200} in the mapping: {error}") from None
-        except ConfigError as error:
-            raise ConfigError(f"{name!r:.200} in the mapping: {error}") from None
+        except (TypeError, ConfigError) as error:
+            raise located(error, form, str(name)) from None
         parts.parts[index].name = utf8_of(name, "a name in a mapping")
-    into[0] = rt_tensor(RT_MAPPING, len(items), parts.parts)
+    into[0] = tensor_of(form, len(items), parts.parts)
     # A tuple, since the garbage collector may empty a list while its owner still lives.
     return tuple(kept)
 
@@ -117,11 +133,13 @@ cdef object fill_tensor(rt_tensor *into, rt_part *only, object tensor, bint writ
     """Returns what must live as long as the core uses the memory."""
     if type(tensor) is not np_ndarray and type(tensor) is not torch_tensor:
         if tensor is DEAD and not writing:
-            into[0] = rt_tensor(RT_DEAD, 0, NULL)
+            into[0] = tensor_of(RT_DEAD, 0, NULL)
             return None
+        if type(tensor) is Tree:
+            return fill_tree(into, tensor, writing)
         if isinstance(tensor, Mapping):
-            return fill_mapping(into, tensor, writing)
-    into[0] = rt_tensor(RT_ARRAY, 1, only)
+            return fill_parts(into, RT_MAPPING, tuple(tensor.items()), writing)
+    into[0] = tensor_of(RT_ARRAY, 1, only)
     return borrow_part(only, tensor, writing)
 
 
@@ -129,7 +147,10 @@ cdef cnp.ndarray streams_of(const rt_tensor *tensor, object kept):
     """One for each part, from what fill_tensor returned. None if all are in host memory."""
     if type(kept) is not tuple:
         return None
-    cdef tuple parts = (<tuple>kept)[2:] if tensor.form == RT_MAPPING else (kept,)
+    return streams_of_parts((kept,) if tensor.form == RT_ARRAY else (<tuple>kept)[2:])
+
+
+cdef cnp.ndarray streams_of_parts(tuple parts):
     for part in parts:
         if type(part) is tuple:
             streams = [it[0].stream if type(it) is tuple else RT_ON_HOST for it in parts]
@@ -162,6 +183,8 @@ cdef object build_result(rt_bytes description, Block block, object convert):
     cdef list items = [None] * <Py_ssize_t>reader.count
     while rt_reader_next(&reader):
         items[reader.position] = (text_of(reader.part.name), next_array(&reader, block, convert))
+    if reader.form == RT_TREE:
+        return build_tree(reader.structure, [tensor for _, tensor in items])
     return dict(items)
 
 
@@ -170,8 +193,8 @@ cdef object outline(rt_bytes description):
     cdef rt_reader reader
     if not rt_reader_open(&reader, description):
         return None
-    parts = {}
+    parts = TreeOutline() if reader.form == RT_TREE else {}
     while rt_reader_next(&reader):
         shape = tuple([reader.part.shape[index] for index in range(reader.part.dimensions)])
         parts[text_of(reader.part.name)] = (name_of_dtype(reader.part.dtype), shape)
-    return parts if reader.form == RT_MAPPING else parts.get("")
+    return parts if reader.form in (RT_MAPPING, RT_TREE) else parts.get("")

@@ -116,10 +116,10 @@ cdef int note_write(object tensor, object memory) except -1:
     return 0
 
 
-cdef tuple torch_parts(object out):
+cdef tuple torch_parts(object out, list leaves):
     if torch_tensor is None or out is None or type(out) is np_ndarray:
         return ()
-    parts = out.values() if type(out) is not torch_tensor and isinstance(out, Mapping) else (out,)
+    parts = (out,) if type(out) is torch_tensor else leaves or tensors_of(out)
     parts = [part.tensor if type(part) is rows_type else part for part in parts]
     return tuple([part for part in parts if is_torch(part)])
 

@@ -27,6 +27,8 @@ cdef class Transfer:
     cdef object text
     cdef object borrowed
     cdef object out
+    # The tensors of an `out` that is a tree, in the order of their names.
+    cdef list leaves
     # The torch tensors of an irecv's `out`, which a graph may come to use before they are filled.
     cdef tuple written
     cdef object framework
@@ -272,12 +274,16 @@ cdef class Transfer:
         """For one that has succeeded."""
         if self.sending:
             return None
-        if self.out is not None:
-            return DEAD if rt_transfer_found(self.handle).length else self.out
+        cdef rt_bytes found = rt_transfer_found(self.handle)
+        if self.out is not None and not (found.length and found.data[0] == RT_TREE):
+            return DEAD if found.length else self.out
         if self.outcome is pending_result:
-            self.payload()
-            convert = None if self.framework is None else self.framework.convert
-            outcome = build_result(rt_transfer_found(self.handle), self.block, convert)
+            if self.out is not None:
+                outcome = build_tree(structure_of(found), self.leaves)
+            else:
+                self.payload()
+                convert = None if self.framework is None else self.framework.convert
+                outcome = build_result(found, self.block, convert)
             # Converting lets go of the GIL, so another thread may have got here first.
             if self.outcome is pending_result:
                 self.outcome = outcome

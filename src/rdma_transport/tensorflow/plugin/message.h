@@ -160,7 +160,7 @@ class Message
     std::string bytes_;
     std::vector<int64_t> shape_;
     rt_part part_{};
-    rt_tensor tensor_{RT_DEAD, 0, nullptr};
+    rt_tensor tensor_{RT_DEAD, 0, nullptr, {}};
 };
 
 // ---- Coming in ----
