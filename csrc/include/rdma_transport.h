@@ -175,7 +175,6 @@ typedef struct rt_attachment {
     double peer_timeout; /* the peer's own, which sets how often it must hear from us */
     bool same_host;
     bool restarted;        /* another process had this rank's last link */
-    bool reassigned;       /* and was another member, so what it left is dropped */
     int lead;              /* endpoints that its process has closed at its address, less ours */
     uint64_t headers_seen; /* by the peer, of ours */
     rt_bytes cpus;         /* a bit for each CPU on which it may run; empty if not known */
@@ -183,8 +182,6 @@ typedef struct rt_attachment {
 } rt_attachment;
 
 rt_engine *rt_engine_open(const rt_options *options, rt_error *error);
-/* Adds a peer that is no member of the cluster. Returns its index, or -1 without memory. */
-int rt_engine_add_peer(rt_engine *engine);
 /* Before any other use: takes over the tensors that a closed engine kept from peers with a lead. */
 rt_status rt_engine_inherit(rt_engine *engine, rt_engine *predecessor);
 /* Takes a connected lane, also on failure. */
@@ -209,6 +206,18 @@ void rt_engine_close(rt_engine *engine);
 void rt_engine_free(rt_engine *engine);
 /* True in the child of a fork, where the engine refuses all work. */
 bool rt_engine_inert(const rt_engine *engine);
+
+/* Adds a guest: a peer outside the cluster, for one link. Its index, or -1 without memory. */
+int rt_engine_add_guest(rt_engine *engine);
+/* From now on, no receive from any peer fails for want of peers. */
+void rt_engine_expect_guests(rt_engine *engine);
+/* Refuses new sends to it, delivers the earlier ones, and ends the link. A notice tells of that. */
+void rt_engine_dismiss(rt_engine *engine, int guest);
+/*
+ * Whether another guest can be attached at this index: the link has ended, what it delivered has
+ * been received, and every transfer with it has ended and been released.
+ */
+bool rt_engine_vacate(rt_engine *engine, int guest);
 
 typedef enum rt_notice_kind {
     RT_NOTICE_WANTED, /* please link this peer */

@@ -99,7 +99,9 @@ bool rt_protocol_abort(rt_protocol *protocol, rt_bytes scope, uint64_t step, rt_
     const rt_aborted *aborted = remember(protocol, &key, reason);
     if (!aborted)
         return false;
-    for (int peer = 0; peer < protocol->count; peer++)
+    /* A guest may be in a cluster of its own, whose collectives use the same scopes and steps. */
+    int told = rt_key_is_internal(&key) ? protocol->size : protocol->count;
+    for (int peer = 0; peer < told; peer++)
         tell_once(protocol, peer, aborted);
     apply(protocol, aborted);
     return true;

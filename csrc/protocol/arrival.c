@@ -143,7 +143,8 @@ const char *rt_on_header(rt_protocol *protocol, int peer, const rt_message *mess
         rt_aborted_tell(protocol, peer, aborted);
     bool served_any_source = !rt_list_empty(&channel->topic->any_source);
     bool announced = message->type == RT_BUFFER_REQUEST && !message->lost;
-    bool declined = protocol->closing && !rt_outlives_close(member, member->lead, announced);
+    bool declined = (protocol->closing && !rt_outlives_close(member, member->lead, announced)) ||
+                    rt_guest_declines(member, message);
     protocol_error = take_header(protocol, channel, message, !aborted && !declined);
     if (protocol_error)
         return protocol_error;

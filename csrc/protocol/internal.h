@@ -96,10 +96,18 @@ void rt_unkeep(rt_bytes *kept, const char *small);
 
 /* member.c */
 const char *rt_member_loss(const rt_member *member);
+/* Why a receive from any source has nobody left to wait for, or NULL. */
+const char *rt_why_deserted(const rt_protocol *protocol);
 void rt_member_hear_backlog(rt_protocol *protocol, rt_member *member, bool backlog);
 /* Fails the receives that only a backlog could have served, unless they are being asked for. */
 void rt_channel_give_up(rt_protocol *protocol, rt_channel *channel);
 void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message);
+
+/* guest.c */
+/* Drops what a lost guest left that no user can receive. */
+void rt_guest_sweep(rt_protocol *protocol, int peer);
+/* Whether a header that crossed our GOODBYE to a guest is to be dropped. */
+bool rt_guest_declines(rt_member *member, const rt_message *header);
 
 /* credits.c */
 uint32_t rt_credit_cost(const rt_key *key, rt_bytes description, uint64_t payload);
@@ -221,6 +229,7 @@ rt_status rt_receive_cancel(rt_protocol *protocol, rt_op *receive);
 /* Ends every receive of a topic with `cancel_reason`, and drops what is unexpected. Prunes. */
 void rt_topic_clear(rt_protocol *protocol, rt_topic *topic, rt_status cancel_reason,
                     const char *detail);
+void rt_rdesc_lose(rt_protocol *protocol, rt_rdesc *rdesc);
 void rt_channel_lose(rt_protocol *protocol, rt_channel *channel);
 
 /* abort.c */

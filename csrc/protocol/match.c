@@ -213,10 +213,8 @@ static void receive_from_any(rt_protocol *protocol, rt_op *receive)
     } else if (!rt_topic_ask(protocol, topic)) {
         rt_receive_end(protocol, receive, RT_NO_MEMORY, NULL);
         rt_topic_prune(protocol, topic);
-    } else if (protocol->size > 1 && protocol->absent == protocol->size - 1 &&
-               !rt_topic_is_asked(topic)) {
-        const rt_member *first_other = rt_member_at(protocol, protocol->rank == 0);
-        rt_receive_end(protocol, receive, RT_PEER_LOST, rt_member_loss(first_other));
+    } else if (rt_why_deserted(protocol) && !rt_topic_is_asked(topic)) {
+        rt_receive_end(protocol, receive, RT_PEER_LOST, rt_why_deserted(protocol));
         rt_topic_prune(protocol, topic);
     }
 }

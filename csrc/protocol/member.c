@@ -3,11 +3,18 @@
 
 static const char left[] = "it closed its endpoint";
 
+const char *rt_member_parting(const rt_member *member)
+{
+    if (member->dismissed)
+        return "this endpoint disconnected it";
+    return member->guest ? "it disconnected, or closed its endpoint" : left;
+}
+
 const char *rt_member_loss(const rt_member *member)
 {
-    if (member->state == RT_MEMBER_LINKED)
+    if (member->state == RT_MEMBER_LINKED && !member->guest)
         return "it is linked again, but this tensor was lost while it was not";
-    return member->loss ? member->loss : left;
+    return member->loss ? member->loss : rt_member_parting(member);
 }
 
 /* Whether it is one of the others in the cluster, and so no guest. */
@@ -20,6 +27,9 @@ static void set_state(rt_protocol *protocol, int peer, rt_member_state state)
 {
     rt_member *member = rt_member_at(protocol, peer);
     bool was_absent = rt_member_is_absent(member);
+    if (member->guest)
+        protocol->guests_linked +=
+            (state == RT_MEMBER_LINKED) - (member->state == RT_MEMBER_LINKED);
     member->state = state;
     if (is_other_rank(protocol, peer))
         protocol->absent += rt_member_is_absent(member) - was_absent;
@@ -87,14 +97,19 @@ bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uin
     free(member->loss);
     member->loss = NULL;
     member->eager_limit = eager_limit;
-    member->unreachable = member->finished = false;
+    member->unreachable = member->finished = member->dismissed = member->declining = false;
     member->headers_reported = member->headers_seen;
     member->credits_used = peer == protocol->rank ? member->credits_taken : member->kept_by_peer;
     member->credits_returned = member->credits_reported = 0;
     set_state(protocol, peer, RT_MEMBER_LINKED);
 
-    RT_EACH (node, &protocol->aborts_by_age)
-        rt_aborted_tell(protocol, peer, RT_OWNER(node, rt_aborted, by_age));
+    if (member->guest) {
+        /* It shows the guest that we have attached the link. */
+        rt_protocol_heartbeat(protocol, peer);
+    } else {
+        RT_EACH (node, &protocol->aborts_by_age)
+            rt_aborted_tell(protocol, peer, RT_OWNER(node, rt_aborted, by_age));
+    }
     /* What was received between the links may be due an ACK. */
     rt_credits_release(protocol, peer, 0);
     rt_backlog_start(protocol, peer);
@@ -108,6 +123,20 @@ bool rt_protocol_link(rt_protocol *protocol, int peer, uint64_t eager_limit, uin
 
 /* ---- Leaving ---- */
 
+/* An endpoint that has always been alone may be waiting for itself. */
+static bool can_be_deserted(const rt_protocol *protocol)
+{
+    return protocol->count > 1 && !protocol->listening && !protocol->guests_linked;
+}
+
+const char *rt_why_deserted(const rt_protocol *protocol)
+{
+    if (protocol->absent != protocol->size - 1 || !can_be_deserted(protocol))
+        return NULL;
+    return rt_member_loss(
+        rt_member_at(protocol, protocol->size > 1 ? protocol->rank == 0 : protocol->count - 1));
+}
+
 static bool all_others_gone(const rt_protocol *protocol)
 {
     for (int peer = 0; peer < protocol->size; peer++) {
@@ -115,7 +144,7 @@ static bool all_others_gone(const rt_protocol *protocol)
         if (peer != protocol->rank && !rt_member_is_absent(member) && !member->unreachable)
             return false;
     }
-    return protocol->size > 1;
+    return can_be_deserted(protocol);
 }
 
 static void fail_receives(rt_protocol *protocol, rt_list *receives, rt_status status,
@@ -185,7 +214,7 @@ static void stop_waiting(rt_protocol *protocol, int peer, rt_status status, cons
             rt_channel_give_up(protocol, channel);
         rt_channel_prune(protocol, channel);
     }
-    if (is_other_rank(protocol, peer) && all_others_gone(protocol))
+    if (peer != protocol->rank && all_others_gone(protocol))
         fail_any_source(protocol, status, reason);
 }
 
@@ -221,7 +250,7 @@ void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message)
         return;
     }
     set_state(protocol, peer, RT_MEMBER_LEAVING);
-    stop_waiting(protocol, peer, RT_PEER_LOST, left);
+    stop_waiting(protocol, peer, RT_PEER_LOST, rt_member_parting(member));
 }
 
 /* Rule 12. */
@@ -251,6 +280,8 @@ void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const c
         set_state(protocol, peer, RT_MEMBER_LOST);
     }
     stop_waiting(protocol, peer, status, reason);
+    if (member->guest)
+        rt_guest_sweep(protocol, peer);
 }
 
 void rt_protocol_close(rt_protocol *protocol)

@@ -54,7 +54,9 @@ void rt_offer_send(rt_protocol *protocol, rt_rdesc *offer)
         .rbuf = offer->rbuf,
         .description = offer->receive->description,
     };
-    rt_emit(protocol, channel->peer, &request, NULL);
+    /* No offer may follow our GOODBYE. */
+    if (!rt_member_at(protocol, channel->peer)->dismissed)
+        rt_emit(protocol, channel->peer, &request, NULL);
 }
 
 /* Rule 4. An offer only saves time, so one that cannot be made is no error. */

@@ -43,6 +43,7 @@ int rt_protocol_add_member(rt_protocol *protocol)
     rt_member *member = protocol->members[count] = calloc(1, sizeof *member);
     if (!member)
         return -1;
+    member->guest = protocol->count >= protocol->size;
     rt_list_init(&member->channels);
     rt_list_init(&member->backlog);
     rt_list_init(&member->sends);

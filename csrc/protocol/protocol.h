@@ -155,6 +155,9 @@ typedef struct rt_member {
     rt_member_state state;
     bool unreachable;
     bool finished; /* said its last GOODBYE */
+    bool guest;
+    bool dismissed; /* a guest to which we have said GOODBYE, without closing */
+    bool declining; /* one of its tensors was declined since, so no later one may be kept */
     char *loss;
     uint64_t eager_limit;
     uint64_t last_abort_told;
@@ -242,6 +245,8 @@ struct rt_protocol {
     size_t most_definitions; /* RT_DEFINITIONS, except in tests */
     size_t most_asks;        /* RT_ASKS, except in tests */
     bool closing;
+    bool listening;     /* so more guests may come */
+    int guests_linked;  /* and not leaving */
     int absent;         /* other members of the cluster that are lost or leaving */
     int backlogs_heard; /* members with `heard_its_backlog` */
     rt_member **members;
@@ -273,8 +278,15 @@ static inline rt_member *rt_member_at(const rt_protocol *protocol, int peer)
     return protocol->members[peer];
 }
 
+/* Whether the peer's link is to end as soon as it is not busy. */
+static inline bool rt_protocol_is_parting(const rt_protocol *protocol, int peer)
+{
+    const rt_member *member = rt_member_at(protocol, peer);
+    return protocol->closing || member->finished || member->dismissed;
+}
+
 bool rt_protocol_init(rt_protocol *protocol, const rt_protocol_ops *ops, int size, int rank);
-/* Adds a guest, on which receives from anyone do not count. Its index, or -1 without memory. */
+/* Past the cluster's size, it adds a guest. Its index, or -1 without memory. */
 int rt_protocol_add_member(rt_protocol *protocol);
 /* After rt_protocol_close, and rt_protocol_lose for every member. */
 void rt_protocol_free(rt_protocol *protocol);
@@ -290,6 +302,10 @@ bool rt_protocol_abort(rt_protocol *protocol, rt_bytes scope, uint64_t step, rt_
 /* Why the step of this key was aborted, or NULL. */
 const char *rt_protocol_abort_reason(rt_protocol *protocol, const rt_key *key);
 void rt_protocol_close(rt_protocol *protocol);
+/* Says GOODBYE to one guest. What has arrived from it stays queued. */
+void rt_protocol_dismiss(rt_protocol *protocol, int peer);
+/* For a guest that is lost: whether nothing of its is left to receive. */
+bool rt_protocol_vacate(rt_protocol *protocol, int peer);
 /* Whether a send could go in one message now. */
 bool rt_protocol_fits_eager(const rt_protocol *protocol, const rt_op *send);
 /* Frees the results that the worker has not taken. */
@@ -331,6 +347,8 @@ const char *rt_protocol_decode(const rt_protocol *protocol, int peer, rt_bytes b
                                size_t capacity, rt_message *message);
 /* Returns NULL, or the peer's protocol error, after which the link must be dropped. */
 const char *rt_protocol_handle(rt_protocol *protocol, int peer, const rt_message *message);
+/* How a peer's link ended, if it was by a GOODBYE. */
+const char *rt_member_parting(const rt_member *member);
 /* The link must be fenced. After RT_UNREACHABLE or RT_UNAVAILABLE, later transfers wait again. */
 void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const char *reason);
 void rt_protocol_heartbeat(rt_protocol *protocol, int peer);

@@ -54,7 +54,7 @@ const char *rt_on_tensor_request(rt_protocol *protocol, int peer, const rt_messa
     if (*last_header(member, &message->key, rt_text_hash(&message->key)) > message->number)
         return NULL;
     /* It crossed our GOODBYE, which voids it. */
-    if (protocol->closing)
+    if (protocol->closing || member->dismissed)
         return NULL;
     /* An offer only saves time, so those beyond our limits are dropped. */
     uint32_t cost = rt_credit_cost(&message->key, message->description, 0);
@@ -232,7 +232,7 @@ void rt_protocol_send(rt_protocol *protocol, rt_op *send)
     send->size = send->layout.size;
     if (rt_op_refused(protocol, send))
         return;
-    if (rt_member_is_absent(member)) {
+    if (rt_member_is_absent(member) || member->dismissed) {
         rt_op_end(protocol, send, RT_PEER_LOST, rt_member_loss(member));
         return;
     }

@@ -114,7 +114,7 @@ void rt_topic_clear(rt_protocol *protocol, rt_topic *topic, rt_status cancel_rea
 }
 
 /* Rule 12: a tensor that will never come keeps its place, so that no later one is taken for it. */
-static void lose_rdesc(rt_protocol *protocol, rt_rdesc *rdesc)
+void rt_rdesc_lose(rt_protocol *protocol, rt_rdesc *rdesc)
 {
     rt_op *receive = rdesc->receive;
     if (receive && receive->cancel_pending && may_hand_back(receive)) {
@@ -136,6 +136,6 @@ void rt_channel_lose(rt_protocol *protocol, rt_channel *channel)
     RT_EACH (node, &channel->rdescs) {
         rt_rdesc *rdesc = RT_OWNER(node, rt_rdesc, of_channel);
         if (rdesc->state != RT_RDESC_ARRIVED)
-            lose_rdesc(protocol, rdesc);
+            rt_rdesc_lose(protocol, rdesc);
     }
 }

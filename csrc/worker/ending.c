@@ -20,6 +20,8 @@ void rt_transfer_free(rt_transfer *transfer)
         rt_region_release(payload->region);
     rt_layout_free(&payload->op.layout);
     rt_protocol_clear(&transfer->engine->mover.protocol, &payload->op);
+    if (transfer->guest)
+        transfer->guest->ended_transfers--;
     free(transfer);
 }
 
@@ -60,9 +62,12 @@ void rt_transfer_ended(rt_mover *mover, rt_payload *payload)
     /* The owner of a promised send may release it without another look. */
     if ((transfer->released || op->promised) && is_failure_to_report(op))
         rt_note_undelivered(engine, op);
+    if (op->peer >= mover->options.size) {
+        transfer->guest = rt_peer_at(engine, op->peer);
+        transfer->guest->ended_transfers++;
+    }
     /* A goodbye may have waited for it. */
-    if (op->peer != RT_ANY_PEER &&
-        (mover->protocol.closing || rt_member_at(&mover->protocol, op->peer)->finished))
+    if (op->peer != RT_ANY_PEER && rt_protocol_is_parting(&mover->protocol, op->peer))
         rt_peer_touch(engine, rt_peer_at(engine, op->peer));
     if (engine->trace.on)
         rt_trace_transfer(engine, transfer, op->status);

@@ -26,7 +26,8 @@ struct rt_transfer {
     _Atomic rt_status status; /* RT_PENDING until the memory is the user's again */
     rt_list queue;            /* the engine's pending ones */
     rt_list corked;
-    rt_job *job; /* that has posted it, or NULL */
+    rt_job *job;           /* that has posted it, or NULL */
+    struct rt_peer *guest; /* whose index it keeps from being used again, once it has ended */
     double started;
     bool awaited_match;
     bool released;
@@ -66,6 +67,7 @@ typedef struct rt_peer {
 
     rt_losses undelivered;
     rt_losses discarded;
+    atomic_size_t ended_transfers; /* with a guest, and not yet freed, which needs no lock */
 } rt_peer;
 
 typedef enum rt_background_state {

@@ -73,16 +73,6 @@ static bool has_peer(const rt_engine *engine, int peer)
     return !engine->inert && peer >= 0 && peer < engine->peer_count;
 }
 
-int rt_engine_add_peer(rt_engine *engine)
-{
-    if (engine->inert)
-        return -1;
-    rt_lock(engine);
-    int peer = rt_peer_add(engine);
-    rt_unlock(engine);
-    return peer;
-}
-
 rt_status rt_engine_attach(rt_engine *engine, int peer, rt_lane *lane, const rt_attachment *terms,
                            rt_error *error)
 {

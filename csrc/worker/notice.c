@@ -70,7 +70,9 @@ void rt_note_discarded(rt_protocol *protocol, int index, const rt_key *key)
 {
     rt_engine *engine = RT_OWNER(protocol, rt_engine, mover.protocol);
     rt_peer *peer = rt_peer_at(engine, index);
-    note_loss(engine, peer, &peer->discarded, key, "this endpoint closed");
+    note_loss(engine, peer, &peer->discarded, key,
+              protocol->closing ? "this endpoint closed"
+                                : rt_member_parting(rt_member_at(protocol, index)));
 }
 
 static void report(rt_engine *engine, int peer, rt_losses *losses, const char *kind,

@@ -49,8 +49,11 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_lane *lane,
         rt_member_of(engine, peer)->behind = terms->lead < 0;
     }
     rt_member_of(engine, peer)->kept_by_peer = terms->credits_kept;
-    if (terms->restarted)
-        rt_protocol_forget(protocol, peer->link.peer, terms->reassigned);
+    bool guest = rt_member_of(engine, peer)->guest;
+    if (terms->restarted || guest)
+        rt_protocol_forget(protocol, peer->link.peer, guest);
+    if (guest)
+        peer->link.stats = (rt_peer_stats){0};
     rt_link_attach(&peer->link, lane);
     peer->same_host = terms->same_host;
     peer->link.cpus = rt_cores_read_mask(&engine->mover.cores, terms->cpus);
@@ -95,15 +98,17 @@ void rt_peer_fail(rt_engine *engine, rt_peer *peer, const char *format, ...)
 void rt_peer_drop(rt_engine *engine, rt_peer *peer, rt_status status, const char *reason)
 {
     int index = peer->link.peer;
-    bool left = rt_member_of(engine, peer)->state == RT_MEMBER_LEAVING;
+    const rt_member *member = rt_member_of(engine, peer);
+    bool left = member->state == RT_MEMBER_LEAVING || member->dismissed;
     if (left && strcmp(reason, RT_HUNG_UP) == 0)
-        reason = "it closed its endpoint";
+        reason = rt_member_parting(member);
     rt_expect_delay();
     peer->link.lane->transport->fence(peer->link.lane);
     rt_protocol_lose(&engine->mover.protocol, index, status, reason);
-    if (rt_member_of(engine, peer)->state == RT_MEMBER_UNLINKED)
+    if (member->state == RT_MEMBER_UNLINKED)
         rt_notify(engine, RT_NOTICE_REOPENING, index, "");
-    else if (status != RT_CLOSED && !peer->said_last && index != engine->mover.options.rank)
+    else if (status != RT_CLOSED && (member->dismissed || !peer->said_last) &&
+             index != engine->mover.options.rank)
         rt_notify(engine, left ? RT_NOTICE_LEFT : RT_NOTICE_LOST, index, reason);
 
     /* A queued message begins with its node. */
@@ -129,13 +134,14 @@ void rt_peer_part(rt_engine *engine, rt_peer *peer)
 {
     rt_protocol *protocol = &engine->mover.protocol;
     bool finished = rt_member_of(engine, peer)->finished;
-    if (!(finished || protocol->closing) || rt_protocol_busy(protocol, peer->link.peer))
+    if (!rt_protocol_is_parting(protocol, peer->link.peer) ||
+        rt_protocol_busy(protocol, peer->link.peer))
         return;
     rt_lane *lane = peer->link.lane;
     if (finished) {
         if (rt_list_empty(&peer->outbox) &&
             (lane->transport->hang_up ?: lane->transport->flush)(lane))
-            rt_peer_fail(engine, peer, "it closed its endpoint");
+            rt_peer_fail(engine, peer, "%s", rt_member_parting(rt_member_of(engine, peer)));
     } else if (!peer->said_last) {
         peer->said_last = true;
         rt_protocol_finish(protocol, peer->link.peer);

@@ -10,7 +10,8 @@ void rt_engine_peer_stats(rt_engine *engine, int index, rt_peer_stats *stats)
     rt_lock(engine);
     rt_peer *peer = rt_peer_at(engine, index);
     *stats = peer->link.stats;
-    stats->linked = rt_member_of(engine, peer)->state == RT_MEMBER_LINKED;
+    stats->linked = rt_member_of(engine, peer)->state == RT_MEMBER_LINKED &&
+                    !rt_member_of(engine, peer)->dismissed;
     stats->backlogged = rt_member_of(engine, peer)->heard_its_backlog;
     stats->headers_seen = rt_member_of(engine, peer)->headers_seen;
     stats->credits_kept = rt_member_of(engine, peer)->credits_taken;

@@ -1,7 +1,21 @@
 """Moves tensors between processes over RDMA verbs, shared memory and TCP."""
 
 from rdma_transport._core import CompletionQueue, Scope, Transfer, Tree, wait_all, wait_any
-from rdma_transport._default import abort, init, irecv, isend, recv, scope, send, shutdown, stats
+from rdma_transport._default import (
+    abort,
+    connect,
+    disconnect,
+    guests,
+    init,
+    irecv,
+    isend,
+    listen,
+    recv,
+    scope,
+    send,
+    shutdown,
+    stats,
+)
 from rdma_transport._endpoint import Endpoint, endpoints
 from rdma_transport._errors import (
     ConfigError,
@@ -37,11 +51,15 @@ __all__ = [
     "TransportError",
     "Tree",
     "abort",
+    "connect",
+    "disconnect",
     "empty",
     "endpoints",
+    "guests",
     "init",
     "irecv",
     "isend",
+    "listen",
     "recv",
     "register",
     "scope",

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import ifaddr
 
-from rdma_transport._errors import ConfigError
+from rdma_transport._errors import ConfigError, show
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 Target = tuple[socket.AddressFamily, Any]
@@ -35,7 +35,7 @@ def parse_address(text: object, role: str) -> Address:
     parts = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
     if not parts or (parts["ip"] and as_ip(parts["ip"]) is None):
         raise ConfigError(
-            f"{role} must be host:port, with an IPv6 address in brackets, not {text!r:.200}"
+            f"{role} must be host:port, with an IPv6 address in brackets, not {show(text, 200)}"
         )
     if not 0 < int(parts["port"]) < 65536:
         raise ConfigError(f"{role} must have a port from 1 to 65535, not {text!r}")

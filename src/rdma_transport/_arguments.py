@@ -52,10 +52,10 @@ def unpack_key(
     if not isinstance(key, Key):
         raise ConfigError(f"a key must be text or a Key, not {show(key)}")
     here, there = (key.src, key.dst) if sending else (key.dst, key.src)
-    if here is not None and members.rank_of(here) != members.rank:
+    if here is not None and members.identify(here) != members.name:
         role = "source" if sending else "destination"
         raise ConfigError(f"the {role} of {str(key)!r} is {here}, but this is {members.name}")
-    if there is not None and peer is not None and members.rank_of(there) != members.rank_of(peer):
+    if there is not None and peer is not None and members.identify(there) != members.identify(peer):
         raise ConfigError(f"{str(key)!r} names the peer {there}, but the call names {peer}")
     if key.step is not None and step is not None and check_step(key.step) != check_step(step):
         raise ConfigError(f"{str(key)!r} is of step {key.step}, but the call says {step}")

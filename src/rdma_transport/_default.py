@@ -195,6 +195,27 @@ def scope(name: str) -> Scope:
     return (_endpoint or init()).scope(name)
 
 
+def listen(at: str | None = None) -> str:
+    """Returns an address that admits whoever gives it to `connect`. It is a credential."""
+    return (_endpoint or init()).listen(at)
+
+
+def connect(address: str | bytes, timeout: float | None = None) -> str:
+    """Links to an endpoint that listens, unless it is a guest already, and returns its name."""
+    return (_endpoint or init()).connect(address, timeout)
+
+
+def disconnect(name: str, timeout: float | None = None) -> None:
+    """Ends the link to a guest, once it has what it was sent, or after `timeout`."""
+    (_endpoint or init()).disconnect(name, timeout)
+
+
+def guests() -> list[str]:
+    """The names of the default endpoint's guests. It never starts one."""
+    endpoint = _endpoint
+    return endpoint.guests if endpoint else []
+
+
 def stats() -> dict[str, Any]:
     """The `stats` of the default endpoint, or else of the only open one. It never starts one."""
     default = _endpoint

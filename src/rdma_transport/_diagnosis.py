@@ -45,6 +45,8 @@ class Subject(NamedTuple):
     step: int | None
     peer: int | None
     age: float = 0.0
+    # The name by which the call gave a guest, which may have no rank of its own any more.
+    guest: str = ""
 
 
 class _Engine(Protocol):
@@ -53,6 +55,7 @@ class _Engine(Protocol):
     @property
     def inert(self) -> bool: ...
     def peer_stats(self, peer: int) -> dict[str, Any]: ...
+    def is_linked(self, peer: int) -> bool: ...
     def absent_and_silent(self) -> tuple[list[int], list[int]]: ...
     def nearest_unexpected(self, wanted: Subject) -> Subject | None: ...
     def count_like(self, subject: Subject) -> int: ...
@@ -109,16 +112,21 @@ class Diagnosis:
             maxlen=_MOST_WARNINGS
         )
 
+    def peer_name(self, subject: Subject) -> str | None:
+        if subject.peer is None:
+            return None
+        return subject.guest or self._members.name_of(subject.peer)
+
     def name(self, subject: Subject) -> str:
         notes = [] if subject.step is None else [_step(subject.step)]
         notes += [f"scope {subject.scope!r}"] if subject.scope else []
         where = f" ({', '.join(notes)})" if notes else ""
-        peer = "any member" if subject.peer is None else self._members.names[subject.peer]
+        peer = self.peer_name(subject) or "any member"
         direction = "to" if subject.op == "send" else "from"
         return f"{subject.op} of {_quote(subject.key)}{where} {direction} {peer}"
 
     def _error(self, kind: type[_Error], subject: Subject, what: str) -> _Error:
-        peer = None if subject.peer is None else self._members.names[subject.peer]
+        peer = self.peer_name(subject)
         return kind(f"{self.name(subject)} {what}", key=subject.key, step=subject.step, peer=peer)
 
     # ---- Failures ----
@@ -167,9 +175,14 @@ class Diagnosis:
         return "the endpoint is closed"
 
     def _loss(self, subject: Subject, detail: str) -> TransportError:
-        ranks = self._members.others() if subject.peer is None else [subject.peer]
-        names = [self._members.names[rank] for rank in ranks]
-        who = names[0] if len(names) == 1 else f"every other member ({list_names(names)})"
+        guests = self._members.guests
+        if name := self.peer_name(subject):
+            names = [name]
+        else:
+            names = [self._members.names[rank] for rank in self._members.others()]
+            names += [guests.default] if guests.default else guests.by_rank.copy().values()
+        everyone = "every peer" if guests.by_rank else "every other member"
+        who = names[0] if len(names) == 1 else f"{everyone} ({list_names(names)})"
         what = f"failed: {who} is lost{': ' if detail else ''}{detail}"
         error = self._error(_errors.PeerLostError, subject, what)
         error.peer = names[0] if len(names) == 1 else None
@@ -235,7 +248,7 @@ class Diagnosis:
     def _standing(self, rank: int | None) -> str:
         if rank is None:
             return self._standing_of_all()
-        name = self._members.names[rank]
+        name = self._members.name_of(rank)
         stats = self._engine.peer_stats(rank)
         if rank == self._members.rank:
             return f"{name} is this endpoint itself."
@@ -253,7 +266,12 @@ class Diagnosis:
     def _standing_of_all(self) -> str:
         names = self._members.names
         if len(names) == 1:
-            return "This endpoint is the only member."
+            guests = self._members.guests
+            count = sum(self._engine.is_linked(rank) for rank in guests.by_rank.copy())
+            also = (
+                f", and has {count} guest{'s' * (count != 1)}" if count or guests.listening else ""
+            )
+            return f"This endpoint is the only member{also}."
         if len(names) == 2:
             return self._standing(1 - self._members.rank)
         absent, silent = ([names[it] for it in ranks] for ranks in self._engine.absent_and_silent())
@@ -277,7 +295,7 @@ class Diagnosis:
         return ""
 
     def _sender(self, rank: int | None) -> str:
-        return "Someone" if rank is None else self._members.names[rank]
+        return "Someone" if rank is None else self._members.name_of(rank)
 
     def _how_it_differs(self, wanted: Subject, other: Subject) -> str:
         sent = f"{self._sender(other.peer)} has sent that key"

@@ -4,18 +4,19 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 from rdma_transport import _arguments, _core, _exit
 from rdma_transport._callbacks import Callbacks
-from rdma_transport._cluster import control, generations, joining
+from rdma_transport._cluster import control, generations, guest_address, joining
 from rdma_transport._cluster.address_table import Joined
 from rdma_transport._cluster.connection_manager import ConnectionManager
 from rdma_transport._cluster.layout import ClusterSpec
 from rdma_transport._cluster.store_client import Store
-from rdma_transport._errors import ConfigError, logger
+from rdma_transport._errors import ConfigError, logger, show
+from rdma_transport._guest_names import Guest
 from rdma_transport._members import list_names
 from rdma_transport._settings import read_settings
 from rdma_transport._threads import refuse_green_threads, run_shielded
@@ -89,7 +90,9 @@ class Endpoint(_core.Scope):
             generations.inherit(joined, engine)
             self._callbacks = Callbacks(engine)
             self._callbacks.start()
-            self._connections = ConnectionManager(engine, joined, self._settings)
+            self._connections = ConnectionManager(
+                engine, joined, self._settings, self._tracer.flush
+            )
             self._resources.callback(self._connections.stop)
             engine.on_abort = self._connections.reach_everyone
             self._resources.callback(setattr, engine, "on_abort", None)
@@ -123,6 +126,21 @@ class Endpoint(_core.Scope):
         return [self._members.names[rank] for rank in self._members.others() if rank not in absent]
 
     @property
+    def guests(self) -> list[str]:
+        """The peers that are linked by `connect`, whichever end called it, oldest first."""
+        return self._connections.guest_table.linked()
+
+    @property
+    def transport(self) -> str:
+        """The setting, for a library that has a fallback of its own."""
+        return self._settings.transport
+
+    @property
+    def ports(self) -> Sequence[int] | None:
+        """The setting, for a library that chooses a port for `listen`."""
+        return self._settings.ports
+
+    @property
     def timeout(self) -> float:
         """The setting, for a library that does its own waiting."""
         return self._settings.timeout
@@ -144,15 +162,17 @@ class Endpoint(_core.Scope):
 
     def stats(self) -> dict[str, Any]:
         """Pending transfers, buffered bytes, and the traffic with each peer, as plain data."""
-        names = self._members.names
-        peers = [self._engine.peer_stats(rank) for rank in range(self.size)]
+        guests = [link.guest for link in self._connections.guest_table.links.copy().values()]
+        names = [*self._members.names, *(guest.name for guest in guests)]
+        ranks = [*range(self.size), *(guest.rank for guest in guests)]
+        peers = [self._engine.peer_stats(rank) for rank in ranks]
         return {
             "pending": [
                 {
                     "op": subject.op,
                     "key": subject.key,
                     "step": subject.step,
-                    "peer": None if subject.peer is None else names[subject.peer],
+                    "peer": self._engine.diagnosis.peer_name(subject),
                     "age": subject.age,
                     **({"scope": subject.scope} if subject.scope else {}),
                 }
@@ -167,6 +187,47 @@ class Endpoint(_core.Scope):
                 if peer["transport"]
             },
         }
+
+    # ---- Guests ----
+
+    def listen(self, at: str | None = None) -> str:
+        """Returns an address that admits whoever gives it to `connect`. It is a credential.
+
+        `at` is "host:port", and fixes the host, and the port unless it is 0.
+        """
+        place = None if at is None else guest_address.parse_at(at)
+        return self._connections.listen(place).with_token()
+
+    def connect(self, address: str | bytes, timeout: float | None = None) -> str:
+        """Links to an endpoint that listens, unless it is a guest already, and returns its name.
+
+        `timeout` is by default the setting `connect_timeout`.
+        """
+        default = self._settings.connect_timeout
+        seconds = default if timeout is None else _arguments.check_timeout(timeout)
+        return self._connections.connect(guest_address.parse(address), seconds)
+
+    def disconnect(self, name: str, timeout: float | None = None) -> None:
+        """Ends the link to a guest, once it has what it was sent, or after `timeout`.
+
+        What has arrived from it can still be received. For a guest that has left, it does nothing.
+        """
+        seconds = self._settings.timeout if timeout is None else _arguments.check_timeout(timeout)
+        names = self._members.guests
+        guest = names.find(name) if isinstance(name, str) else None
+        if guest is None:
+            raise ConfigError(f"{show(name)} is not the name of a guest, such as connect() returns")
+        link = self._connections.guest_table.links.get(guest.rank)
+        if link and not self._engine.inert:
+            self._engine.dismiss(guest.rank)
+            self._await(
+                lambda seconds: link.ended.wait(seconds) or self._closed,
+                time.monotonic() + seconds,
+                guest,
+            )
+            self._engine.drop(guest.rank, "this endpoint disconnected it")
+        if names.default == "" and len(rest := self.guests) == 1:
+            names.default = rest[0]
 
     # ---- Closing ----
 
@@ -233,7 +294,10 @@ class Endpoint(_core.Scope):
         while not self._connections.stop_linking() and time.monotonic() < deadline:
             time.sleep(0.002)
 
-    def _await(self, is_over: Callable[[float], bool], deadline: float) -> None:
+    def _await(
+        self, is_over: Callable[[float], bool], deadline: float, guest: Guest | None = None
+    ) -> None:
+        """For `close`, or for the `disconnect` of a guest."""
         started = time.monotonic()
         warn_after = self._settings.stall_warning
         while not is_over(max(0, min(deadline - time.monotonic(), _SLICE))):
@@ -241,17 +305,23 @@ class Endpoint(_core.Scope):
             if started + waited >= deadline:
                 return
             if waited >= warn_after:
-                self._warn_of_stall(waited)
+                self._warn_of_stall(waited, guest)
                 warn_after = 2 * waited
 
-    def _warn_of_stall(self, waited: float) -> None:
-        subjects = [it for it in self._engine.subjects() if it.op != "unexpected"]
+    def _warn_of_stall(self, waited: float, guest: Guest | None) -> None:
+        during = "disconnect" if guest else "close"
+        subjects = [
+            it
+            for it in self._engine.subjects()
+            if it.op != "unexpected" and (not guest or (it.op, it.peer) == ("send", guest.rank))
+        ]
         if subjects:
-            self._engine.diagnosis.warn(subjects, waited, during="close")
+            self._engine.diagnosis.warn(subjects, waited, during=during)
         else:
+            peers = [guest.name] if guest else [*self.alive, *self.guests]
             logger.warning(
-                "%s: close has waited %.3g s for %s to confirm what it was sent",
-                *(self.name, waited, list_names(self.alive) or "a member that is leaving too"),
+                "%s: %s has waited %.3g s for %s to confirm what it was sent",
+                *(self.name, during, waited, list_names(peers) or "a member that is leaving too"),
             )
 
     def _shut(self) -> None:

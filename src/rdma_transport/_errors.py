@@ -1,6 +1,7 @@
 """The errors that users catch, and the logger that they configure."""
 
 import logging
+import re
 
 logger = logging.getLogger("rdma_transport")
 
@@ -52,10 +53,18 @@ class OutOfMemoryError(TransportError, MemoryError):
     """Users catch it by either base."""
 
 
+_TOKEN = re.compile(r"(rdma:/*[^/]{0,2000}/|:\d+/(?=[0-9a-f]{6})).+|[0-9a-f]{24,}", re.I | re.S)
+
+
+def hide_tokens(text: str) -> str:
+    """For quoting what may be a guest's address, whole or damaged, given in the wrong place."""
+    return _TOKEN.sub(r"\1...", text[:4000])
+
+
 def show(value: object, limit: int = 80) -> str:
     """The start of its repr. Python refuses to print an integer of thousands of digits."""
     try:
-        return repr(value)[:limit]
+        return (hide_tokens(repr(value)) if isinstance(value, str | bytes) else repr(value))[:limit]
     except ValueError:
         return f"<{type(value).__name__} too long to print>"
 

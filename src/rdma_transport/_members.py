@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rdma_transport._errors import ConfigError, show
+from rdma_transport._errors import ConfigError, hide_tokens, show
+from rdma_transport._guest_names import GuestNames
 
 JOB = r"[A-Za-z][A-Za-z0-9_.-]*"
 _SHORT = re.compile(rf"({JOB}):(\d{{1,9}})", re.ASCII)
@@ -20,6 +21,18 @@ def list_names(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def _canonical(text: str) -> str | None:
+    parts = _SHORT.fullmatch(text.strip()) or _DEVICE.fullmatch(text.strip())
+    return f"{parts[1]}:{int(parts[2])}" if parts else None
+
+
+def own_name(name: object) -> str:
+    """For an endpoint that is alone, and so may call itself anything."""
+    if canonical := isinstance(name, str) and _canonical(name):
+        return canonical
+    raise ConfigError(f'name must be a job and a number, such as "worker:0", not {show(name)}')
+
+
 class Members:
     """Names in rank order, and which of them this endpoint is."""
 
@@ -28,6 +41,18 @@ class Members:
         self._ranks = {name: rank for rank, name in enumerate(self.names)}
         self.rank = self.rank_of(me)
         self.name = self.names[self.rank]
+        self.guests = GuestNames()
+
+    def name_of(self, rank: int) -> str:
+        """Of a member or a guest."""
+        if rank < len(self.names):
+            return self.names[rank]
+        return self.guests.by_rank.get(rank, "a former guest")
+
+    def identify(self, peer: Any) -> str:
+        """The one name of a member or a guest, however it was written."""
+        guest = self.guests.find(peer) if isinstance(peer, str) else None
+        return guest.name if guest else self.names[self.rank_of(peer)]
 
     def others(self) -> list[int]:
         return [rank for rank in range(len(self.names)) if rank != self.rank]
@@ -46,11 +71,13 @@ class Members:
         return rank
 
     def _rank_of_name(self, text: str) -> int:
-        parts = _SHORT.fullmatch(text.strip()) or _DEVICE.fullmatch(text.strip())
-        rank = self._ranks.get(f"{parts[1]}:{int(parts[2])}") if parts else None
+        rank = self._ranks.get(_canonical(text) or "")
         if rank is None:
+            text = hide_tokens(text)
             close = difflib.get_close_matches(text[:200], self.names[:1000], n=1)
             advice = f" Did you mean {close[0]}?" if close else ""
+            if "://" in text:
+                advice = " Give an address to connect(), which returns the peer's name."
             raise ConfigError(
                 f"{text!r:.200} is not a member; they are {list_names(self.names)}.{advice}",
                 peer=text,

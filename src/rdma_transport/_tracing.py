@@ -1,6 +1,7 @@
 """Turns the core's records into a timeline for Perfetto, and into debug logging."""
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -67,7 +68,9 @@ class _Timeline:
         self._members = members
         self._process = members.rank + 1
         self._epoch = time.time() - time.monotonic()
-        self._tracks: set[int] = set()
+        # By peer's rank and direction: the name and number of the latest track.
+        self._tracks: dict[tuple[int, bool], tuple[str, int]] = {}
+        self._guest_tracks = itertools.count()
         self._write("[" + json.dumps(self._label("process_name", members.name)))
 
     def _write(self, text: str) -> None:
@@ -84,7 +87,7 @@ class _Timeline:
         moment = round((self._epoch + record.time) * 1e6, 1)
         event = {"ts": moment, "pid": self._process, "tid": self._process, "args": details}
         if record.peer is not None:
-            details["peer"] = self._members.names[record.peer]
+            details["peer"] = self._members.name_of(record.peer)
         if record.peer is None or not record.message:
             event["ph"] = "b" if record.outcome is None else "e"
             whole = record.kind == "collective"
@@ -98,15 +101,24 @@ class _Timeline:
             ]
 
         outward = record.kind == "sent"
-        size = len(self._members.names)
-        # Viewers take a thread's number to be unique among all processes.
-        track = 1 + size + 2 * (self._members.rank * size + record.peer) + outward
-        events = [{**event, "ph": "i", "name": record.message, "cat": record.kind, "tid": track}]
-        if track not in self._tracks:
-            self._tracks.add(track)
-            name = f"{'to' if outward else 'from'} {details['peer']}"
-            events.insert(0, self._label("thread_name", name, track))
-        return events
+        name = f"{'to' if outward else 'from'} {details['peer']}"
+        known, track = self._tracks.get((record.peer, outward), ("", 0))
+        events = []
+        if known != name:
+            track = self._new_track(record.peer, outward)
+            self._tracks[record.peer, outward] = name, track
+            events.append(self._label("thread_name", name, track))
+        return [
+            *events,
+            {**event, "ph": "i", "name": record.message, "cat": record.kind, "tid": track},
+        ]
+
+    def _new_track(self, peer: int, outward: bool) -> int:
+        """Viewers take a thread's number to be unique among all processes."""
+        size, rank = len(self._members.names), self._members.rank
+        if peer < size:
+            return 1 + size + 2 * (rank * size + peer) + outward
+        return 1 + size + 2 * size * size + next(self._guest_tracks) * size + rank
 
     def add(self, records: list[Record]) -> None:
         events = (event for record in records for event in self._events(record))
@@ -126,6 +138,7 @@ class Tracer:
         self._members = members
         self._timeline = _Timeline(folder, members) if folder else None
         self._stopping = threading.Event()
+        self._collecting = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="rdma_transport trace", daemon=True)
         if self._timeline or message_logger.isEnabledFor(logging.DEBUG):
             engine.start_trace()
@@ -144,10 +157,15 @@ class Tracer:
 
     def _run(self) -> None:
         while not self._stopping.wait(_INTERVAL):
-            self._collect()
-        self._collect()
+            self.flush()
+        self.flush()
         if self._timeline:
             self._timeline.close()
+
+    def flush(self) -> None:
+        """Writes out the records so far."""
+        with self._collecting:
+            self._collect()
 
     def _collect(self) -> None:
         records, dropped = self._engine.take_records()
@@ -170,7 +188,7 @@ class Tracer:
         message_logger.debug(
             "%s %s %s %s %s%s",
             *(self._members.name, record.kind, record.message, direction),
-            *(self._members.names[record.peer], details),
+            *(self._members.name_of(record.peer), details),
         )
 
     def _add(self, timeline: _Timeline, records: list[Record]) -> None:

@@ -303,7 +303,7 @@ static void oldest_abort_is_forgotten(void)
     EXPECT(rt_aborted_find(protocol_of(SENDER), key_at(NEXT_STEP_KEY)));
 }
 
-static void guests_do_not_count_for_a_receive_from_any_source(void)
+static void unlinked_guests_do_not_count_for_a_receive_from_any_source(void)
 {
     rt_protocol *protocol = protocol_of(RECEIVER);
     const rt_member *sender = rt_member_at(protocol, SENDER);
@@ -341,6 +341,6 @@ const scenario races[] = {
     SCENARIO(eager_tensor_finds_no_memory_while_a_receive_from_any_source_waits, ON_TCP),
     SCENARIO(step_number_does_not_count_without_a_step, ON_TCP),
     SCENARIO(oldest_abort_is_forgotten, ON_TCP),
-    SCENARIO(guests_do_not_count_for_a_receive_from_any_source, ON_TCP),
+    SCENARIO(unlinked_guests_do_not_count_for_a_receive_from_any_source, ON_TCP),
     {0},
 };

@@ -93,7 +93,6 @@ cdef extern from "rdma_transport.h" nogil:
         double peer_timeout
         bint same_host
         bint restarted
-        bint reassigned
         int lead
         uint64_t headers_seen
         rt_bytes cpus
@@ -110,6 +109,10 @@ cdef extern from "rdma_transport.h" nogil:
     void rt_engine_close(rt_engine *)
     void rt_engine_free(rt_engine *)
     bint rt_engine_inert(const rt_engine *)
+    int rt_engine_add_guest(rt_engine *)
+    void rt_engine_expect_guests(rt_engine *)
+    void rt_engine_dismiss(rt_engine *, int guest)
+    bint rt_engine_vacate(rt_engine *, int guest)
 
     ctypedef enum rt_notice_kind:
         RT_NOTICE_WANTED
@@ -187,7 +190,6 @@ cdef extern from "rdma_transport.h" nogil:
     bint rt_cq_add(rt_cq *, rt_transfer *, void *context)
     int rt_cq_wait(rt_cq *, void **contexts, int capacity, double timeout)
     void rt_cq_wake(rt_cq *)
-    int rt_engine_add_peer(rt_engine *)
     void rt_transfer_release(rt_transfer *)
 
     const char *rt_message_name(unsigned type)

@@ -89,6 +89,7 @@ cdef class Engine:
     cdef double timeout
     cdef double stall_warning
     cdef dict ranks
+    cdef dict guests
     cdef readonly object members
     cdef readonly object diagnosis
     # Called after an abort, so that members that are not linked yet hear of it.
@@ -107,6 +108,7 @@ cdef class Engine:
         self.timeout = settings.timeout
         self.stall_warning = settings.stall_warning
         self.ranks = {name: rank for rank, name in enumerate(members.names)}
+        self.guests = members.guests.by_name
         self.groups = {}
         self.diagnosis = Diagnosis(self)
         cdef rt_options options = rt_options(
@@ -134,6 +136,14 @@ cdef class Engine:
         rank = self.ranks.get(peer) if type(peer) is str else None
         return self.members.rank_of(peer) if rank is None else rank
 
+    cdef object guest_of(self, object peer, bint sending):
+        """The guest that a transfer's peer means, or None. Keep it until the transfer is posted."""
+        if peer is None:
+            return self.members.guests.default_dst() if sending and self.size == 1 else None
+        if not isinstance(peer, str) or peer in self.ranks:
+            return None
+        return self.guests.get(peer) or self.members.guests.find(peer)
+
     cdef double timeout_of(self, object timeout) except -1:
         if (type(timeout) is float or type(timeout) is int) and 0 <= timeout < 1e18:
             return timeout
@@ -152,10 +162,10 @@ cdef class Engine:
 
     def attach(self, int peer, Lane lane not None, *, double peer_timeout, bint same_host,
                bytes cpus not None, bint restarted, uint64_t headers_seen,
-               bint reassigned=False, int lead=0, uint32_t credits_kept=0):
+               int lead=0, uint32_t credits_kept=0):
         cdef rt_lane *handle = lane.opened()
         cdef rt_attachment terms = rt_attachment(
-            peer_timeout, same_host, restarted, reassigned, lead, headers_seen,
+            peer_timeout, same_host, restarted, lead, headers_seen,
             rt_bytes(cpus, len(cpus)), credits_kept)
         cdef rt_error error
         cdef rt_status status
@@ -167,14 +177,39 @@ cdef class Engine:
         if status != RT_OK:
             raise refusal(status, &error)
 
-    def add_peer(self):
-        """Returns the index of a new peer, which is no member of the cluster."""
+    def add_guest(self):
+        """Returns a new rank, beyond those of the members."""
         cdef int peer
         with nogil:
-            peer = rt_engine_add_peer(self.handle)
+            peer = rt_engine_add_guest(self.handle)
         if peer < 0:
-            raise OutOfMemoryError("no memory for another peer")
+            raise OutOfMemoryError("no memory for another guest")
         return peer
+
+    def expect_guests(self):
+        with nogil:
+            rt_engine_expect_guests(self.handle)
+
+    def dismiss(self, int guest):
+        with nogil:
+            rt_engine_dismiss(self.handle, guest)
+
+    def vacate(self, int guest):
+        cdef bint vacant
+        with nogil:
+            vacant = rt_engine_vacate(self.handle, guest)
+        return vacant
+
+    def is_linked(self, int peer):
+        cdef rt_peer_stats stats
+        with nogil:
+            rt_engine_peer_stats(self.handle, peer, &stats)
+        return stats.linked
+
+    def drop(self, int peer, str reason not None):
+        cdef const char *text = utf8_of(reason, "a reason").data
+        with nogil:
+            rt_engine_drop(self.handle, peer, text)
 
     def give_up(self, int peer, ending, str reason not None):
         cdef rt_status status = statuses[ending]

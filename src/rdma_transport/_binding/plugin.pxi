@@ -16,6 +16,10 @@ def function_table():
     return PyCapsule_New(&plugin_functions, "rt_table_of_functions", NULL)
 
 
+def engine_of_scope(Scope scope not None):
+    return scope.live_engine()
+
+
 def engine_handle(Engine engine not None):
     """It is valid while `engine` is referenced, also after it has been closed."""
     return PyCapsule_New(engine.handle, "rt_engine", NULL)
@@ -32,5 +36,7 @@ def resolve_transfer(Scope scope not None, bint sending, key, peer, step, timeou
         transfer.text,
         name.step if name.has_step else None,
         None if rank == RT_ANY_PEER else rank,
+        guest="" if transfer.guest is None else transfer.guest.name,
     )
-    return scope.engine, subject, scope.engine.timeout_of(timeout), scope.engine.stall_warning
+    engine = scope.engine
+    return engine, subject, transfer.guest, engine.timeout_of(timeout), engine.stall_warning

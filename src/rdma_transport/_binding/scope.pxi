@@ -71,7 +71,7 @@ cdef class Scope:
             raise TypeError("the endpoint was never initialised")
         return self.engine
 
-    cdef int address(self, bint sending, text, peer, step, rt_key *name) except -2:
+    cdef int address(self, bint sending, text, peer, guest, step, rt_key *name) except -2:
         """Fills in `name`, which borrows from `text`, and returns the peer's rank."""
         name.scope = self.encoded_label
         name.text = utf8_of(text, "a key")
@@ -84,6 +84,8 @@ cdef class Scope:
             step = _arguments.check_step(step)
         name.step = step if name.has_step else 0
 
+        if guest is not None:
+            return guest.rank
         if peer is not None:
             return self.engine.rank_of(peer)
         if not sending:
@@ -104,7 +106,8 @@ cdef class Scope:
         if type(key) is not str:
             transfer.text, peer, step = _arguments.unpack_key(
                 key, sending, peer, step, self.engine.members)
-        rank[0] = self.address(sending, transfer.text, peer, step, name)
+        transfer.guest = self.engine.guest_of(peer, sending)
+        rank[0] = self.address(sending, transfer.text, peer, transfer.guest, step, name)
         if name.has_step:
             transfer.step = step if type(step) is int else name.step
         return transfer
@@ -116,7 +119,8 @@ cdef class Scope:
         cdef void *gil
         if type(key) is not str:
             return False
-        cdef int peer = self.address(True, key, dst, step, &name)
+        guest = self.engine.guest_of(dst, True)
+        cdef int peer = self.address(True, key, dst, guest, step, &name)
         fill_part(&only, tensor, False)
         keep_gil(&gil)
         cdef bint sent = rt_send_at_once(self.engine.handle, peer, &name, &source)

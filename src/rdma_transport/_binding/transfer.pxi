@@ -25,6 +25,8 @@ cdef class Transfer:
     cdef Scope scope
     cdef bint sending
     cdef object text
+    # The guest that the call named, whose rank stays its own while this refers to it.
+    cdef object guest
     cdef object borrowed
     cdef object out
     # The tensors of an `out` that is a tree, in the order of their names.
@@ -74,9 +76,8 @@ cdef class Transfer:
 
     @property
     def peer(self):
-        """The other member's name. None for a receive from anyone that has not matched."""
-        rank = self.subject().peer
-        return None if rank is None else self.engine.members.names[rank]
+        """The member's or guest's name. None for a receive from anyone that has not matched."""
+        return self.engine.diagnosis.peer_name(self.subject())
 
     def wait(self, timeout=None):
         """Returns the result, or raises the failure. A time-out leaves the transfer pending."""
@@ -213,7 +214,8 @@ cdef class Transfer:
 
     cdef object subject_with(self, int peer):
         return Subject("send" if self.sending else "recv", self.scope.label, self.text, self.step,
-                       None if peer == RT_ANY_PEER else peer)
+                       None if peer == RT_ANY_PEER else peer, 0.0,
+                       "" if self.guest is None else self.guest.name)
 
     cdef object refusal(self, int peer, rt_status status, rt_error *error):
         """For one that could not begin."""

@@ -1,8 +1,7 @@
 """Calls and answers other processes, on a thread of its own, and attaches the links to the engine.
 
 A member has a fixed rank. It is dialled when the engine wants it, and again when its link is lost.
-A guest is dialled on request, by its card: a port, and a random token that the caller must quote.
-The token is no key, since cards travel in the open. Each link to a guest starts afresh.
+Guests are served on the same thread, by `Guests`.
 """
 
 import asyncio
@@ -11,11 +10,9 @@ import contextlib
 import dataclasses
 import functools
 import math
-import secrets
 import threading
-import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 from rdma_transport import _core
 from rdma_transport._addresses import Address
@@ -25,14 +22,18 @@ from rdma_transport._cluster.address_table import Joined
 from rdma_transport._cluster.admission import Admission
 from rdma_transport._cluster.control import BootstrapSocket, ControlMessage
 from rdma_transport._cluster.dialling import FIRST_DELAY, LONGEST_DELAY, call_each_address
-from rdma_transport._cluster.guests import GuestRanks
+from rdma_transport._cluster.guest_address import GuestAddress
+from rdma_transport._cluster.guest_table import GuestTable
+from rdma_transport._cluster.guests import Guests
 from rdma_transport._cluster.handshake import Handshake, Introduction, Refusal, expect, refuse
 from rdma_transport._cluster.peer import Peer
 from rdma_transport._diagnosis import Ending
-from rdma_transport._errors import logger
+from rdma_transport._errors import TransferCancelledError, logger
 from rdma_transport._settings import Settings
 
 LONGEST_REDIAL_DELAY = 1.0
+
+_Result = TypeVar("_Result")
 
 
 def _keys(joined: Joined, settings: Settings) -> keys.Keys:
@@ -44,14 +45,14 @@ def _keys(joined: Joined, settings: Settings) -> keys.Keys:
 
 
 class ConnectionManager:
-    """Without `guest_ranks`, it admits no guests."""
+    """`flush_trace` writes out the trace's records so far."""
 
     def __init__(
         self,
         engine: _core.Engine,
         joined: Joined,
         settings: Settings,
-        guest_ranks: GuestRanks | None = None,
+        flush_trace: Callable[[], None],
     ) -> None:
         layout = joined.layout
         self._engine = engine
@@ -63,8 +64,8 @@ class ConnectionManager:
             Introduction.new(layout.members.name, settings), generation=generations.current(joined)
         )
         self._handshake_time = handshake_time(settings)
-        self._linking_time = links.linking_time(settings)
-        self._chooser = cards.Chooser(settings, local_ranks.find(layout))
+        chooser = cards.Chooser(settings, local_ranks.find(layout))
+        self._linker = links.Linker(engine, settings, chooser, self._me)
 
         members = [
             Peer(name, layout.addresses[rank], rank)
@@ -72,15 +73,12 @@ class ConnectionManager:
         ]
         self._admission = Admission(joined, settings, members, self._is_linked)
         self._other_members = [members[rank] for rank in layout.members.others()]
-        # By rank: the other members, and the guests that are linked.
         self._peers = {peer.rank: peer for peer in self._other_members}
-        # By token: the guests that are linked, or in a call.
-        self._guests: weakref.WeakValueDictionary[str, Peer] = weakref.WeakValueDictionary()
-        self._guest_ranks = guest_ranks
         self._untried: set[Peer] = set()
-        self._leaving = False
-        self._takes_links = True
-        self._links_under_way = 0
+
+        self._flush_trace = flush_trace
+        self.guest_table = GuestTable(engine, self._flush)
+        self._guests = Guests(engine, settings, self._me, self._linker, self.guest_table)
 
         self._tasks: set[asyncio.Task[Any]] = set()
         self._acceptor: Acceptor | None = None
@@ -113,26 +111,45 @@ class ConnectionManager:
         """Whether each member that should hear of an abort has been called once."""
         return not self._untried
 
-    def card(self) -> str:
-        assert self._joined.listener
-        return f"{self._joined.listener.getsockname()[1]} {self._me.incarnation}"
+    def listen(self, at: Address | None) -> GuestAddress:
+        return self._run("listen", lambda: self._guests.listen(at))
 
-    def reach_guest(
-        self, name: str, card: str, hosts: Sequence[str]
-    ) -> concurrent.futures.Future[int]:
-        """The rank of a link to the holder of `card`, who is on one of `hosts`."""
-        port, token = card.split()
-        addresses = [Address(host, int(port)) for host in hosts]
-        dialling = self._dial_guest(name, token, addresses)
-        return asyncio.run_coroutine_threadsafe(dialling, self._loop)
+    def connect(self, address: GuestAddress, seconds: float) -> str:
+        return self._run(f"connect to {address}", lambda: self._guests.connect(address, seconds))
+
+    def _run(self, what: str, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Runs it on the manager's thread, and waits. An interrupt cancels it."""
+
+        async def run() -> _Result:
+            task = asyncio.current_task()
+            assert task
+            self._cancel_on_stop(task)
+            await asyncio.sleep(0)
+            return await work()
+
+        if not (self._engine.inert or self._linker.closing):
+            running = run()
+            try:
+                future = asyncio.run_coroutine_threadsafe(running, self._loop)
+            except RuntimeError:
+                running.close()
+            else:
+                try:
+                    while self._thread.is_alive() and not future.done():
+                        concurrent.futures.wait([future], 0.1)
+                    if future.done() and not future.cancelled():
+                        return future.result()
+                finally:
+                    with contextlib.suppress(RuntimeError):
+                        future.cancel()
+        raise TransferCancelledError(f"{what} was cancelled: {self._engine.diagnosis.closure()}")
 
     def leave(self) -> None:
-        self._leaving = True
+        self._linker.closing = True
 
     def stop_linking(self) -> bool:
         """Begins no more links. True once those under way are attached or have failed."""
-        self._takes_links = False
-        return not self._links_under_way
+        return self._linker.stop()
 
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)
@@ -144,6 +161,7 @@ class ConnectionManager:
     async def _serve(self) -> None:
         self._loop.add_reader(self._engine.notice_descriptor, self.read_notices)
         async with contextlib.AsyncExitStack() as serving:
+            serving.push_async_callback(self._guests.stop_listening)
             if listener := self._joined.listener:
                 serving.enter_context(listener)
                 self._acceptor = Acceptor(listener, self._me.name, self._answer)
@@ -163,43 +181,42 @@ class ConnectionManager:
     def read_notices(self) -> None:
         while notice := self._engine.next_notice():
             kind, rank, text = notice
+            name = self._engine.members.name_of(rank)
             if kind in ("warning", "recovered"):
-                name = self._engine.members.names[rank]
                 log = logger.warning if kind == "warning" else logger.info
                 log("%s, with %s: %s", self._me.name, name, text)
-            elif (peer := self._peers.get(rank)) is None:
-                continue
-            elif kind == "wanted":
-                self._want(peer)
-            elif kind == "reopening":
-                self._await_successor(peer)
-            else:
-                self._lose(peer, text)
+            elif kind in ("lost", "left"):
+                self._lose(rank, text)
                 log = logger.warning if kind == "lost" else logger.info
-                log("%s lost %s: %s", self._me.name, peer.name, text)
+                log("%s lost %s: %s", self._me.name, name, text)
+            elif peer := self._peers.get(rank):
+                (self._want if kind == "wanted" else self._await_successor)(peer)
+
+    def _flush(self) -> None:
+        self.read_notices()
+        self._flush_trace()
 
     def _is_linked(self, peer: Peer) -> bool:
         self.read_notices()
         return peer.linked
 
     def _want(self, peer: Peer) -> None:
-        if not peer.is_guest:
-            self._dial(peer, self._loop.time() + self._settings.connect_timeout)
+        self._dial(peer, self._loop.time() + self._settings.connect_timeout)
 
     def _await_successor(self, peer: Peer) -> None:
         peer.linked, peer.reopening = False, True
         self._obstacles[peer.rank] = "it has closed its endpoint, and has not opened the next"
         self._want(peer)
 
-    def _lose(self, peer: Peer, reason: str) -> None:
-        peer.linked = False
-        if self._guest_ranks and peer.is_guest:
-            self._guest_ranks.release(self._peers.pop(peer.rank).rank)
-        else:
-            self._obstacles[peer.rank] = reason
+    def _lose(self, rank: int, reason: str) -> None:
+        if peer := self._peers.get(rank):
+            peer.linked = False
+            self._obstacles[rank] = reason
             self._dial(peer, math.inf)
+        else:
+            self.guest_table.remove(rank)
 
-    # ---- Dialling a member ----
+    # ---- Dialling ----
 
     def _dial(self, peer: Peer, deadline: float) -> None:
         if self._stopping.is_set():
@@ -211,7 +228,7 @@ class ConnectionManager:
     async def _keep_calling(self, peer: Peer) -> None:
         delay = FIRST_DELAY
         try:
-            while not peer.linked and not (self._leaving and peer.is_lost):
+            while not peer.linked and not (self._linker.closing and peer.is_lost):
                 if not peer.answering and not await self._attempt(peer):
                     return
                 if self._loop.time() >= (peer.deadline or 0) and not peer.linked:
@@ -270,47 +287,12 @@ class ConnectionManager:
         # Whatever holds a lost member's port now may yet make way for its successor.
         return peer.incarnation is not None
 
-    # ---- Dialling a guest ----
-
-    async def _dial_guest(self, name: str, token: str, addresses: list[Address]) -> int:
-        """It listened before it gave out its card, so only `busy` is a reason to call again."""
-        task = asyncio.current_task()
-        assert task
-        self._cancel_on_stop(task)
-        peer = self._guests.setdefault(token, Peer(name, token=token))
-        peer.addresses = addresses
-        deadline = self._loop.time() + self._settings.connect_timeout
-        delay = FIRST_DELAY
-        while not self._is_linked(peer):
-            try:
-                await self._call_guest(peer)
-                break
-            except Refusal as refusal:
-                if refusal.cause != "busy" or self._loop.time() >= deadline:
-                    raise
-            await asyncio.sleep(delay)
-            delay = min(1.5 * delay, LONGEST_DELAY)
-        return peer.rank
-
-    async def _call_guest(self, peer: Peer) -> None:
-        failures: list[str] = []
-        try:
-            reached = await self._call_each_address(peer, failures)
-        except TimeoutError:
-            failures.append(f"{peer.addresses[0]}: no answer")
-            reached = False
-        if peer.linked:
-            return
-        if reached or peer.answering:
-            raise Refusal("busy", f"another call with {peer.name} did not end")
-        raise ConnectionError("; ".join(failures) or "its address is not known")
-
     # ---- Calling ----
 
     async def _call_each_address(self, peer: Peer, failures: list[str]) -> bool:
         """False if every address failed."""
         call = functools.partial(self._call, peer)
-        strangers = peer.is_guest or len(peer.addresses) > 1
+        strangers = len(peer.addresses) > 1
         return bool(
             await call_each_address(peer.addresses, call, failures, past_strangers=strangers)
         )
@@ -331,8 +313,6 @@ class ConnectionManager:
 
     def _addressing(self, peer: Peer) -> dict[str, object]:
         """The fields of a hello that say whom it is for."""
-        if peer.is_guest:
-            return {"token": peer.token}
         entry = self._joined.entry.fields() if self._joined.entry else {}
         return {"cluster": self._joined.layout.identity, "to": peer.name, **entry}
 
@@ -344,33 +324,25 @@ class ConnectionManager:
         if "probe" in hello:
             me, cluster = self._me, self._joined.layout.identity
             return await holders.answer(
-                sock, hello, cluster, me.name, me.incarnation, closing=self._leaving
+                sock, hello, cluster, me.name, me.incarnation, closing=self._linker.closing
             )
+        if "guest" in hello:
+            reason = f"that is the port of {self._me.name} for members; guests need its listen()"
+            raise await refuse(sock, "stranger", reason)
         if "job" in hello:
             return await self._admission.check_in_again(sock, hello, self._handshake)
         async with asyncio.timeout(self._handshake_time):
-            identify = self._identify_guest if "token" in hello else self._admission.identify
-            peer = await identify(sock, hello)
+            peer = await self._admission.identify(sock, hello)
             await self._handshake.answer(sock, hello, **self._me.fields())
         sock.trusted = True
         await self._accept(peer, sock, hello)
 
-    async def _identify_guest(self, sock: BootstrapSocket, hello: ControlMessage) -> Peer:
-        quoted = hello.text("token").encode()
-        if not (
-            self._guest_ranks and secrets.compare_digest(quoted, self._me.incarnation.encode())
-        ):
-            raise await refuse(sock, "stranger", f"that address leads to {self._me.name}")
-        caller = Introduction.read(hello)
-        token = caller.incarnation
-        return self._guests.setdefault(token, Peer(caller.name, token=token))
-
     async def _accept(self, peer: Peer, sock: BootstrapSocket, hello: ControlMessage) -> None:
-        if not peer.is_guest:
-            await self._admission.refuse_a_second(peer, sock, hello)
+        await self._admission.refuse_a_second(peer, sock, hello)
         await self._admission.refuse_if_linked(peer, sock)
         self._admission.learn_address(peer, hello)
-        if peer.answering or (peer.calling and self._call_wins_over(peer)):
+        # When two call at once, the call of the lower rank wins.
+        if peer.answering or (peer.calling and self._joined.layout.members.rank < peer.rank):
             raise await refuse(sock, "busy", "it is in the middle of another call")
         peer.answering = True
         try:
@@ -378,54 +350,35 @@ class ConnectionManager:
             await self._link(peer, sock, Introduction.read(hello), calling=False)
         except Refusal as refusal:
             # The caller gives up too, and may be gone before a call of ours could learn why.
-            if refusal.cause == "config" and not peer.is_guest:
+            if refusal.cause == "config":
                 self._on_refusal(peer, refusal)
             raise
         finally:
             peer.answering = False
-
-    def _call_wins_over(self, peer: Peer) -> bool:
-        """When two call at once, the call of the lower rank wins, or of the lower token."""
-        if peer.is_guest:
-            return self._me.incarnation < peer.token
-        return self._joined.layout.members.rank < peer.rank
 
     # ---- Linking ----
 
     async def _link(
         self, peer: Peer, sock: BootstrapSocket, theirs: Introduction, *, calling: bool
     ) -> None:
-        self._links_under_way += 1
-        try:
-            if not self._takes_links:
-                raise Refusal("busy", "this endpoint is closing")
+        async with self._linker.linking():
             await self._make_link(peer, sock, theirs, calling)
-        finally:
-            self._links_under_way -= 1
 
     async def _make_link(
         self, peer: Peer, sock: BootstrapSocket, theirs: Introduction, calling: bool
     ) -> None:
-        restarted = peer.is_guest or peer.incarnation not in (None, "", theirs.incarnation)
+        restarted = peer.incarnation not in (None, "", theirs.incarnation)
         if peer.reopening and not restarted:
             raise Refusal("busy", "it is still closing its last endpoint")
-        seen = kept = 0
-        if not peer.is_guest:
-            counts = self._engine.peer_stats(peer.rank)
-            seen, kept = 0 if restarted else counts["headers_seen"], counts["credits_kept"]
-        async with asyncio.timeout(self._linking_time):
-            await sock.send("resume", seen=seen, kept=kept)
-            resume = await expect(sock, "resume")
-            seen_by_peer = resume.count("seen")
-            kept_by_peer = resume.count("kept", 2**32) if "kept" in resume else 0
-            kind, lane = await links.Negotiation(
-                self._engine, sock, self._settings, self._chooser, self._me, theirs, calling
-            ).run()
+        counts = self._engine.peer_stats(peer.rank)
+        seen = 0 if restarted else counts["headers_seen"]
+        await sock.send("resume", seen=seen, kept=counts["credits_kept"])
+        resume = await expect(sock, "resume")
+        seen_by_peer = resume.count("seen")
+        kept_by_peer = resume.count("kept", 2**32) if "kept" in resume else 0
+        kind, lane = await self._linker.negotiate(sock, theirs, calling)
         peer.incarnation = theirs.incarnation
-        with contextlib.closing(lane), contextlib.ExitStack() as assigning:
-            if self._guest_ranks and peer.is_guest:
-                peer.name = theirs.name
-                peer.rank = assigning.enter_context(self._guest_ranks.assign(peer.name))
+        with contextlib.closing(lane):
             self._engine.attach(
                 peer.rank,
                 lane,
@@ -433,12 +386,10 @@ class ConnectionManager:
                 same_host=sock.same_host or kind == "shm",
                 cpus=theirs.cpus,
                 restarted=restarted,
-                reassigned=peer.is_guest,
-                lead=0 if peer.is_guest else theirs.generation - self._me.generation,
+                lead=theirs.generation - self._me.generation,
                 headers_seen=seen_by_peer,
                 credits_kept=kept_by_peer,
             )
         peer.linked, peer.reopening = True, False
-        self._peers[peer.rank] = peer
         self._obstacles.pop(peer.rank, None)
         logger.info("%s is linked to %s over %s", self._me.name, peer.name, kind)

@@ -20,7 +20,7 @@ class Refusal(Exception):
     """One side will not have the other.
 
     `cause` is "busy" (try again), "stranger" (that address is someone else's), "secret" or
-    "config".
+    "config". For a guest it may also be "closing" or "gone".
     """
 
     def __init__(self, cause: str, reason: str) -> None:
@@ -66,6 +66,8 @@ class Handshake:
     """The first control messages of every call, whatever it is for."""
 
     keys: Keys
+    # What to say if the keys differ, where their sources would tell nothing.
+    complaint: str = ""
 
     async def _say_hello(self, sock: BootstrapSocket, fields: dict[str, object]) -> bytes:
         return await sock.send(
@@ -81,6 +83,8 @@ class Handshake:
         return theirs.field("secret", bool) != bool(self.keys.values)
 
     def _mismatch(self, theirs: ControlMessage, *, calling: bool) -> str:
+        if self.complaint:
+            return self.complaint
         other = theirs.text("key_source")[:300] if "key_source" in theirs else "an unnamed source"
         caller, answerer = (self.keys.source, other) if calling else (other, self.keys.source)
         sources = f"the caller uses {caller}, and the answerer {answerer}"
@@ -112,7 +116,8 @@ class Handshake:
                 raise Refusal("secret", "it failed to prove the secret")
         return theirs
 
-    async def hear(self, sock: BootstrapSocket) -> ControlMessage:
+    @staticmethod
+    async def hear(sock: BootstrapSocket) -> ControlMessage:
         theirs = _require(await sock.receive(), "hello")
         if problem := _version_problem(theirs.count("version"), _core.PROTOCOL_VERSION):
             raise await refuse(sock, "config", problem)

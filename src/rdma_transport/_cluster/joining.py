@@ -16,7 +16,7 @@ from rdma_transport._cluster.layout import Layout
 from rdma_transport._cluster.listening import listen_as_member
 from rdma_transport._cluster.store_client import Store
 from rdma_transport._errors import ConfigError, warn_once
-from rdma_transport._members import Members
+from rdma_transport._members import Members, own_name
 from rdma_transport._settings import Settings
 
 MOST_MEMBERS = 1 << 20
@@ -127,6 +127,8 @@ def _members(request: Request, launch: Launch | None) -> Members:
     )
     if request.jobs is None and size is None and request.store is not None:
         raise ConfigError("with a store and no launcher, give rank and size")
+    if request.size is not None and size == 1 and request.jobs is None and request.name:
+        return Members([own_name(request.name)], 0 if me == request.name else me)
     jobs = {"worker": 1 if size is None else size} if request.jobs is None else request.jobs
     names = _names(jobs, size)
     if me is None and len(names) > 1:

@@ -1,8 +1,10 @@
 """Two members that have shaken hands agree on the best link that works."""
 
+import asyncio
+import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +27,45 @@ FAMILIES: dict[str, Callable[[Settings], Family[Any, Any]]] = {"verbs": rdma.Ver
 
 def linking_time(settings: Settings) -> float:
     return handshake_time(settings) + MOST_ROUNDS * probe_time(settings)
+
+
+class Linker:
+    """Makes an endpoint's lanes, for members and guests alike, and counts those under way."""
+
+    def __init__(
+        self, engine: _core.Engine, settings: Settings, chooser: Chooser, me: Introduction
+    ) -> None:
+        self._engine = engine
+        self._settings = settings
+        self._chooser = chooser
+        self._me = me
+        self.closing = False
+        self._stopped = False
+        self._under_way = 0
+
+    def stop(self) -> bool:
+        """Begins no more links. True once those under way are attached or have failed."""
+        self._stopped = True
+        return not self._under_way
+
+    @contextlib.asynccontextmanager
+    async def linking(self) -> AsyncIterator[None]:
+        """The body negotiates a lane and attaches it, in limited time."""
+        self._under_way += 1
+        try:
+            if self._stopped:
+                raise Refusal("busy", "this endpoint is closing")
+            async with asyncio.timeout(linking_time(self._settings)):
+                yield
+        finally:
+            self._under_way -= 1
+
+    async def negotiate(
+        self, sock: BootstrapSocket, peer: Introduction, calling: bool
+    ) -> tuple[str, _core.Lane]:
+        return await Negotiation(
+            self._engine, sock, self._settings, self._chooser, self._me, peer, calling
+        ).run()
 
 
 class Negotiation:

@@ -1,9 +1,9 @@
-"""Opens a member's one port."""
+"""Opens a member's one port, and the ports for guests."""
 
 import errno
 import random
 import socket
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 
 from rdma_transport._addresses import (
     Address,
@@ -19,6 +19,7 @@ from rdma_transport._errors import ConfigError
 
 # Each endpoint that a process makes may need one more port for its root.
 _ROOT_PORTS = 8
+EVERYWHERE = ("0.0.0.0", "::")
 
 
 def _bind(target: Target, everywhere: bool = False) -> socket.socket:
@@ -90,17 +91,19 @@ def _probing_order(ports: Sequence[int]) -> list[int]:
     return [*random.Random().sample(rest, len(rest)), *reversed(ports[:_ROOT_PORTS])]
 
 
-def listen_on_any_port(
-    *, this_host_only: bool, ports: Sequence[int] | None, avoid: Container[int] = ()
-) -> socket.socket:
-    """On one of `ports` that is not in `avoid`, or without `ports` on the kernel's choice."""
+def listen_on_any_port(*, this_host_only: bool, ports: Sequence[int] | None) -> socket.socket:
+    """On one of `ports`, or without them on the kernel's choice."""
+    return _bind_any(lambda port: _bind_port(port, this_host_only), ports)
+
+
+def _bind_any(bind: Callable[[int], socket.socket], ports: Sequence[int] | None) -> socket.socket:
     if ports is None:
-        return _bind_port(0, this_host_only)
+        return bind(0)
     cause = "all are in use; it needs one for each member on this host"
     # Twice, since two processes that listen on one port at the same instant can both fail.
-    for port in 2 * [port for port in _probing_order(ports) if port not in avoid]:
+    for port in 2 * _probing_order(ports):
         try:
-            return _bind_port(port, this_host_only)
+            return bind(port)
         except PermissionError:
             cause = "this user may not listen on some, and the rest are in use"
         except OSError as error:
@@ -109,6 +112,25 @@ def listen_on_any_port(
     raise ConfigError(
         f"no port of {min(ports)}-{max(ports)} (RDMA_TRANSPORT_PORTS) is free: {cause}"
     )
+
+
+def listen_at(at: Address, ports: Sequence[int] | None, who: str) -> socket.socket:
+    """For guests. Port 0 is any of `ports`."""
+
+    def bind(port: int) -> socket.socket:
+        listener = None
+        if at.host == "localhost" or (as_ip(at.host) and at.host not in EVERYWHERE):
+            listener = _bind_first(sorted(resolve_now(at._replace(port=port))))
+        # A name may mean 127.0.1.1 here, and an address may be translated on its way.
+        if listener is None and (at.host == "localhost" or is_loopback(at.host)):
+            raise OSError("this host does not have that address")
+        return listener or _bind_everywhere(port)
+
+    try:
+        return bind(at.port) if at.port else _bind_any(bind, ports)
+    except OSError as error:
+        cause = "the port is in use" if error.errno == errno.EADDRINUSE else error
+        raise ConfigError(f"{who} cannot listen on {at}: {cause}") from None
 
 
 def listen_as_member(layout: Layout) -> socket.socket:

@@ -5,7 +5,7 @@ import functools
 from ctypes import CFUNCTYPE, POINTER, c_char, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from rdma_transport import _core
+from rdma_transport import Scope, _core
 from rdma_transport.tensorflow import _build
 
 
@@ -75,8 +75,46 @@ def start(hooks: Hooks) -> None:
         raise _build.MissingError("rdma_transport's extension is out of date; build it again")
 
 
-def handle_of(engine: _core.Engine) -> int:
+def handle_of(scope: Scope) -> int:
+    """Its `rt_engine`, which is then never freed: the plug-in's threads may outlive Python."""
+    engine = _core.engine_of_scope(scope)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return int(_capsule_pointer(_core.engine_handle(engine), b"rt_engine"))
+
+
+class Resolved(NamedTuple):
+    """A transfer's arguments as the C header takes them."""
+
+    engine: object
+    scope: str
+    key: str
+    step: int | None
+    rank: int
+    peer_name: str
+    # A guest's rank stays its own for as long as this is kept.
+    guest: object
+    timeout: float
+    stall_warning: float
+
+
+def resolve(
+    scope: Scope,
+    sending: bool,
+    key: object,
+    peer: object,
+    step: object = None,
+    timeout: object = None,
+) -> Resolved:
+    engine, it, guest, seconds, stall = _core.resolve_transfer(
+        scope, sending, key, peer, step, timeout
+    )
+    rank = -1 if it.peer is None else it.peer
+    name = engine.diagnosis.peer_name(it) or "any member"
+    return Resolved(engine, it.scope, it.key, it.step, rank, name, guest, seconds, stall)
+
+
+def peer_stats(scope: Scope, rank: int) -> dict[str, Any]:
+    return _core.engine_of_scope(scope).peer_stats(rank)
 
 
 def counts() -> Counts:

@@ -1,21 +1,20 @@
 """send and recv as TensorFlow ops."""
 
-import ctypes
 import secrets
 from typing import Any
 
-from rdma_transport import ConfigError, Key, Scope, _core, init
+from rdma_transport import ConfigError, Key, Scope, init
 from rdma_transport.tensorflow import _library, _servers
 
-_tokens: dict[_core.Engine, str] = {}
+_tokens: dict[object, str] = {}
+# A traced function has a guest's rank in it, and may run at any time.
+_guests: set[object] = set()
 
 
-def _token_of(engine: _core.Engine) -> str:
+def _token_of(engine: object, scope: Scope) -> str:
     if engine not in _tokens:
-        # A traced function may outlive the endpoint, and Python itself, so this is never freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
         token = secrets.token_hex(16)
-        _library.load().calls.rt_plugin_add_engine(token.encode(), _library.handle_of(engine))
+        _library.load().calls.rt_plugin_add_engine(token.encode(), _library.handle_of(scope))
         _tokens.setdefault(engine, token)
     return _tokens[engine]
 
@@ -45,21 +44,21 @@ def _arguments(
     if not isinstance(scope, Scope):
         raise ConfigError(f"endpoint must be an Endpoint or one of its scopes, not {scope!r:.80}")
     computed = tf.is_tensor(step)
-    engine, subject, seconds, stall_warning = _core.resolve_transfer(
-        scope, sending, key, peer, None if computed else step, timeout
-    )
-    if computed and subject.step is not None:
-        raise ConfigError(f"{str(key)!r} is of step {subject.step}, but the call gives one too")
+    call = _library.resolve(scope, sending, key, peer, None if computed else step, timeout)
+    if computed and call.step is not None:
+        raise ConfigError(f"{str(key)!r} is of step {call.step}, but the call gives one too")
+    if call.guest:
+        _guests.add(call.guest)
     return {
-        "key": subject.key,
-        "step": _step_tensor(step) if computed else tf.constant(subject.step or 0, tf.uint64),
-        "has_step": computed or subject.step is not None,
-        "timeout": tf.constant(seconds, tf.float64),
-        "endpoint": _token_of(engine),
-        "scope": subject.scope,
-        "peer": -1 if subject.peer is None else subject.peer,
-        "peer_name": "any member" if subject.peer is None else engine.members.names[subject.peer],
-        "stall_warning": stall_warning,
+        "key": call.key,
+        "step": _step_tensor(step) if computed else tf.constant(call.step or 0, tf.uint64),
+        "has_step": computed or call.step is not None,
+        "timeout": tf.constant(call.timeout, tf.float64),
+        "endpoint": _token_of(call.engine, scope),
+        "scope": call.scope,
+        "peer": call.rank,
+        "peer_name": call.peer_name,
+        "stall_warning": call.stall_warning,
     }
 
 
