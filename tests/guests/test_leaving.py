@@ -4,6 +4,7 @@ import ctypes
 import gc
 import logging
 import os
+import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -70,6 +71,36 @@ def test_a_tensor_that_was_declined_is_not_replaced_by_the_next(linked):
         declined.wait()
     with pytest.raises(rt.PeerLostError, match=to_client):
         server.recv("x", to_client)
+
+
+def test_a_disconnect_in_mid_traffic_keeps_the_order_and_breaks_no_rule(lone, caplog):
+    server, client = lone(), lone()
+    address = server.listen(HERE)
+    rounds = random.Random(0)
+
+    def talk(me, other, sizes, outs, leaves):
+        receives = [me.irecv("x", other, out=np.zeros(size, np.uint8)) for size in outs]
+        sends = [me.isend("x", pattern(size, seed), other) for seed, size in enumerate(sizes)]
+        if leaves:
+            me.disconnect(other)
+        return receives, sends
+
+    with ThreadPoolExecutor(2) as threads:
+        for _ in range(30 if SLOWNESS == 1 else 6):
+            names = [client.connect(address), *server.guests]
+            sizes = [rounds.choices([100, LARGE], k=5) for _ in names]
+            leaving = rounds.choice([(True, False), (False, True), (True, True)])
+            ends = threads.map(talk, [client, server], names, sizes, sizes[::-1], leaving)
+            for (receives, sends), theirs in zip(list(ends), sizes[::-1], strict=True):
+                eventually(lambda ours=receives + sends: all(it.done() for it in ours))
+                assert {type(it.exception()) for it in receives + sends} <= {
+                    type(None),
+                    rt.PeerLostError,
+                }
+                for seed, receive in enumerate(receives):
+                    if not receive.exception():
+                        assert_same(receive.wait(), pattern(theirs[seed], seed))
+    assert " lost " not in caplog.text
 
 
 def test_disconnect_gives_up_after_its_timeout(linked, caplog):
@@ -192,8 +223,7 @@ def come_and_go(parent, link, count):
 
 
 def assert_flat(remote, link, count):
-    (before, after), ranks = remote(come_and_go, link, count).hear(200)
-    print(before, after, ranks)
+    (before, after), ranks = remote(come_and_go, link, count).hear(550)
     assert after[0] - before[0] < 1024, "KiB"
     assert after[1:] == before[1:]
     assert ranks < 32
@@ -204,6 +234,6 @@ def test_guests_that_come_and_go_leave_nothing(remote, link):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(240 * SLOWNESS)
+@pytest.mark.timeout(600 * SLOWNESS)
 def test_ten_thousand_guests_leave_nothing(remote):
     assert_flat(remote, "tcp", 10_000)

@@ -155,6 +155,7 @@ class Guests:
         passing: list[str] = []
         # One of a host's addresses, such as docker0's, may lead to another host's endpoint.
         wrong_place: Refusal | None = None
+        broken = False
         async with contextlib.aclosing(connect_to_each(address.places, unreached)) as socks:
             while True:
                 try:
@@ -176,7 +177,8 @@ class Guests:
                     wrong_place = refusal
                 except CALL_FAILURES as error:
                     passing.append(str(error) or "no answer, so it may be frozen")
-        if wrong_place:
+                    broken = True
+        if wrong_place and not broken:
             raise wrong_place
         obstacle = "; ".join([*passing, *unreached][:4])
         # An address with a token comes from an endpoint that was listening already.
