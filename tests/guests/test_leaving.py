@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -193,15 +194,24 @@ def test_the_librarys_own_tensors_go_with_their_guest(lone, caplog):
     assert [it for it in caplog.records if it.levelno >= logging.WARNING] == []
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+
 def footprint():
+    """Allocations are counted, since resident memory varies with the heap's fragments."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return (
-        int(status["RssAnon"].split()[0]),
-        int(status["Threads"]),
-        len(os.listdir("/proc/self/fd")),
-    )
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    heap = mallinfo2().fields
+    mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    return {
+        "malloc's bytes": heap[4] + heap[7],
+        "Python's blocks": sys.getallocatedblocks(),
+        "shared mappings": sum(it[1].endswith("s") for it in mappings),
+        "threads": len(os.listdir("/proc/self/task")),
+        "descriptors": len(os.listdir("/proc/self/fd")),
+    }
 
 
 def come_and_go(parent, link, count):
@@ -224,8 +234,10 @@ def come_and_go(parent, link, count):
 
 def assert_flat(remote, link, count):
     (before, after), ranks = remote(come_and_go, link, count).hear(550)
-    assert after[0] - before[0] < 1024, "KiB"
-    assert after[1:] == before[1:]
+    growth = {name: after[name] - before[name] for name in before}
+    assert growth.pop("malloc's bytes") < 256 << 10
+    assert growth.pop("Python's blocks") < 500
+    assert set(growth.values()) == {0}, growth
     assert ranks < 32
 
 
