@@ -31,12 +31,11 @@ __attribute__((target("avx2"))) static void stream(char *to, const char *from, s
         _mm256_stream_si256((void *)(to + offset), low);
         _mm256_stream_si256((void *)(to + offset + LINE / 2), high);
     }
-    _mm_sfence();
 }
 
-void rt_copy(char *to, const char *from, size_t length, uint64_t burst)
+void rt_copy_unfenced(char *to, const char *from, size_t length, uint64_t burst)
 {
-    if (burst < uncached_from || length < 64 * LINE) {
+    if (burst < uncached_from || length < RT_SHORTEST_UNCACHED) {
         memcpy(to, from, length);
         return;
     }
@@ -46,11 +45,29 @@ void rt_copy(char *to, const char *from, size_t length, uint64_t burst)
     stream(to + head, from + head, body);
     memcpy(to + head + body, from + head + body, length - head - body);
 }
+
+void rt_copy_fence(uint64_t burst)
+{
+    if (burst >= uncached_from)
+        _mm_sfence();
+}
 #else
 /* Arm's cores notice a run of whole lines by themselves. */
-void rt_copy(char *to, const char *from, size_t length, uint64_t burst)
+void rt_copy_unfenced(char *to, const char *from, size_t length, uint64_t burst)
 {
     (void)burst;
     memcpy(to, from, length);
 }
+
+void rt_copy_fence(uint64_t burst)
+{
+    (void)burst;
+}
 #endif
+
+void rt_copy(char *to, const char *from, size_t length, uint64_t burst)
+{
+    rt_copy_unfenced(to, from, length, burst);
+    if (length >= RT_SHORTEST_UNCACHED)
+        rt_copy_fence(burst);
+}

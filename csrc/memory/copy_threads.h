@@ -13,6 +13,7 @@ enum {
     /* A shorter copy is over before a helper has woken. */
     RT_WORTH_SHARING = RT_SCALED(512 << 10),
     RT_MOST_HELPERS = 3,
+    RT_SHORTEST_UNCACHED = 4096, /* a shorter copy passes through the caches in any burst */
 };
 
 typedef struct rt_copy_task {
@@ -32,5 +33,8 @@ void rt_copy_threads_stop(void);
 
 /* Part of a `burst` of bytes. One too long to stay in the caches does not pass through them. */
 void rt_copy(char *to, const char *from, size_t length, uint64_t burst);
+/* The same, but other threads may not see the bytes before this one has called rt_copy_fence. */
+void rt_copy_unfenced(char *to, const char *from, size_t length, uint64_t burst);
+void rt_copy_fence(uint64_t burst);
 
 #endif

@@ -47,7 +47,8 @@ static bool cut(cutter *self, rt_piece *piece, rt_axis *axes)
         return false;
     const rt_part *part = &self->tensor->parts[reader->position];
     int64_t rows = part->dimensions ? part->shape[0] : 1;
-    *piece = (rt_piece){part->data, reader->offset, reader->size, .axes = axes};
+    *piece = (rt_piece){part->data, reader->offset, reader->size, .continues = self->row != 0,
+                        .axes = axes};
     if (part->rows && reader->size) {
         uint64_t row_size = reader->size / (uint64_t)rows;
         int64_t first = self->row, end = first + 1;
@@ -102,8 +103,7 @@ void rt_layout_free(rt_layout *layout)
     *layout = (rt_layout){0};
 }
 
-/* The last piece that starts at or before `offset`. */
-static const rt_piece *piece_at(const rt_layout *layout, uint64_t offset)
+const rt_piece *rt_layout_piece_at(const rt_layout *layout, uint64_t offset)
 {
     size_t low = 0;
     size_t high = layout->count;
@@ -151,13 +151,16 @@ static void copy_runs(char *to, int64_t to_stride, const char *from, int64_t fro
         copy_each(to, to_stride, from, from_stride, run, count);
 }
 
-static inline rt_rows rows_at(const rt_piece *piece, uint64_t offset, uint64_t length)
+rt_rows rt_piece_rows(const rt_piece *piece, uint64_t offset, uint64_t length)
 {
+    if (!piece->axis_count)
+        return (rt_rows){piece->data + offset, rt_min(piece->size - offset, length), 1, 0,
+                         piece->on_gpu};
     uint64_t run_index = offset / piece->run;
     uint64_t within = offset % piece->run;
     rt_rows rows = {address_of_run(piece, run_index) + within, rt_min(piece->run - within, length),
                     1, 0, piece->on_gpu};
-    if (rows.run == piece->run && piece->axis_count) {
+    if (rows.run == piece->run) {
         uint64_t extent = (uint64_t)piece->axes[0].extent;
         rows.count = rt_min(extent - run_index % extent, length / rows.run);
         rows.stride = piece->axes[0].stride;
@@ -165,15 +168,26 @@ static inline rt_rows rows_at(const rt_piece *piece, uint64_t offset, uint64_t l
     return rows;
 }
 
+static void write_rows(rt_rows rows, const char *packed, uint64_t burst)
+{
+    if (rows.run < RT_SHORTEST_UNCACHED) {
+        copy_runs(rows.data, rows.stride, packed, (int64_t)rows.run, rows.run, rows.count);
+        return;
+    }
+    for (uint64_t index = 0; index < rows.count; index++)
+        rt_copy_unfenced(rows.data + (int64_t)index * rows.stride, packed + index * rows.run,
+                         rows.run, burst);
+}
+
 static void copy_piece(const rt_piece *piece, uint64_t offset, char *packed, size_t length,
-                       bool reading)
+                       bool reading, uint64_t burst)
 {
     while (length) {
-        rt_rows rows = rows_at(piece, offset, length);
+        rt_rows rows = rt_piece_rows(piece, offset, length);
         if (reading)
             copy_runs(packed, (int64_t)rows.run, rows.data, rows.stride, rows.run, rows.count);
         else
-            copy_runs(rows.data, rows.stride, packed, (int64_t)rows.run, rows.run, rows.count);
+            write_rows(rows, packed, burst);
         packed += rows.run * rows.count;
         offset += rows.run * rows.count;
         length -= rows.run * rows.count;
@@ -183,7 +197,7 @@ static void copy_piece(const rt_piece *piece, uint64_t offset, char *packed, siz
 static void copy_pieces(const rt_layout *layout, uint64_t offset, char *packed, size_t length,
                         bool reading)
 {
-    const rt_piece *piece = piece_at(layout, offset);
+    const rt_piece *piece = rt_layout_piece_at(layout, offset);
     while (length) {
         uint64_t step;
         if (offset < piece->offset) {
@@ -192,7 +206,7 @@ static void copy_pieces(const rt_layout *layout, uint64_t offset, char *packed, 
                 memset(packed, 0, step);
         } else if (offset < piece->offset + piece->size) {
             step = rt_min(piece->offset + piece->size - offset, length);
-            copy_piece(piece, offset - piece->offset, packed, step, reading);
+            copy_piece(piece, offset - piece->offset, packed, step, reading, layout->size);
         } else {
             piece++;
             continue;
@@ -213,10 +227,12 @@ void rt_layout_read(const rt_layout *layout, uint64_t offset, char *to, size_t l
 
 void rt_layout_write(const rt_layout *layout, uint64_t offset, const char *from, size_t length)
 {
-    if (!rt_layout_is_flat(layout))
+    if (!rt_layout_is_flat(layout)) {
         copy_pieces(layout, offset, (char *)from, length, false);
-    else if (length)
+        rt_copy_fence(layout->size);
+    } else if (length) {
         rt_copy(layout->flat + offset, from, length, layout->size);
+    }
 }
 
 uint64_t rt_layout_run(const rt_layout *layout, uint64_t offset, char **data)
@@ -227,7 +243,7 @@ uint64_t rt_layout_run(const rt_layout *layout, uint64_t offset, char **data)
         *data = layout->flat + offset;
         return layout->size - offset;
     }
-    const rt_piece *piece = piece_at(layout, offset);
+    const rt_piece *piece = rt_layout_piece_at(layout, offset);
     offset -= piece->offset;
     if (offset >= piece->size)
         return 0;
@@ -235,25 +251,89 @@ uint64_t rt_layout_run(const rt_layout *layout, uint64_t offset, char **data)
     return piece->run - offset % piece->run;
 }
 
-uint64_t rt_layout_before_run(const rt_layout *layout, uint64_t offset, uint64_t length,
-                              uint64_t run)
-{
-    if (rt_layout_is_flat(layout))
-        return length;
-    const rt_piece *end = layout->pieces + layout->count;
-    const rt_piece *piece = piece_at(layout, offset) + 1;
-    while (piece < end && piece->offset - offset < length && piece->run < run)
-        piece++;
-    return piece < end ? rt_min(piece->offset - offset, length) : length;
-}
-
 rt_rows rt_layout_rows(const rt_layout *layout, uint64_t offset, uint64_t length)
 {
     if (rt_layout_is_flat(layout))
         return (rt_rows){layout->flat + offset, length, 1, 0, layout->on_gpu};
-    const rt_piece *piece = piece_at(layout, offset);
+    const rt_piece *piece = rt_layout_piece_at(layout, offset);
     uint64_t end = piece->offset + piece->size;
     if (offset >= end)
         return (rt_rows){.run = rt_min(piece[1].offset - offset, length), .count = 1};
-    return rows_at(piece, offset - piece->offset, rt_min(end - offset, length));
+    return rt_piece_rows(piece, offset - piece->offset, rt_min(end - offset, length));
+}
+
+uint64_t rt_layout_list(const rt_layout *layout, uint64_t offset, uint64_t length, char *padding,
+                        struct iovec *runs, size_t *count)
+{
+    if (rt_layout_is_flat(layout)) {
+        *runs = (struct iovec){layout->flat + offset, length};
+        *count = 1;
+        return length;
+    }
+    const rt_piece *piece = rt_layout_piece_at(layout, offset);
+    size_t most = *count;
+    uint64_t listed = 0;
+    for (*count = 0; listed < length && *count < most;) {
+        uint64_t at = offset + listed;
+        while (at >= piece->offset + piece->size)
+            piece++;
+        rt_rows rows =
+            at < piece->offset
+                ? (rt_rows){padding, rt_min(piece->offset - at, length - listed), .count = 1}
+                : rt_piece_rows(piece, at - piece->offset, length - listed);
+        for (int64_t index = 0; index < (int64_t)rows.count && *count < most; index++) {
+            runs[(*count)++] = (struct iovec){rows.data + index * rows.stride, rows.run};
+            listed += rows.run;
+        }
+    }
+    return listed;
+}
+
+uint64_t rt_layout_mean_run(const rt_layout *layout)
+{
+    uint64_t runs = 0;
+    for (size_t index = 0; index < layout->count; index++) {
+        const rt_piece *piece = &layout->pieces[index];
+        runs += piece->axis_count ? piece->size / piece->run : 1;
+    }
+    return layout->size / rt_max(runs, 1);
+}
+
+/* ---- Hulls ---- */
+
+static rt_buffer repeat(rt_buffer hull, int64_t count, int64_t stride)
+{
+    int64_t reach = (count - 1) * stride;
+    return (rt_buffer){hull.data + (reach < 0 ? reach : 0), hull.capacity + (uint64_t)llabs(reach)};
+}
+
+rt_buffer rt_piece_hull(const rt_piece *piece)
+{
+    rt_buffer hull = {piece->data, piece->run};
+    for (unsigned index = 0; index < piece->axis_count; index++)
+        hull = repeat(hull, piece->axes[index].extent, piece->axes[index].stride);
+    return hull;
+}
+
+rt_buffer rt_rows_hull(rt_rows rows)
+{
+    return repeat((rt_buffer){rows.data, rows.run}, (int64_t)rows.count, rows.stride);
+}
+
+rt_buffer rt_hull_join(rt_buffer one, rt_buffer other)
+{
+    uint64_t start = rt_min((uintptr_t)one.data, (uintptr_t)other.data);
+    uint64_t end =
+        rt_max((uintptr_t)one.data + one.capacity, (uintptr_t)other.data + other.capacity);
+    return (rt_buffer){(char *)(uintptr_t)start, end - start};
+}
+
+rt_pieces rt_layout_array(const rt_layout *layout, const rt_piece *first)
+{
+    rt_pieces array = {first + 1, rt_piece_hull(first), first->size};
+    for (; array.end < layout->pieces + layout->count && array.end->continues; array.end++) {
+        array.hull = rt_hull_join(array.hull, rt_piece_hull(array.end));
+        array.size += array.end->size;
+    }
+    return array;
 }

@@ -97,9 +97,8 @@ static void store(rt_link *link, const rt_event *event, const rt_layout *target,
     else if (event->data)
         rt_layout_write(target, offset, event->data, length);
     link->stats.bytes_staged += event->data ? length : 0;
-    char *next;
-    if (event->following && rt_layout_run(target, offset + length, &next) >= event->following)
-        link->lane->sink = next;
+    if (event->following)
+        link->lane->sink = (rt_sink){*target, offset + length};
 }
 
 static const char *on_granted_chunk(rt_mover *mover, rt_link *link, const rt_event *event)

@@ -1,7 +1,9 @@
 /*
- * Cuts a payload into fragments, at either end. A long run of the tensor moves in place, registered
- * a segment at a time. What lies between such runs, or on a GPU, goes through a bounce buffer.
+ * Cuts a payload into fragments, at either end. Long runs of the tensor move in place. What lies
+ * between them, or on a GPU, goes through a bounce buffer.
  */
+#include <stdlib.h>
+
 #include "payload/pipeline.h"
 
 enum {
@@ -62,10 +64,10 @@ static rt_next take_chunk(rt_pipeline *pipeline, rt_fragment *fragment)
 }
 
 /* Pool blocks stay registered, so a bounce buffer is registered only on its first use. */
-static rt_next take_bounce(rt_pipeline *pipeline, rt_fragment *fragment, uint64_t long_run)
+static rt_next take_bounce(rt_pipeline *pipeline, rt_fragment *fragment)
 {
-    fragment->length = rt_layout_before_run(&rt_pipeline_op(pipeline)->layout, fragment->offset,
-                                            rt_min(fragment->length, RT_BOUNCE), long_run);
+    fragment->length =
+        rt_in_place_distance(pipeline, fragment->offset, rt_min(fragment->length, RT_BOUNCE));
     uint64_t size = fragment->length > SHORTEST_BOUNCE ? RT_BOUNCE : SHORTEST_BOUNCE;
     if (!charge(pipeline, fragment, size))
         return RT_NEXT_BOUNCE;
@@ -76,55 +78,29 @@ static rt_next take_bounce(rt_pipeline *pipeline, rt_fragment *fragment, uint64_
     return RT_NEXT_AT_ONCE;
 }
 
-/* ---- In place ---- */
-
-/* Memory that stays registered, if the fragment begins in some. */
-static rt_region *find_lasting(const rt_pipeline *pipeline, const char *data, uint64_t run)
-{
-    const rt_payload *payload = pipeline->payload;
-    if (!rt_layout_is_flat(&payload->op.layout))
-        return rt_region_find(data, run, !payload->op.sending);
-    return payload->region ? rt_region_hold(payload->region) : NULL;
-}
-
-static bool take_in_place(rt_pipeline *pipeline, rt_fragment *fragment, uint64_t long_run)
-{
-    const rt_op *op = rt_pipeline_op(pipeline);
-    char *data = NULL;
-    uint64_t run = rt_min(rt_layout_run(&op->layout, fragment->offset, &data), fragment->length);
-    bool covered = pipeline->payload->region && !pipeline->stages_all;
-    /* A small tensor's pool buffer is freed without being deregistered. */
-    if ((run < long_run && !covered) || op->layout.size <= RT_SMALL_SIZE)
-        return false;
-    rt_region *region = find_lasting(pipeline, data, run);
-    /* A short end would be copied, so the last segment takes it in. */
-    if (!region && run >= RT_SEGMENT + long_run)
-        run = RT_SEGMENT;
-    if (!region && !(region = rt_region_borrow(data, run, !op->sending)))
-        return false;
-    fragment->length = run;
-    fragment->memory = (rt_memory){.data = data, .region = region};
-    return true;
-}
-
 static rt_next begin(rt_pipeline *pipeline, rt_fragment *fragment)
 {
     bool on_gpu = rt_pipeline_op(pipeline)->layout.on_gpu;
-    uint64_t long_run = pipeline->stages_all ? UINT64_MAX : pipeline->lane->can.worth_registering;
     rt_path path = fragment->rbuf.path;
     bool may_put = path == RT_PATH_WRITE && (!on_gpu || pipeline->path == RT_GPU_DIRECT);
-    if ((path == RT_PATH_STREAM && !on_gpu) ||
-        (may_put && take_in_place(pipeline, fragment, long_run)))
+    if ((path == RT_PATH_STREAM && !on_gpu) || (may_put && rt_in_place_take(pipeline, fragment)))
         return RT_NEXT_AT_ONCE;
     fragment->staged = true;
     pipeline->task.memory = &fragment->memory;
     pipeline->task.address = fragment->rbuf.address;
     if (path == RT_PATH_MAP && rt_pipeline_op(pipeline)->sending)
         return rt_pipeline_task(pipeline, RT_TASK_MAP_CHUNK, got_bounce);
-    return on_gpu ? take_chunk(pipeline, fragment) : take_bounce(pipeline, fragment, long_run);
+    return on_gpu ? take_chunk(pipeline, fragment) : take_bounce(pipeline, fragment);
 }
 
 /* ---- Registering ---- */
+
+/* A fragment holds the region too, so this deregisters nothing. */
+static void leave_span(rt_span *span)
+{
+    rt_region_release(span->region);
+    span->region = NULL;
+}
 
 /* This is quick, unless the registration succeeded with some of several cards. */
 static void undo(rt_pipeline *pipeline, rt_fragment *fragment)
@@ -153,10 +129,16 @@ static void registered(rt_pipeline *pipeline)
     rt_path_warn_unregistrable(pipeline);
     /* A bounce buffer serves even so: the lane then copies from it, or streams into it. */
     fragment->unregistrable = true;
-    if (!fragment->staged) {
+    if (fragment->staged)
+        return;
+    if (fragment->span)
+        leave_span(fragment->span);
+    /* The pieces of a shared span may yet fit one by one. */
+    if (fragment->span && fragment->span != &pipeline->segment)
+        fragment->span->refused = true;
+    else
         pipeline->stages_all = true;
-        undo(pipeline, fragment);
-    }
+    undo(pipeline, fragment);
 }
 
 rt_fragment *rt_fragment_prepare(rt_pipeline *pipeline, rt_rbuf rbuf, uint64_t limit, rt_next *next)
@@ -181,6 +163,8 @@ rt_fragment *rt_fragment_prepare(rt_pipeline *pipeline, rt_rbuf rbuf, uint64_t l
     }
     pipeline->offset += fragment->length;
     pipeline->prepared++;
+    if (fragment->span && pipeline->offset >= fragment->span->end)
+        leave_span(fragment->span);
     return fragment;
 }
 
@@ -191,6 +175,8 @@ rt_next rt_fragment_free(rt_pipeline *pipeline, bool exposed)
     rt_mover *mover = pipeline->mover;
     rt_fragment *fragment = rt_fragment_at(pipeline, pipeline->freed++);
     rt_memory *memory = pipeline->task.memory = &fragment->memory;
+    if (fragment->ends_grant)
+        free(fragment->scatter);
     if (fragment->charge)
         refund(pipeline, fragment);
     if (fragment->is_chunk && memory->region && !exposed)

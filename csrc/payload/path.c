@@ -22,6 +22,37 @@ static bool is_worth_reading(const rt_mover *mover, const rt_link *link, uint64_
            link->peer == mover->options.rank;
 }
 
+static bool has_long_runs(const rt_layout *layout)
+{
+    return rt_layout_mean_run(layout) >= RT_SHORTEST_RUN;
+}
+
+static bool is_in_heap(rt_buffer hull)
+{
+    rt_region *region = rt_region_find(hull.data, hull.capacity, false);
+    bool found = region && region->kind == RT_REGION_HEAP;
+    rt_region_release(region);
+    return found;
+}
+
+/* The receiver has judged by the whole size, but each array has pages of its own kind. */
+bool rt_path_publishes(const rt_mover *mover, const rt_link *link, const rt_layout *source)
+{
+    if (!link->lane->can.shares_heap || source->on_gpu ||
+        !(rt_layout_is_flat(source) || has_long_runs(source)))
+        return false;
+    if (rt_layout_is_flat(source) ||
+        is_worth_reading(mover, link, mover->cores.spare ? source->size : 0))
+        return true;
+    uint64_t quick = 0;
+    for (const rt_piece *piece = source->pieces; piece < source->pieces + source->count;) {
+        rt_pieces array = rt_layout_array(source, piece);
+        quick += array.hull.capacity >= ON_HUGE_PAGES || is_in_heap(array.hull) ? array.size : 0;
+        piece = array.end;
+    }
+    return quick > source->size / 2;
+}
+
 rt_path rt_path_choose(const rt_mover *mover, const rt_link *link, const rt_layout *target,
                        const rt_payload *receive)
 {
@@ -35,12 +66,14 @@ rt_path rt_path_choose(const rt_mover *mover, const rt_link *link, const rt_layo
     if (size <= RT_SMALL_SIZE)
         return RT_PATH_STREAM;
     /* What one registration or one bounce buffer cannot take is granted piece by piece. */
+    if (can->puts && flat)
+        return lasting || size <= RT_SEGMENT ? RT_PATH_WRITE : RT_PATH_PACED;
     if (can->puts)
-        return lasting || size <= (flat ? RT_SEGMENT : RT_BOUNCE) ? RT_PATH_WRITE : RT_PATH_PACED;
-    if (can->gets && flat &&
-        ((receive && receive->sender_is_busy) || is_worth_reading(mover, link, size)))
-        return RT_PATH_READ;
-    return can->shares_heap && flat ? RT_PATH_MAP : RT_PATH_STREAM;
+        return size <= RT_BOUNCE && !rt_in_place_is_lasting(target) ? RT_PATH_WRITE : RT_PATH_PACED;
+    if (!can->shares_heap || !has_long_runs(target))
+        return RT_PATH_STREAM;
+    bool reads = (receive && receive->sender_is_busy) || is_worth_reading(mover, link, size);
+    return can->gets && reads ? RT_PATH_READ : RT_PATH_MAP;
 }
 
 static bool warns_first(rt_mover *mover, int topic)

@@ -64,6 +64,9 @@ static void free_pipeline(rt_pipeline *pipeline)
     release_lane(pipeline->lane);
     rt_list_remove(&pipeline->turn);
     mover->pipeline_count--;
+    for (uint64_t number = pipeline->grants_used; number < pipeline->grants_made; number++)
+        free(pipeline->grants[number % RT_WINDOW].scatter);
+    free(pipeline->spans);
     free(pipeline);
     if (payload) {
         payload->pipeline = NULL;
@@ -186,6 +189,12 @@ rt_next rt_pipeline_close(rt_pipeline *pipeline)
 {
     rt_payload *payload = pipeline->payload;
     rt_op *op = &payload->op;
+    rt_region *leftover = rt_in_place_leftover(pipeline);
+    if (leftover) {
+        pipeline->task.memory = &pipeline->fragments[0].memory;
+        *pipeline->task.memory = (rt_memory){.region = leftover};
+        return rt_pipeline_task(pipeline, RT_TASK_RELEASE, NULL);
+    }
     bool borrowed = payload->region && payload->region->kind == RT_REGION_BORROWED;
     if (pipeline->closing || !(borrowed || rt_pipeline_gpu(pipeline)))
         return RT_NEXT_NEVER;

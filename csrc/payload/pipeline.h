@@ -16,6 +16,9 @@ enum {
     RT_BOUNCE = RT_SCALED(512 << 10),       /* the longest fragment that is copied on the host */
     RT_SEGMENT = RT_SCALED(4 << 20),        /* the usual length of one that is registered */
     RT_COPY_AT_ONCE = RT_SCALED(256 << 10), /* a copy that is not worth a task */
+    RT_SHORTEST_RUN = RT_SCALED(4 << 10),   /* that is worth a put, or a read, of its own */
+    RT_MOST_EXTENTS = 64,                   /* in a GRANT, and pieces in a fragment */
+    RT_EXTENT_SIZE = 32,                    /* on the wire */
     RT_WELCOMES_IPC = 1,                    /* the rkey of a PACED buffer */
 
     /* A put's immediate is its buffer's tag, a flag, and its number among the payload's puts. */
@@ -37,6 +40,18 @@ typedef enum rt_next {
     RT_NEXT_NEVER,
 } rt_next;
 
+/* A stretch of the user's memory that is registered for this transfer, for several fragments. */
+typedef struct rt_span {
+    rt_buffer hull;
+    uint64_t end;      /* the offset in the payload from which it is needed no more */
+    rt_region *region; /* from its first use until then */
+    bool refused;      /* it could not be registered */
+} rt_span;
+
+typedef struct rt_spans rt_spans;
+/* Where the rest of a scattered grant goes. */
+typedef struct rt_scatter rt_scatter;
+
 /* A stretch of the payload, which moves in place or through a bounce buffer. */
 typedef struct rt_fragment {
     rt_pipeline *pipeline;
@@ -45,8 +60,10 @@ typedef struct rt_fragment {
     rt_rbuf rbuf;
     rt_memory memory;
     const rt_mr *mr;
-    bool staged;   /* `memory` is not the tensor's own, so it is copied */
-    bool is_chunk; /* a bounce buffer that a GPU and a peer on this host can reach */
+    rt_span *span;       /* whose region it shares, or NULL */
+    rt_scatter *scatter; /* its grant's, which the fragment that ends the grant frees */
+    bool staged;         /* `memory` is not the tensor's own, so it is copied */
+    bool is_chunk;       /* a bounce buffer that a GPU and a peer on this host can reach */
     bool unregistrable;
     bool ends_grant;
     uint64_t charge; /* against the limits on bounce buffers */
@@ -58,6 +75,7 @@ typedef struct rt_fragment {
 typedef struct rt_grant {
     rt_rbuf rbuf;
     uint64_t length;
+    rt_scatter *scatter;
 } rt_grant;
 
 struct rt_pipeline {
@@ -83,7 +101,11 @@ struct rt_pipeline {
     uint64_t freed;
     uint64_t offset; /* of the next to be prepared */
     uint64_t crossed;
+    uint64_t cursor; /* of its gets */
     unsigned window;
+    rt_span segment; /* of the piece at `offset` */
+    rt_spans *spans; /* that pieces share */
+    bool has_planned_spans;
     bool stages_all; /* its tensor could not be registered */
     bool stuck;      /* its link is about to be dropped */
 
@@ -166,6 +188,8 @@ rt_next rt_pipeline_copy(rt_pipeline *pipeline, rt_fragment *fragment);
 /* The best path by which this end can receive into `target`. `receive` is NULL for a pool block. */
 rt_path rt_path_choose(const rt_mover *mover, const rt_link *link, const rt_layout *target,
                        const rt_payload *receive);
+/* Whether a receiver that has offered to read this had better do so than have it streamed. */
+bool rt_path_publishes(const rt_mover *mover, const rt_link *link, const rt_layout *source);
 /* Why this end of a transfer on a GPU can only be staged on this lane, or NULL. */
 const char *rt_path_obstacle(const rt_pipeline *pipeline, const rt_lane *lane);
 void rt_path_note(rt_pipeline *pipeline, rt_gpu_path path, const char *why);
@@ -185,6 +209,28 @@ rt_fragment *rt_fragment_prepare(rt_pipeline *pipeline, rt_rbuf rbuf, uint64_t l
                                  rt_next *next);
 /* Frees the oldest. `exposed` if the peer may yet write to its chunk. */
 rt_next rt_fragment_free(rt_pipeline *pipeline, bool exposed);
+
+/* in_place.c */
+/* Gives the fragment the tensor's own memory, and may shorten it. False if it must be staged. */
+bool rt_in_place_take(rt_pipeline *pipeline, rt_fragment *fragment);
+/* How many bytes from `offset` on, up to `length`, come before a later piece that moves in place.
+ */
+uint64_t rt_in_place_distance(rt_pipeline *pipeline, uint64_t offset, uint64_t length);
+/* Whether most of it lies in long runs of memory that stays registered. */
+bool rt_in_place_is_lasting(const rt_layout *target);
+/* Hands over a region that is left at the end, or NULL once there is none. */
+rt_region *rt_in_place_leftover(rt_pipeline *pipeline);
+
+/* scatter.c */
+/* How many bytes from `offset` on, up to `length`, one GRANT can describe. */
+uint64_t rt_scatter_reach(const rt_layout *target, uint64_t offset, uint64_t length);
+/* The description for a GRANT of those. `room` is for RT_MOST_EXTENTS. */
+rt_bytes rt_scatter_encode(const rt_layout *target, uint64_t offset, uint64_t length, char *room);
+/* NULL, or the peer's protocol error. */
+const char *rt_scatter_decode(const rt_message *grant, rt_scatter **scatter);
+/* The address of the next byte, and how many are adjacent there. */
+uint64_t rt_scatter_next(const rt_scatter *scatter, uint64_t *address);
+void rt_scatter_advance(rt_scatter *scatter, uint64_t length);
 
 /* send.c */
 rt_next rt_send_step(rt_pipeline *pipeline);

@@ -61,11 +61,20 @@ static bool put(rt_pipeline *pipeline, rt_fragment *fragment)
             rt_min(longest, lane->transport->plan_put(lane, ahead_of(pipeline, fragment, longest)));
     if (!longest)
         return false;
+    char *data = fragment->memory.data;
+    if (fragment->staged)
+        data += fragment->moved;
+    else
+        longest = rt_min(longest, rt_layout_run(&rt_pipeline_op(pipeline)->layout,
+                                                fragment->offset + fragment->moved, &data));
+    uint64_t address = fragment->rbuf.address + fragment->moved;
+    if (fragment->scatter)
+        longest = rt_min(longest, rt_scatter_next(fragment->scatter, &address));
     rt_put put = {
-        .data = fragment->memory.data + fragment->moved,
+        .data = data,
         .length = (uint32_t)rt_min(left, longest),
         .mr = fragment->mr,
-        .address = fragment->rbuf.address + fragment->moved,
+        .address = address,
         .rkey = fragment->rbuf.rkey,
         .immediate = (uint32_t)fragment->rbuf.buffer << RT_PUT_TAG_SHIFT |
                      (uint32_t)(pipeline->puts_made % RT_PUT_NUMBERS),
@@ -76,6 +85,8 @@ static bool put(rt_pipeline *pipeline, rt_fragment *fragment)
         put.immediate |= RT_PUT_ENDS_GRANT;
     if (!lane->transport->put(lane, &put))
         return false;
+    if (fragment->scatter)
+        rt_scatter_advance(fragment->scatter, put.length);
     fragment->moved += put.length;
     fragment->puts++;
     pipeline->puts_made++;

@@ -10,9 +10,14 @@ enum {
     COPY_SLICE = RT_SCALED(2 << 20)
 };
 
-static void tell(rt_mover *mover, int peer, const rt_rdesc *rdesc, rt_rbuf rbuf, uint64_t size)
+static void tell(rt_mover *mover, int peer, const rt_rdesc *rdesc, rt_rbuf rbuf, uint64_t size,
+                 rt_bytes extents)
 {
-    rt_message message = {.type = RT_GRANT, .number = rdesc->number, .size = size, .rbuf = rbuf};
+    rt_message message = {.type = RT_GRANT,
+                          .number = rdesc->number,
+                          .size = size,
+                          .rbuf = rbuf,
+                          .description = extents};
     message.rbuf.buffer = rdesc->rbuf.buffer;
     rt_protocol_tell(&mover->protocol, peer, &message);
 }
@@ -20,15 +25,20 @@ static void tell(rt_mover *mover, int peer, const rt_rdesc *rdesc, rt_rbuf rbuf,
 void rt_receive_stop_pacing(rt_mover *mover, int peer, rt_rdesc *rdesc)
 {
     rdesc->rbuf.path = RT_PATH_STREAM;
-    tell(mover, peer, rdesc, (rt_rbuf){.path = RT_PATH_STREAM}, rdesc->size);
+    tell(mover, peer, rdesc, (rt_rbuf){.path = RT_PATH_STREAM}, rdesc->size, (rt_bytes){0});
 }
 
 /* From here on the receive cannot hand its tensor back. */
 static rt_next grant(rt_pipeline *pipeline, const rt_fragment *fragment)
 {
-    rt_rdesc *rdesc = rt_pipeline_op(pipeline)->rdesc;
-    rdesc->started = true;
-    tell(pipeline->mover, pipeline->link->peer, rdesc, fragment->rbuf, fragment->length);
+    const rt_op *receive = rt_pipeline_op(pipeline);
+    char room[RT_MOST_EXTENTS * RT_EXTENT_SIZE];
+    rt_bytes extents = {0};
+    if (fragment->mr && !fragment->staged)
+        extents = rt_scatter_encode(&receive->layout, fragment->offset, fragment->length, room);
+    receive->rdesc->started = true;
+    tell(pipeline->mover, pipeline->link->peer, receive->rdesc, fragment->rbuf, fragment->length,
+         extents);
     return RT_NEXT_AT_ONCE;
 }
 

@@ -7,12 +7,12 @@
 
 /* ---- What the receiver reads needs no pipeline ---- */
 
-static bool publish(rt_lane *lane, rt_op *send)
+static bool publish(rt_mover *mover, rt_op *send)
 {
-    const rt_layout *source = &send->layout;
-    return lane->can.shares_heap && rt_layout_is_flat(source) && !source->on_gpu &&
-           lane->transport->publish(lane, send->number, source->flat, rt_payload_of(send)->region,
-                                    &send->rbuf);
+    rt_link *link = mover->links[send->peer];
+    return rt_path_publishes(mover, link, &send->layout) &&
+           link->lane->transport->publish(link->lane, send->number, &send->layout,
+                                          rt_payload_of(send)->region, &send->rbuf);
 }
 
 void rt_send_route(rt_protocol *protocol, rt_op *send)
@@ -21,7 +21,7 @@ void rt_send_route(rt_protocol *protocol, rt_op *send)
     rt_lane *lane = mover->links[send->peer]->lane;
     rt_path path = send->rbuf.path;
     bool possible = path == RT_PATH_PACED || (path == RT_PATH_WRITE && lane->can.puts);
-    if (send->layout.size == 0 || !(rt_path_is_pulled(path) ? publish(lane, send) : possible))
+    if (send->layout.size == 0 || !(rt_path_is_pulled(path) ? publish(mover, send) : possible))
         send->rbuf.path = RT_PATH_STREAM;
     if (rt_path_is_pulled(send->rbuf.path))
         mover->large_published += send->layout.size >= RT_WORTH_SHARING;
@@ -39,10 +39,10 @@ rt_status rt_send_retract(rt_protocol *protocol, rt_op *send, bool force)
 
 /* ---- Grants ---- */
 
-static void add_grant(rt_pipeline *pipeline, rt_rbuf rbuf, uint64_t length)
+static void add_grant(rt_pipeline *pipeline, rt_rbuf rbuf, uint64_t length, rt_scatter *scatter)
 {
     rbuf.buffer = rt_pipeline_op(pipeline)->rbuf.buffer;
-    pipeline->grants[pipeline->grants_made++ % RT_WINDOW] = (rt_grant){rbuf, length};
+    pipeline->grants[pipeline->grants_made++ % RT_WINDOW] = (rt_grant){rbuf, length, scatter};
     pipeline->granted += length;
 }
 
@@ -63,7 +63,7 @@ void rt_send_push(rt_protocol *protocol, rt_op *send)
                          ?: "the receiver's memory is on the host, or it stages");
     pipeline->announced = send->rbuf.path != RT_PATH_PACED;
     if (pipeline->announced)
-        add_grant(pipeline, send->rbuf, send->size);
+        add_grant(pipeline, send->rbuf, send->size, NULL);
     rt_pipeline_kick(pipeline);
 }
 
@@ -94,7 +94,11 @@ const char *rt_send_on_grant(rt_mover *mover, rt_link *link, const rt_message *m
         return "a GRANT by a path that cannot be taken";
     if (message->rbuf.path == RT_PATH_MAP && !mover->ops->serve_gpu(mover))
         return "a GRANT for which this process can start no thread";
-    add_grant(pipeline, message->rbuf, message->size);
+    rt_scatter *scatter;
+    const char *protocol_error = rt_scatter_decode(message, &scatter);
+    if (protocol_error)
+        return protocol_error;
+    add_grant(pipeline, message->rbuf, message->size, scatter);
     rt_pipeline_kick(pipeline);
     return NULL;
 }
@@ -145,6 +149,7 @@ static rt_next fill_grant(rt_pipeline *pipeline)
         return next;
     grant->length -= fragment->length;
     grant->rbuf.address += fragment->length;
+    fragment->scatter = grant->scatter;
     fragment->ends_grant = grant->length == 0;
     pipeline->grants_used += fragment->ends_grant;
     return fragment->staged ? rt_pipeline_copy(pipeline, fragment) : RT_NEXT_AT_ONCE;

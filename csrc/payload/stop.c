@@ -31,5 +31,5 @@ void rt_payload_redirect(rt_mover *mover, rt_payload *receive, rt_region *copy, 
         return;
     }
     receive->op.rdesc->buffer = &copy->buffer;
-    mover->links[receive->op.peer]->lane->sink = NULL;
+    mover->links[receive->op.peer]->lane->sink = (rt_sink){0};
 }

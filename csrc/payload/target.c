@@ -166,7 +166,7 @@ static void got_slice(rt_pipeline *pipeline)
         pass_turn(pipeline);
 }
 
-static rt_next get_slice(rt_pipeline *pipeline, rt_rdesc *rdesc, char *target)
+static rt_next get_slice(rt_pipeline *pipeline, rt_rdesc *rdesc, rt_layout target)
 {
     rt_mover *mover = pipeline->mover;
     pipeline->cpus = mover->cores.spare ? mover->cores.own : pipeline->link->cpus;
@@ -175,6 +175,7 @@ static rt_next get_slice(rt_pipeline *pipeline, rt_rdesc *rdesc, char *target)
         .target = target,
         .offset = pipeline->offset,
         .length = rt_min(rdesc->size - pipeline->offset, GET_SLICE),
+        .cursor = &pipeline->cursor,
         .burst = rt_member_at(&mover->protocol, pipeline->link->peer)->arriving,
         .spare_cores = mover->cores.spare,
         .may_take_senders_core = mover->cores.suffice,
@@ -195,7 +196,7 @@ static rt_next get_step(rt_pipeline *pipeline)
     if (rdesc && (pipeline->offset ||
                   advance(pipeline->lane, rdesc, RT_CLAIM_PUBLISHED, RT_CLAIM_READING))) {
         if (pipeline->offset < rdesc->size && rt_rdesc_target(rdesc, &target))
-            return get_slice(pipeline, rdesc, target.flat);
+            return get_slice(pipeline, rdesc, target);
         if (advance(pipeline->lane, rdesc, RT_CLAIM_READING, RT_CLAIM_DELIVERED))
             rt_target_landed(pipeline->mover, pipeline->link, rdesc);
     }

@@ -14,12 +14,18 @@ enum {
     BUFFER = 256 << 10,
     /* From here on a system call of its own is cheaper than a copy. */
     DIRECT = 16 << 10,
+    /* The kernel gathers and scatters runs of this mean length faster than a copy does. */
+    LONG_RUN = 512,
+    SAMPLED_RUNS = 16,
+    MOST_RUNS = 256,
     /* Read this far past a chunk, so that little of the next one needs copying. */
     PEEK = 512,
     /* Otherwise, enough for any eager tensor or a batch of them. */
     READ_AHEAD = 68 << 10,
     SHORT_BACKLOG = 128 << 10,
 };
+
+static char zeros[64]; /* padding is sent from here */
 
 typedef struct queue {
     size_t start;
@@ -75,6 +81,15 @@ static bool make_room(queue *queue, size_t length)
     return true;
 }
 
+/* Judged by the first few runs. */
+static bool has_long_runs(const rt_layout *layout, uint64_t offset, uint64_t length)
+{
+    struct iovec runs[SAMPLED_RUNS];
+    size_t count = SAMPLED_RUNS;
+    return rt_layout_list(layout, offset, length, zeros, runs, &count) >= count * LONG_RUN ||
+           count == 1;
+}
+
 /* ---- The kernel's backlog of unsent bytes ---- */
 
 /*
@@ -119,13 +134,13 @@ static bool refuse(tcp_lane *tcp)
     return false;
 }
 
-/* Writes what is queued and then `extra`. Returns how much of `extra` went. */
-static size_t write_out(tcp_lane *tcp, rt_bytes extra)
+/* Writes what is queued, which it puts in `pieces[0]`, and the rest. Returns how much of that went.
+ */
+static size_t write_pieces(tcp_lane *tcp, struct iovec *pieces, size_t piece_count)
 {
     size_t waiting = queued(&tcp->out);
-    struct iovec pieces[] = {{tcp->out.bytes + tcp->out.start, waiting},
-                             {(char *)extra.data, extra.length}};
-    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = extra.length ? 2 : 1};
+    pieces[0] = (struct iovec){tcp->out.bytes + tcp->out.start, waiting};
+    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = piece_count};
     if (tcp->deaf)
         return 0;
     ssize_t count = sendmsg(tcp->lane.socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -139,6 +154,12 @@ static size_t write_out(tcp_lane *tcp, rt_bytes extra)
         return 0;
     consume(&tcp->out, rt_min((size_t)count, waiting));
     return (size_t)count > waiting ? (size_t)count - waiting : 0;
+}
+
+static size_t write_out(tcp_lane *tcp, rt_bytes extra)
+{
+    struct iovec pieces[] = {{0}, {(char *)extra.data, extra.length}};
+    return write_pieces(tcp, pieces, extra.length ? 2 : 1);
 }
 
 static void write_copy(tcp_lane *tcp)
@@ -212,20 +233,22 @@ static bool stream_gathered(tcp_lane *tcp, rt_stream *stream)
 static bool tcp_stream(rt_lane *lane, rt_stream *stream)
 {
     tcp_lane *tcp = tcp_of(lane);
-    char *data = NULL;
-    uint64_t left = stream->end - stream->offset;
-    uint64_t run = rt_layout_run(stream->source, stream->offset, &data);
+    struct iovec pieces[1 + MOST_RUNS];
+    size_t count = MOST_RUNS;
+    uint64_t most =
+        lane->inside_chunk ? tcp->owed_out : rt_min(stream->end - stream->offset, MAX_CHUNK);
+    if (!lane->inside_chunk && !has_long_runs(stream->source, stream->offset, most))
+        return stream_gathered(tcp, stream);
+    uint32_t length =
+        (uint32_t)rt_layout_list(stream->source, stream->offset, most, zeros, pieces + 1, &count);
     if (!lane->inside_chunk) {
-        if (run < DIRECT && run < left)
-            return stream_gathered(tcp, stream);
-        uint32_t length = (uint32_t)rt_min(rt_min(run, left), MAX_CHUNK);
         if (!begin_frame(tcp, rt_frame_pack(RT_FRAME_CHUNK, length, stream->tag), 0))
             return false;
         tcp->owed_out = length;
         /* Once for each chunk. On every try, it would undo tcp_arm and keep the thread awake. */
         limit_backlog_if_drained(tcp);
     }
-    size_t written = write_out(tcp, (rt_bytes){data, tcp->owed_out});
+    size_t written = write_pieces(tcp, pieces, 1 + count);
     stream->offset += written;
     tcp->owed_out -= (uint32_t)written;
     lane->inside_chunk = tcp->owed_out != 0;
@@ -271,15 +294,20 @@ static rt_event_kind chunk_event(tcp_lane *tcp, rt_event *event, const char *dat
 
 static rt_event_kind read_to_sink(tcp_lane *tcp, rt_event *event)
 {
-    struct iovec pieces[] = {{tcp->lane.sink, tcp->owed_in}, {tcp->in.bytes, PEEK}};
-    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = 2};
+    const rt_sink *sink = &tcp->lane.sink;
+    char padding[64];
+    struct iovec pieces[MOST_RUNS + 1];
+    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = MOST_RUNS};
+    if (rt_layout_list(&sink->target, sink->offset, tcp->owed_in, padding, pieces,
+                       &message.msg_iovlen) == tcp->owed_in)
+        pieces[message.msg_iovlen++] = (struct iovec){tcp->in.bytes, PEEK};
     tcp->gave_room = false;
     ssize_t count = recvmsg(tcp->lane.socket, &message, MSG_DONTWAIT);
     if (count <= 0)
         return read_failed(tcp, count);
     size_t placed = rt_min((size_t)count, tcp->owed_in);
     tcp->in.end = (size_t)count - placed;
-    tcp->lane.sink = NULL;
+    tcp->lane.sink.target.size = 0;
     return chunk_event(tcp, event, NULL, placed);
 }
 
@@ -334,8 +362,10 @@ static rt_event_kind tcp_poll(rt_source *source, rt_event *event)
         tcp->gave_room = true;
         return RT_EVENT_ROOM;
     }
-    if (lane->sink)
+    if (lane->sink.target.size &&
+        has_long_runs(&lane->sink.target, lane->sink.offset, tcp->owed_in))
         return read_to_sink(tcp, event);
+    lane->sink.target.size = 0;
     for (;;) {
         size_t missing;
         rt_event_kind kind = parse(tcp, event, &missing);

@@ -64,6 +64,12 @@ typedef struct rt_stream {
     uint32_t tag;
 } rt_stream;
 
+/* Where the rest of a chunk may go. */
+typedef struct rt_sink {
+    rt_layout target; /* of size 0 if there is none */
+    uint64_t offset;
+} rt_sink;
+
 /*
  * A write to the peer's memory. It gives RT_EVENT_PUT_DONE here and RT_EVENT_LANDED there, once
  * each. Nothing of it is written after the second.
@@ -82,10 +88,11 @@ typedef struct rt_put {
 /* A read of part of what the peer has published. */
 typedef struct rt_get {
     rt_rbuf rbuf;
-    char *target; /* of the whole payload */
+    rt_layout target; /* of the whole payload */
     uint64_t offset;
     size_t length;
-    uint64_t burst; /* as rt_copy's */
+    uint64_t *cursor; /* the lane's, from one get of a payload to the next; 0 at first */
+    uint64_t burst;   /* as rt_copy's */
     int spare_cores;
     bool may_take_senders_core; /* while it sleeps, if there are no spare ones */
     const cpu_set_t *cpus;      /* of those cores */
@@ -182,8 +189,11 @@ typedef struct rt_transport {
      */
     uint32_t (*plan_put)(rt_lane *, uint64_t ahead);
 
-    /* With `shares_heap`. The first fills in the remote buffer, or returns false if it cannot. */
-    bool (*publish)(rt_lane *, uint64_t number, const char *data, const rt_region *, rt_rbuf *);
+    /*
+     * With `shares_heap`. The first fills in the remote buffer, or returns false if it cannot. The
+     * region is that of a flat layout, or NULL.
+     */
+    bool (*publish)(rt_lane *, uint64_t number, const rt_layout *, const rt_region *, rt_rbuf *);
     /* RT_OK if it had been read, else RT_CANCELLED; or unless forced, RT_PENDING during a read. */
     rt_status (*retract)(rt_lane *, uint64_t number, const rt_rbuf *, bool force);
     /* The receiver changes a claim's state. False if the sender has retracted it. */
@@ -204,7 +214,7 @@ struct rt_lane {
     int socket;        /* its end tells that the peer has gone; a bond makes it -1 before `start` */
     int get_refusal;   /* the errno for which `can.gets` is false, or 0 */
     bool inside_chunk; /* nothing else can be sent before `stream` has ended this chunk */
-    char *sink;        /* set by the user after an event: where its `following` bytes may go */
+    rt_sink sink;      /* set by the user after an event: where its `following` bytes may go */
     uint64_t staged;   /* payload bytes that it has copied on their way out */
     rt_error failure;
 

@@ -96,6 +96,17 @@ static void large_parts_of_a_mapping_move_in_place(void)
     EXPECT(end_of(RECEIVER, SENDER)->link.stats.bytes_staged == rest);
 }
 
+static void scattered_rows_move_in_place_under_one_registration(void)
+{
+    shape form = {.count = 1, .extents = {{3 * RT_MOST_EXTENTS, 4 * RT_SHORTEST_RUN}}};
+    placement rows = {chance(50) ? ORDINARY : REGISTERED, .strided = 1, .scattered = true};
+    pair both = post_both(0, form, rows);
+    expect_delivery(both);
+    EXPECT(both.send->in_place == both.send->size);
+    EXPECT(both.send->registrations == 1 && both.receive->registrations == 1);
+    EXPECT(end_of(RECEIVER, SENDER)->link.stats.bytes_staged == 0);
+}
+
 static void close_does_not_wait_for_a_kernel(void)
 {
     shape form = array_of(8);
@@ -273,6 +284,23 @@ static void pacing_out_of_turn_is_refused(void)
     lose_the_link();
 }
 
+static void extents_that_do_not_add_up_are_refused(void)
+{
+    pair both = post_both(0, array_of(32 * RT_SEGMENT), ordinary);
+    STEP_UNTIL(both.send->payload.pipeline && both.send->payload.pipeline->announced);
+    const uint64_t wrong[][4] = {
+        {0, 0, 8, 0}, {0, 8, 0, 0}, {0, 3, 2, 0}, {0, 3, 3, 0}, {0, 8, (1ul << 61) + 1, 0}};
+    rt_message grant = {RT_GRANT, .number = both.send->payload.op.number, .size = 8,
+                        .rbuf.path = RT_PATH_WRITE};
+    for (size_t index = 0; index < sizeof wrong / sizeof *wrong; index++) {
+        grant.description = (rt_bytes){(const char *)wrong[index], sizeof *wrong};
+        expect_error(hear(SENDER, grant), "extents");
+    }
+    grant.description.length--;
+    expect_error(hear(SENDER, grant), "extents");
+    lose_the_link();
+}
+
 /* ---- Playing ---- */
 
 /* test_payload_layer.py finds the cases by this macro. */
@@ -286,6 +314,8 @@ static const struct scenario {
     SCENARIO(small_tensor_is_not_held_up_behind_a_huge_one, ON_ALL),
     SCENARIO(first_put_precedes_the_last_registration, ON_PUTS),
     SCENARIO(large_parts_of_a_mapping_move_in_place, ON_PUTS),
+    SCENARIO(scattered_rows_move_in_place_under_one_registration, ON_PUTS),
+    SCENARIO(extents_that_do_not_add_up_are_refused, ON_PUTS),
     SCENARIO(close_does_not_wait_for_a_kernel, ON_ALL),
     SCENARIO(puts_that_overtake_their_header_wait_to_be_counted, ON_SHORT_PUTS),
     SCENARIO(stream_after_puts_is_refused, ON_PUTS),

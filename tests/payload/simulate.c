@@ -36,7 +36,7 @@ static shape draw_shape(void)
         form.count = 1 + (unsigned)below(MOST_PARTS);
     for (unsigned index = 0; index < form.count; index++) {
         uint64_t size = !form.mapping || chance(20) ? draw_size() : below(RT_BOUNCE / 4);
-        uint64_t rows = ONE_OF(1, 1, 2, 3, 40);
+        uint64_t rows = ONE_OF(1, 1, 2, 3, 40, 150);
         form.extents[index][0] = (int64_t)rows;
         form.extents[index][1] = (int64_t)((size + rows - 1) / rows);
     }
@@ -48,6 +48,8 @@ static placement draw_placement(void)
     return (placement){
         .kind = !chance(plan.lasting) ? ORDINARY : ONE_OF(REGISTERED, SHARED),
         .strided = chance(plan.strided) ? (unsigned)below(1 << MOST_PARTS) | 1 : 0,
+        .scattered = chance(50),
+        .abutting = chance(30),
         .on_gpu = chance(plan.on_gpu),
         .unexportable = chance(10),
         .managed = chance(10),

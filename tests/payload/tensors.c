@@ -30,20 +30,37 @@ static void allocate(tensor *self, uint64_t size, bool writable)
         self->visible = malloc(size);
 }
 
+/* A permutation of twice as many, of which the first `count` are used. */
+static int64_t *draw_rows(int64_t count)
+{
+    int64_t *rows = calloc((size_t)(2 * count) + 1, sizeof *rows);
+    for (int64_t index = 0; index < 2 * count; index++) {
+        uint64_t other = chance(30) ? (uint64_t)index : below((uint64_t)index + 1);
+        rows[index] = rows[other];
+        rows[other] = index;
+    }
+    return rows;
+}
+
 void tensor_open(tensor *self, const shape *form, placement where, bool writable)
 {
     rt_part parts[MOST_PARTS];
     int64_t strides[MOST_PARTS][2];
+    int64_t *rows[MOST_PARTS] = {0};
     uint64_t starts[MOST_PARTS], size = GAP;
     for (unsigned index = 0; index < form->count; index++) {
         const int64_t *extents = form->extents[index];
         bool strided = where.strided >> index & 1;
-        strides[index][0] = extents[1] + (strided ? GAP : 0);
+        strides[index][0] = extents[1] + (strided && !(where.scattered && chance(50)) ? GAP : 0);
         strides[index][1] = 1;
         rt_bytes name = {&"abcdefghijklmnop"[index], form->mapping};
-        parts[index] = (rt_part){name, NULL, UINT8, 2, extents, strided ? strides[index] : NULL};
+        parts[index] =
+            (rt_part){name, NULL, UINT8, 2, extents, strided ? strides[index] : NULL, NULL};
+        if (strided && where.scattered)
+            parts[index].rows = rows[index] = draw_rows(extents[0]);
         starts[index] = size;
-        size += (uint64_t)(extents[0] * strides[index][0]) + GAP;
+        size += (uint64_t)(extents[0] * strides[index][0]) * (rows[index] ? 2 : 1);
+        size += where.abutting ? 0 : GAP;
     }
     where.on_gpu &= form->count != 0;
     where.busy &= where.on_gpu;
@@ -65,6 +82,8 @@ void tensor_open(tensor *self, const shape *form, placement where, bool writable
            rt_layout_init(&self->layout, &whole,
                           (rt_bytes){self->description, self->description_length}));
     world.sheltered--;
+    for (unsigned index = 0; index < form->count; index++)
+        free(rows[index]);
     self->layout.on_gpu = where.on_gpu;
     for (size_t index = 0; index < self->layout.count; index++)
         self->layout.pieces[index].on_gpu = where.on_gpu;

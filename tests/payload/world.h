@@ -48,6 +48,8 @@ typedef enum memory_kind {
 typedef struct placement {
     memory_kind kind;
     unsigned strided; /* a bit for each part */
+    bool scattered;   /* the strided parts are rows, in an order of their own */
+    bool abutting;    /* no gap lies between the parts */
     bool on_gpu;
     bool unexportable;
     bool managed;

@@ -14,10 +14,16 @@ static bool start_getting(void)
     return true;
 }
 
+static bool publish_at(uint64_t number, char *data, const rt_region *region, rt_rbuf *rbuf)
+{
+    rt_layout layout = rt_layout_flat(data, PAYLOAD);
+    return transport->publish(a.lane, number, &layout, region, rbuf);
+}
+
 static rt_rbuf publish(uint64_t number)
 {
     rt_rbuf rbuf = {.path = RT_PATH_MAP};
-    EXPECT(transport->publish(a.lane, number, source->buffer.data, source, &rbuf));
+    EXPECT(publish_at(number, source->buffer.data, source, &rbuf));
     return rbuf;
 }
 
@@ -31,7 +37,10 @@ static void get_in_halves(rt_rbuf rbuf, uint64_t from, size_t half)
     memset(b.payload[0], 0, PAYLOAD);
     EXPECT(advance(7, rbuf, RT_CLAIM_PUBLISHED));
     for (int index = 1; index >= 0; index--) {
-        rt_get get = {.rbuf = rbuf, .target = b.payload[0], .offset = index * half, .length = half};
+        rt_get get = {.rbuf = rbuf,
+                      .target = rt_layout_flat(b.payload[0], PAYLOAD),
+                      .offset = index * half,
+                      .length = half};
         EXPECT(transport->get(b.lane, &get) == 0);
     }
     EXPECT(matches(b.payload[0], 0, from, 2 * half) && b.payload[0][2 * half] == 0);
@@ -44,16 +53,16 @@ void gets_read_what_is_published(void)
     if (!start_getting())
         return;
     rt_rbuf rbuf = {.path = RT_PATH_MAP};
-    EXPECT(transport->publish(a.lane, 7, source->buffer.data + 5, source, &rbuf));
+    EXPECT(publish_at(7, source->buffer.data + 5, source, &rbuf));
     EXPECT(rbuf.path == RT_PATH_MAP);
     get_in_halves(rbuf, 5, 100001);
 
     fill(a.payload[0], 0, PAYLOAD);
-    EXPECT(!transport->publish(a.lane, 7, a.payload[0], NULL, &rbuf));
+    EXPECT(!publish_at(7, a.payload[0], NULL, &rbuf));
     if (!b.lane->can.gets)
         return;
     rbuf.path = RT_PATH_READ;
-    EXPECT(transport->publish(a.lane, 7, a.payload[0] + 9, NULL, &rbuf));
+    EXPECT(publish_at(7, a.payload[0] + 9, NULL, &rbuf));
     EXPECT(rbuf.path == RT_PATH_READ);
     get_in_halves(rbuf, 9, 1000001);
 }
@@ -84,7 +93,7 @@ void claims_run_out_and_come_back(void)
     if (!start_getting())
         return;
     rt_rbuf first = publish(0), rbuf = first;
-    for (int number = 1; transport->publish(a.lane, number, source->buffer.data, source, &rbuf);)
+    for (int number = 1; publish_at(number, source->buffer.data, source, &rbuf);)
         EXPECT(rbuf.rkey != first.rkey && ++number < 1000000);
     EXPECT(transport->retract(a.lane, 0, &first, false) == RT_CANCELLED);
     publish(1000000);

@@ -28,7 +28,7 @@ typedef struct claim {
     uint64_t number;
     rt_claim state;
     uint64_t address;
-    const char *data;
+    rt_layout source;
 } claim;
 
 struct mock_lane {
@@ -523,11 +523,12 @@ static rt_event_kind poll_lane(rt_source *source, rt_event *event)
     }
     if (it->kind != RT_EVENT_FRAME)
         return it->kind;
-    if (self->lane.sink && below(self->network, 4)) {
-        memcpy(self->lane.sink, it->bytes, it->frame.length);
+    if (self->lane.sink.target.size && below(self->network, 4)) {
+        rt_layout_write(&self->lane.sink.target, self->lane.sink.offset, it->bytes,
+                        it->frame.length);
         event->data = NULL;
     }
-    self->lane.sink = NULL;
+    self->lane.sink = (rt_sink){0};
     if (!self->broken && self->peer) {
         self->peer->unpolled -= RT_FRAME_HEAD + it->frame.length;
         make_room(self->peer);
@@ -555,11 +556,12 @@ static const rt_source_ops source_ops = {
 
 /* ---- Claims and gets ---- */
 
-static bool publish(rt_lane *lane, uint64_t number, const char *data, const rt_region *region,
-                    rt_rbuf *rbuf)
+static bool publish(rt_lane *lane, uint64_t number, const rt_layout *source,
+                    const rt_region *region, rt_rbuf *rbuf)
 {
     mock_lane *self = mock_of(lane);
     mock_network *network = self->network;
+    const char *data = source->flat;
     bool in_heap = region && region->kind == RT_REGION_HEAP;
     EXPECT(lane->can.shares_heap);
     if ((!in_heap && rbuf->path != RT_PATH_READ) || self->claims == network->options.claims)
@@ -570,7 +572,7 @@ static bool publish(rt_lane *lane, uint64_t number, const char *data, const rt_r
     rbuf->address =
         in_heap ? region->heap_offset + (uint64_t)(data - region->buffer.data) : (uintptr_t)data;
     EXPECT(network->claims = realloc(network->claims, network->claim_count * sizeof(claim)));
-    network->claims[rbuf->rkey] = (claim){self, number, RT_CLAIM_PUBLISHED, rbuf->address, data};
+    network->claims[rbuf->rkey] = (claim){self, number, RT_CLAIM_PUBLISHED, rbuf->address, *source};
     return true;
 }
 
@@ -608,13 +610,15 @@ static int get_published(rt_lane *lane, const rt_get *get)
     mock_lane *self = mock_of(lane);
     EXPECT(get->rbuf.path == RT_PATH_MAP ? lane->can.shares_heap : lane->can.gets);
     const claim *it = claim_of(self->peer, &get->rbuf);
-    if (!it) {
-        memset(get->target + get->offset, 0xdd, get->length);
-        return !self->peer ? ESRCH : below(self->network, 2) ? EFAULT : 0;
-    }
-    EXPECT(it->address == get->rbuf.address && it->state == RT_CLAIM_READING);
-    memcpy(get->target + get->offset, it->data + get->offset, get->length);
-    return 0;
+    EXPECT(!it || (it->address == get->rbuf.address && it->state == RT_CLAIM_READING));
+    char *bytes = malloc(get->length);
+    if (it)
+        rt_layout_read(&it->source, get->offset, bytes, get->length);
+    else
+        memset(bytes, 0xdd, get->length);
+    rt_layout_write(&get->target, get->offset, bytes, get->length);
+    free(bytes);
+    return it ? 0 : !self->peer ? ESRCH : below(self->network, 2) ? EFAULT : 0;
 }
 
 static bool map_heap(rt_lane *lane, uint64_t offset, rt_buffer *memory)

@@ -102,7 +102,8 @@ static void on_chunk(end *self, const rt_event *event)
         memcpy(self->payload[tag] + self->streamed[tag], event->data, event->frame.length);
     self->streamed[tag] += event->frame.length;
     if (event->following && self->uses_sink)
-        self->lane->sink = self->payload[tag] + self->streamed[tag];
+        self->lane->sink =
+            (rt_sink){rt_layout_flat(self->payload[tag], PAYLOAD), self->streamed[tag]};
 }
 
 static void on_frame(end *self, const rt_event *event)

@@ -55,7 +55,7 @@ static int read_greeting(rt_lane *lane)
     static const char greeting[] = "hello";
     char target[sizeof greeting] = "";
     rt_get get = {.rbuf = {.path = RT_PATH_READ, .address = (uintptr_t)greeting},
-                  .target = target,
+                  .target = rt_layout_flat(target, sizeof target),
                   .length = sizeof greeting};
     int code = lane->transport->get(lane, &get);
     EXPECT(strcmp(target, code ? "" : greeting) == 0);

@@ -94,11 +94,9 @@ static void mark_layout(rt_layout *layout, const uintptr_t *streams, rt_bytes de
     rt_reader_open(&reader, description);
     layout->on_gpu = true;
     for (size_t index = 0; index < layout->count && rt_reader_next(&reader);) {
-        /* A part has one piece, or several if it has `rows`. */
         do {
             layout->pieces[index++].on_gpu = streams[reader.position] != RT_ON_HOST;
-        } while (index < layout->count &&
-                 layout->pieces[index].offset < reader.offset + reader.size);
+        } while (index < layout->count && layout->pieces[index].continues);
     }
 }
 

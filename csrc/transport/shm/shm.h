@@ -37,6 +37,29 @@ typedef struct rt_window {
     uint64_t index;
 } rt_window;
 
+/* Evenly spaced runs of a published payload. One with pieces is published as a table of these. */
+typedef struct rt_extent {
+    uint64_t offset; /* in the payload */
+    uint64_t address;
+    uint64_t heap_offset; /* of the same byte, or RT_NOT_IN_HEAP */
+    uint32_t run;
+    uint32_t count;
+    int64_t stride;
+} rt_extent;
+
+#define RT_NOT_IN_HEAP UINT64_MAX
+
+/* A published buffer's `rkey` holds its claim, and above that the length of its table, or 0. */
+static inline uint32_t rt_shm_claim_of(const rt_rbuf *rbuf)
+{
+    return (uint32_t)rbuf->rkey;
+}
+
+static inline uint64_t rt_shm_table_length(const rt_rbuf *rbuf)
+{
+    return rbuf->rkey >> 32;
+}
+
 typedef struct rt_shm {
     rt_lane lane;
     rt_source source;
@@ -89,10 +112,12 @@ bool rt_shm_send(rt_lane *, rt_frame_kind, const rt_bytes *pieces, int count, si
 bool rt_shm_stream(rt_lane *, rt_stream *);
 bool rt_shm_flush(rt_lane *);
 
-/* get.c */
-bool rt_shm_publish(rt_lane *, uint64_t number, const char *data, const rt_region *, rt_rbuf *);
+/* publish.c */
+bool rt_shm_publish(rt_lane *, uint64_t number, const rt_layout *, const rt_region *, rt_rbuf *);
 rt_status rt_shm_retract(rt_lane *, uint64_t number, const rt_rbuf *, bool force);
 bool rt_shm_advance(rt_lane *, uint64_t number, const rt_rbuf *, rt_claim from, rt_claim to);
+
+/* get.c */
 int rt_shm_get(rt_lane *, const rt_get *);
 bool rt_shm_map(rt_lane *, uint64_t offset, rt_buffer *);
 /* 0, or the errno with which the kernel refuses to let us read the peer. */
