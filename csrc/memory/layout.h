@@ -23,6 +23,7 @@ typedef struct rt_piece {
     uint64_t offset;
     uint64_t size;
     uint64_t run;
+    uint64_t allocation; /* CUDA's id; 0 on the host */
     unsigned axis_count;
     bool on_gpu;
     bool continues; /* more rows of the same array as the piece before it */

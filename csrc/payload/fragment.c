@@ -54,6 +54,8 @@ static rt_next take_chunk(rt_pipeline *pipeline, rt_fragment *fragment)
     rt_mover *mover = pipeline->mover;
     fragment->is_chunk = true;
     fragment->length = rt_min(fragment->length, RT_GPU_CHUNK);
+    if (pipeline->path == RT_GPU_DIRECT)
+        fragment->length = rt_in_place_distance(pipeline, fragment->offset, fragment->length);
     pipeline->window = (unsigned)rt_min(pipeline->window, GPU_WINDOW);
     if (!charge(pipeline, fragment, RT_GPU_CHUNK))
         return RT_NEXT_BOUNCE;
@@ -126,7 +128,10 @@ static void registered(rt_pipeline *pipeline)
         undo(pipeline, fragment);
         return;
     }
-    rt_path_warn_unregistrable(pipeline);
+    if (rt_pipeline_gpu(pipeline) && !fragment->staged)
+        rt_path_give_up_gpudirect(pipeline);
+    else
+        rt_path_warn_unregistrable(pipeline);
     /* A bounce buffer serves even so: the lane then copies from it, or streams into it. */
     fragment->unregistrable = true;
     if (fragment->staged)
@@ -163,6 +168,7 @@ rt_fragment *rt_fragment_prepare(rt_pipeline *pipeline, rt_rbuf rbuf, uint64_t l
     }
     pipeline->offset += fragment->length;
     pipeline->prepared++;
+    pipeline->put_in_place += fragment->mr && !fragment->staged ? fragment->length : 0;
     if (fragment->span && pipeline->offset >= fragment->span->end)
         leave_span(fragment->span);
     return fragment;

@@ -39,10 +39,16 @@ static bool is_dense(const rt_pipeline *pipeline, rt_buffer hull, uint64_t size,
     return hull.capacity / (long_runs ? SPARSEST_OF_LONG_RUNS : SPARSEST) <= size;
 }
 
+/* Host memory in a mapping with a GPU's is staged. */
+static bool may_move_in_place(const rt_layout *layout, const rt_piece *piece)
+{
+    return piece->run >= RT_SHORTEST_RUN && piece->on_gpu == layout->on_gpu;
+}
+
 static rt_region *find_lasting(const rt_piece *piece, bool writing)
 {
     rt_buffer hull = rt_piece_hull(piece);
-    return rt_region_find(hull.data, hull.capacity, writing);
+    return rt_region_find_in(piece->allocation, hull.data, hull.capacity, writing);
 }
 
 static bool is_lasting(const rt_piece *piece, bool writing)
@@ -108,7 +114,9 @@ static void join_candidates(const rt_pipeline *pipeline, rt_spans *spans)
     for (candidate *first = spans->candidates, *next; first < last; first = next) {
         rt_span *span = &first->span;
         uint64_t size = first->size;
-        for (next = first + 1; next < last && joins(span->hull, next->span.hull); next++) {
+        for (next = first + 1; next < last && joins(span->hull, next->span.hull) &&
+                               pieces[next->first].allocation == pieces[first->first].allocation;
+             next++) {
             span->hull = rt_hull_join(span->hull, next->span.hull);
             size += next->size;
         }
@@ -173,6 +181,10 @@ static rt_span cut_segment(const rt_pipeline *pipeline, const rt_piece *piece, u
     const rt_layout *layout = layout_of(pipeline);
     uint64_t end = piece->offset + piece->size;
     bool dense = is_dense(pipeline, rt_piece_hull(piece), piece->size, piece->run);
+    const rt_span whole = {.hull = rt_piece_hull(piece), .end = end};
+    /* A GPU's memory is dear to register, whatever its size. */
+    if (dense && piece->on_gpu)
+        return whole;
     char *data = NULL;
     uint64_t run = rt_layout_run(layout, offset, &data);
     uint64_t length = dense ? end - offset : run;
@@ -187,7 +199,7 @@ static rt_span cut_segment(const rt_pipeline *pipeline, const rt_piece *piece, u
     }
     /* With its axes out of order, every segment would reach across most of the piece. */
     if (!is_dense(pipeline, hull, 2 * length, piece->run))
-        return (rt_span){.hull = rt_piece_hull(piece), .end = end};
+        return whole;
     return (rt_span){.hull = hull, .end = offset + length};
 }
 
@@ -211,7 +223,7 @@ uint64_t rt_in_place_distance(rt_pipeline *pipeline, uint64_t offset, uint64_t l
     const rt_piece *end = op->layout.pieces + op->layout.count;
     for (const rt_piece *piece = rt_layout_piece_at(&op->layout, offset) + 1;
          piece < end && piece->offset - offset < length; piece++) {
-        if (piece->run >= RT_SHORTEST_RUN &&
+        if (may_move_in_place(&op->layout, piece) &&
             (is_worth_segments(pipeline, piece) || is_lasting(piece, !op->sending) ||
              span_of(pipeline, piece)))
             return piece->offset - offset;
@@ -233,10 +245,12 @@ static uint64_t end_within(const rt_piece *piece, const rt_region *region, uint6
     return rt_min(end, limit);
 }
 
-static rt_region *hold_span(rt_span *span, bool writing)
+static rt_region *hold_span(const rt_pipeline *pipeline, rt_span *span)
 {
-    if (!span->region)
-        span->region = rt_region_borrow(span->hull.data, span->hull.capacity, writing);
+    bool writing = !rt_pipeline_op(pipeline)->sending;
+    if (!span->region &&
+        (span->region = rt_region_borrow(span->hull.data, span->hull.capacity, writing)))
+        span->region->gpu = rt_pipeline_gpu(pipeline);
     return span->region ? rt_region_hold(span->region) : NULL;
 }
 
@@ -246,11 +260,12 @@ bool rt_in_place_take(rt_pipeline *pipeline, rt_fragment *fragment)
     const rt_layout *layout = &op->layout;
     uint64_t offset = fragment->offset, limit = offset + fragment->length;
     bool flat = rt_layout_is_flat(layout);
-    const rt_piece whole = {.data = layout->flat, .size = layout->size, .run = layout->size};
+    const rt_piece whole = {
+        .data = layout->flat, .size = layout->size, .run = layout->size, .on_gpu = layout->on_gpu};
     const rt_piece *piece = flat ? &whole : rt_layout_piece_at(layout, offset);
     /* A small tensor's pool buffer is freed without being deregistered. */
-    if (pipeline->stages_all || layout->size <= RT_SMALL_SIZE || piece->run < RT_SHORTEST_RUN ||
-        offset >= piece->offset + piece->size)
+    if (pipeline->stages_all || layout->size <= RT_SMALL_SIZE ||
+        !may_move_in_place(layout, piece) || offset >= piece->offset + piece->size)
         return false;
     rt_region *region = pipeline->payload->region ? rt_region_hold(pipeline->payload->region)
                         : flat                    ? NULL
@@ -258,7 +273,7 @@ bool rt_in_place_take(rt_pipeline *pipeline, rt_fragment *fragment)
     rt_span *span = region ? NULL : span_of(pipeline, piece);
     if (!region && !span && is_worth_segments(pipeline, piece))
         span = segment_at(pipeline, piece, offset);
-    if (!region && !(span && (region = hold_span(span, !op->sending))))
+    if (!region && !(span && (region = hold_span(pipeline, span))))
         return false;
     fragment->length = end_within(piece, region, span ? rt_min(limit, span->end) : limit) - offset;
     if (!op->sending)

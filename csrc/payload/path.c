@@ -131,7 +131,7 @@ const char *rt_path_obstacle(const rt_pipeline *pipeline, const rt_lane *lane)
                                                    : "tcp carries only host memory";
     if (obstacle)
         return obstacle;
-    if (!rt_layout_is_flat(layout))
+    if (!rt_layout_is_flat(layout) && !lane->can.puts)
         return "it is strided, or a mapping";
     return layout->size <= RT_MAX_EAGER ? "it is small" : NULL;
 }
@@ -153,17 +153,22 @@ void rt_path_fall_back(rt_pipeline *pipeline, rt_gpu_path wanted, const char *wh
         pipeline->mover->ops->warn(pipeline->mover, pipeline->link->peer, warning.text);
 }
 
+void rt_path_give_up_gpudirect(rt_pipeline *pipeline)
+{
+    rt_fail(&pipeline->task.error, RT_OK, "%s", strerror(pipeline->task.code));
+    rt_path_fall_back(pipeline, RT_GPU_DIRECT,
+                      "GPUDirect failed both by dma-buf and as peer memory");
+}
+
 static void registered_on_gpu(rt_pipeline *pipeline)
 {
     const rt_mr *mr = rt_region_mr(pipeline->task.region, pipeline->lane->can.domain);
-    rt_fail(&pipeline->task.error, RT_OK, "%s", strerror(pipeline->task.code));
     if (mr)
         rt_path_note(pipeline, RT_GPU_DIRECT,
                      mr->by_dma_buf ? "it is registered by dma-buf"
                                     : "it is registered as peer memory");
     else
-        rt_path_fall_back(pipeline, RT_GPU_DIRECT,
-                          "GPUDirect failed both by dma-buf and as peer memory");
+        rt_path_give_up_gpudirect(pipeline);
 }
 
 rt_next rt_path_try_gpudirect(rt_pipeline *pipeline)
@@ -172,6 +177,10 @@ rt_next rt_path_try_gpudirect(rt_pipeline *pipeline)
     const rt_layout *layout = &payload->op.layout;
     if (rt_path_obstacle(pipeline, pipeline->lane))
         return RT_NEXT_AT_ONCE;
+    if (!rt_layout_is_flat(layout)) {
+        rt_path_note(pipeline, RT_GPU_DIRECT, "its long runs are registered");
+        return RT_NEXT_AT_ONCE;
+    }
     if (!payload->region &&
         (payload->region = rt_region_borrow(layout->flat, layout->size, !payload->op.sending)))
         payload->region->gpu = rt_pipeline_gpu(pipeline);

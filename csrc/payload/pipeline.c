@@ -176,11 +176,17 @@ static void count_gpu_bytes(rt_pipeline *pipeline)
     const rt_op *op = rt_pipeline_op(pipeline);
     rt_peer_stats *stats = &pipeline->mover->links[op->peer]->stats;
     const char *why = pipeline->why;
+    if (pipeline->path == RT_GPU_DIRECT && !pipeline->put_in_place)
+        rt_path_note(pipeline, RT_GPU_STAGED,
+                     "its runs are short, or far apart and not registered");
     if (op->promised)
         why = "it was copied aside, as nobody had asked for it";
     else if (!*why)
         why = op->size <= RT_MAX_EAGER ? "it is small" : "it had already landed on the host";
-    stats->gpu_bytes[pipeline->path] += op->size;
+    uint64_t direct = op->promised ? 0 : pipeline->put_in_place;
+    stats->gpu_bytes[RT_GPU_DIRECT] += direct;
+    stats->gpu_bytes[pipeline->path == RT_GPU_IPC ? RT_GPU_IPC : RT_GPU_STAGED] +=
+        op->size - direct;
     stats->gpu_path = pipeline->path;
     strcpy(stats->gpu_why, why);
 }

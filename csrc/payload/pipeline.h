@@ -101,6 +101,7 @@ struct rt_pipeline {
     uint64_t freed;
     uint64_t offset; /* of the next to be prepared */
     uint64_t crossed;
+    uint64_t put_in_place;
     uint64_t cursor; /* of its gets */
     unsigned window;
     rt_span segment; /* of the piece at `offset` */
@@ -197,6 +198,8 @@ void rt_path_note(rt_pipeline *pipeline, rt_gpu_path path, const char *why);
 void rt_path_fall_back(rt_pipeline *pipeline, rt_gpu_path wanted, const char *what);
 /* Warns once that the last task could not register its region. */
 void rt_path_warn_unregistrable(rt_pipeline *pipeline);
+/* For the last task, which could not register memory on a GPU. */
+void rt_path_give_up_gpudirect(rt_pipeline *pipeline);
 /* Registers a tensor on a GPU with the card, if it can. Its path is RT_GPU_DIRECT then. */
 rt_next rt_path_try_gpudirect(rt_pipeline *pipeline);
 

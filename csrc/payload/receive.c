@@ -129,7 +129,7 @@ static rt_next copy_in(rt_pipeline *pipeline, bool wanted)
     if (pipeline->copied < pipeline->linked) {
         rt_fragment *fragment = rt_fragment_at(pipeline, pipeline->copied++);
         /* Also for a failed receive: a card's write must not surface after it has ended. */
-        if (pipeline->path == RT_GPU_DIRECT)
+        if (rt_pipeline_gpu(pipeline) && !fragment->staged && fragment->rbuf.path == RT_PATH_WRITE)
             return rt_pipeline_task(pipeline, RT_TASK_FLUSH, rt_pipeline_check_gpu);
         return fragment->staged && wanted && !pipeline->failed
                    ? rt_pipeline_copy(pipeline, fragment)

@@ -68,3 +68,31 @@ def test_gpudirect_does_not_inline_a_short_last_write(members, state):
     a, b = members(gpudirect=True)
     move(a, b, put(pattern(MIB + 4)), pattern(MIB + 4))
     assert traffic(a)["bytes"]["gpudirect"] == MIB + 4
+
+
+@only_on_double
+def test_gpudirect_takes_the_pages_of_registered_or_dense_caches(members, state):
+    state.card = 1
+    a, b = members(gpudirect=True)
+    page, count = 16 << 10, 160
+    values = pattern(count * page).reshape(count, page)
+    caches = [{name: put(values * end) for name in "kv"} for end in (1, 0)]
+
+    def move_pages(chosen):
+        before = np.array([traffic(end)["bytes"]["gpudirect"] if moved else 0 for end in (a, b)])
+        sent, out = ({name: rt.Rows(it, chosen) for name, it in end.items()} for end in caches)
+        sent["n"], out["n"] = np.array(3), np.array(0)
+        rt.wait_all([b.irecv("w", 0, out=out), a.isend("w", sent)])
+        moved.extend(chosen)
+        assert out["n"] == 3
+        for cache in caches[1].values():
+            assert_same(cache.get()[moved], values[moved])
+            assert not np.delete(cache.get(), moved, 0).any()
+        return ([traffic(end)["bytes"]["gpudirect"] for end in (a, b)] - before).tolist()
+
+    moved = []
+    with rt.register(caches[0]), rt.register(caches[1]):
+        assert move_pages([150, 3, 77]) == [6 * page] * 2
+    assert move_pages([151, 4, 78]) == [0, 0]
+    assert "not registered" in traffic(a)["why"]
+    assert move_pages(range(159, 0, -2)) == [160 * page] * 2

@@ -1,6 +1,5 @@
 """Each of shm's paths, under the conditions in which a real job takes it."""
 
-import ctypes
 import json
 import os
 
@@ -11,13 +10,10 @@ from remote_process import LARGE
 import rdma_transport as rt
 from rdma_transport import collectives
 from support import assert_same, loopback_cluster, pattern
+from support.traffic import reads_are_refused
 
 CPUS = sorted(os.sched_getaffinity(0))
 HUGE = 16 << 20
-
-
-def reads_are_refused():
-    return ctypes.CDLL(None).process_vm_readv(os.getpid(), None, 0, None, 0, 0) != 0
 
 
 def make_on(cpu, make):

@@ -1,5 +1,8 @@
 """Sizes on each side of the eager limits, and ways to see how far a transfer has got."""
 
+import ctypes
+import os
+
 import pytest
 
 from support.patience import eventually
@@ -39,3 +42,7 @@ def assert_idle(*endpoints):
     for endpoint in endpoints:
         eventually(lambda endpoint=endpoint: not pending(endpoint))
         assert endpoint.stats()["buffered_bytes"] == 0
+
+
+def reads_are_refused():
+    return ctypes.CDLL(None).process_vm_readv(os.getpid(), None, 0, None, 0, 0) != 0

@@ -5,9 +5,9 @@ import pytest
 
 import rdma_transport as rt
 from support import assert_same, pattern
+from support.traffic import reads_are_refused
 
 PAGE = 16 << 10
-PAGES = 1100  # more than the 16 MiB from which shm reads the sender's memory
 MEMORY = {
     "plain": lambda shape: np.zeros(shape, np.uint8),
     "empty": lambda shape: rt.empty(shape, np.uint8),
@@ -26,19 +26,19 @@ def move(pair, tensor, out):
     return staged(pair) - before
 
 
-def pages(make, seed):
-    whole = make((2 * PAGES, PAGE))
-    indices = np.random.default_rng(seed).permutation(2 * PAGES)[:PAGES]
+def pages(make, count, seed):
+    whole = make((2 * count, PAGE))
+    indices = np.random.default_rng(seed).permutation(2 * count)[:count]
     return whole, indices, rt.Rows(whole, indices)
 
 
-def columns(make, seed):
-    whole, box = make((PAGES, 2 * PAGE)), np.s_[::-1, seed : seed + PAGE]
+def columns(make, count, seed):
+    whole, box = make((count, 2 * PAGE)), np.s_[::-1, seed : seed + PAGE]
     return whole, box, whole[box]
 
 
-def dense(make, _):
-    whole = make((PAGES, PAGE))
+def dense(make, count, _):
+    whole = make((count, PAGE))
     return whole, np.s_[:], whole
 
 
@@ -47,10 +47,14 @@ def dense(make, _):
     ("source", "target"), [(pages, pages), (pages, columns), (columns, dense), (dense, pages)]
 )
 def test_long_runs_go_from_their_memory_to_their_memory(pair, link, source, target, memory):
-    values = pattern(PAGES * PAGE).reshape(PAGES, PAGE)
-    whole, chosen, tensor = source(MEMORY[memory], 1)
+    if link == "shm" and reads_are_refused():
+        pytest.skip("this host refuses process_vm_readv")
+    # From 16 MiB on, shm reads the sender's memory.
+    count = 1100 if link == "shm" else 150
+    values = pattern(count * PAGE).reshape(count, PAGE)
+    whole, chosen, tensor = source(MEMORY[memory], count, 1)
     whole[chosen] = values
-    whole, chosen, out = target(MEMORY[memory], 2)
+    whole, chosen, out = target(MEMORY[memory], count, 2)
     whole[...] = 7
     at_sender, at_receiver = move(pair, tensor, out)
     assert_same(whole[chosen], values)
@@ -62,9 +66,14 @@ def test_long_runs_go_from_their_memory_to_their_memory(pair, link, source, targ
 
 
 @pytest.mark.parametrize("memory", MEMORY)
-def test_a_mapping_of_odd_pieces_from_two_allocations_arrives_whole(pair, memory):
+def test_a_mapping_of_odd_pieces_from_two_allocations_arrives_whole(pair, link, memory):
     random = np.random.default_rng(0)
-    sizes = [*random.choice([0, 1, 63, 5001, 16384, 70_001], 1500), 5 << 20, 1, 0]
+    sizes = [
+        *random.choice([0, 1, 63, 5001, 16384, 70_001], 1500 if link == "shm" else 100),
+        5 << 20,
+        1,
+        0,
+    ]
 
     def cut(wholes, rows):
         ends = np.cumsum([0, *(2 * size for size in sizes)])
@@ -82,8 +91,7 @@ def test_a_mapping_of_odd_pieces_from_two_allocations_arrives_whole(pair, memory
         whole[:] = pattern(whole.size, seed)
     sent = cut(sources, 2)
     # The receiver's rows are adjacent where the sender's are not.
-    out = {name: part.reshape(-1)[: part.size] for name, part in cut(targets, 1).items()}
-    out = {name: part.reshape(sent[name].shape) for name, part in out.items()}
+    out = {name: part.reshape(sent[name].shape) for name, part in cut(targets, 1).items()}
     move(pair, sent, out)
     pair.b.send("back", out)
     back = pair.a.recv("back")

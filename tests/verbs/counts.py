@@ -101,6 +101,29 @@ def large_array(a, b):
     }
 
 
+def pages(a, b):
+    """Of 16 KiB, from one cache to another. The first round registers what lasts."""
+    cache = np.random.default_rng(0).integers(1, 256, (1024, 16 << 10), np.uint8)
+    out = np.zeros_like(cache)
+    order = np.random.default_rng(1).permutation(len(cache))
+
+    def move(chosen):
+        for _ in range(2):
+            out[:] = 0
+            before, registrations = staged(a, b), count("registrations")
+            receive = b.irecv("pages", a.name, out=rt.Rows(out, chosen[::-1]))
+            rt.wait_all([receive, a.isend("pages", rt.Rows(cache, chosen))], PATIENCE)
+        return {
+            "intact": np.array_equal(out[chosen[::-1]], cache[chosen]),
+            "staged": (staged(a, b) - before).tolist(),
+            "registrations": count("registrations") - registrations,
+        }
+
+    facts = {"half": move(order[:512]), "three": move([0, 1000, 500])}
+    with rt.register(cache), rt.register(out):
+        return facts | {"three, registered": move([0, 1000, 500])}
+
+
 def main():
     cluster = {"worker": ["127.0.0.1:5000", "127.0.0.1:5001"]}
     settings = {"transport": "verbs", "timeout": PATIENCE, "peer_timeout": PATIENCE}
@@ -110,7 +133,7 @@ def main():
     ):
         flush(a, b)
         flush(b, a)
-        scenes = (posts_for_64_kib, large_array, state_dict)
+        scenes = (posts_for_64_kib, large_array, state_dict, pages)
         print(json.dumps({scene.__name__: scene(a, b) for scene in scenes}))
 
 

@@ -45,3 +45,13 @@ def test_a_large_array_is_written_before_its_last_segment_is_registered(counts):
 
 def test_a_large_isend_to_a_waiting_receiver_returns_with_writes_posted(counts):
     assert counts["large_array"]["writes at return"] > 0
+
+
+def test_scattered_pages_are_unstaged_under_one_registration_at_each_end(counts):
+    assert counts["pages"]["half"] == {"intact": True, "staged": [0, 0], "registrations": 2}
+
+
+def test_a_few_pages_of_a_large_cache_are_staged_unless_it_is_registered(counts):
+    unregistered = {"intact": True, "staged": [3 << 14] * 2, "registrations": 0}
+    assert counts["pages"]["three"] == unregistered
+    assert counts["pages"]["three, registered"] == unregistered | {"staged": [0, 0]}

@@ -43,8 +43,9 @@ rt_status rt_gpu_poll(const rt_gpu *gpu, rt_cu_event *event, rt_error *error);
 
 /* tensor.c */
 typedef struct rt_gpu_tensor {
-    rt_allocation allocation; /* of its first part on a GPU; all zero if it has none */
-    rt_cu_event *events;      /* the user's work that may be unfinished */
+    /* Of its first part on a GPU, but `resident` only if all are. All zero if it has none. */
+    rt_allocation allocation;
+    rt_cu_event *events; /* the user's work that may be unfinished */
     size_t event_count;
 } rt_gpu_tensor;
 

@@ -38,7 +38,8 @@ static bool find_ends(const rt_part *part, const char **first, const char **last
 }
 
 /* Memory that is mapped piece by piece, as torch's expandable segments are, may span ranges. */
-static rt_status locate(rt_gpu_tensor *self, const char *first, const char *last, rt_error *error)
+static rt_status locate(rt_gpu_tensor *self, const char *first, const char *last, uint64_t *id,
+                        rt_error *error)
 {
     rt_allocation found;
     rt_status status = rt_gpu_find(first, &found, error);
@@ -51,6 +52,8 @@ static rt_status locate(rt_gpu_tensor *self, const char *first, const char *last
         return status;
     if (!self->allocation.gpu)
         self->allocation = found;
+    self->allocation.resident &= found.resident;
+    *id = found.id;
     if (self->allocation.gpu != found.gpu)
         return rt_fail(error, RT_INVALID,
                        "a mapping has tensors on GPUs %d and %d; use one for each",
@@ -88,32 +91,37 @@ static rt_status mark_streams(rt_gpu_tensor *self, const uintptr_t *streams, siz
     return status;
 }
 
-static void mark_layout(rt_layout *layout, const uintptr_t *streams, rt_bytes description)
+static rt_status locate_parts(rt_gpu_tensor *self, const rt_tensor *tensor,
+                              const uintptr_t *streams, rt_bytes description, rt_layout *layout,
+                              rt_error *error)
 {
     rt_reader reader;
     rt_reader_open(&reader, description);
-    layout->on_gpu = true;
-    for (size_t index = 0; index < layout->count && rt_reader_next(&reader);) {
-        do {
-            layout->pieces[index++].on_gpu = streams[reader.position] != RT_ON_HOST;
-        } while (index < layout->count && layout->pieces[index].continues);
+    for (size_t index = 0; rt_reader_next(&reader);) {
+        const char *first, *last;
+        uint64_t id = 0;
+        bool on_gpu = streams[reader.position] != RT_ON_HOST &&
+                      find_ends(&tensor->parts[reader.position], &first, &last);
+        rt_status status = on_gpu ? locate(self, first, last, &id, error) : RT_OK;
+        if (status != RT_OK)
+            return status;
+        for (bool more = index < layout->count; more;) {
+            layout->pieces[index].on_gpu = on_gpu;
+            layout->pieces[index].allocation = id;
+            more = ++index < layout->count && layout->pieces[index].continues;
+        }
     }
+    return RT_OK;
 }
 
 rt_status rt_gpu_tensor_open(rt_gpu_tensor *self, const rt_tensor *tensor, const uintptr_t *streams,
                              rt_bytes description, rt_layout *layout, rt_error *error)
 {
     *self = (rt_gpu_tensor){0};
-    rt_status status = RT_OK;
-    for (size_t index = 0; index < tensor->count && status == RT_OK; index++) {
-        const char *first;
-        const char *last;
-        if (streams[index] != RT_ON_HOST && find_ends(&tensor->parts[index], &first, &last))
-            status = locate(self, first, last, error);
-    }
+    rt_status status = locate_parts(self, tensor, streams, description, layout, error);
     if (status != RT_OK || !self->allocation.gpu)
         return status;
-    mark_layout(layout, streams, description);
+    layout->on_gpu = true;
     status = mark_streams(self, streams, tensor->count, error);
     if (status != RT_OK)
         rt_gpu_tensor_close(self);
