@@ -4,6 +4,7 @@
  */
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,6 +23,7 @@ static struct {
     char *posted, *bytes;
     size_t size;
 } windows[WINDOWS];
+static pthread_mutex_t windows_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void *of_double(const char *symbol)
 {
@@ -31,10 +33,12 @@ static void *of_double(const char *symbol)
 
 static void flush(void)
 {
+    pthread_mutex_lock(&windows_lock);
     for (int index = 0; index < WINDOWS; index++) {
         if (windows[index].key)
             memcpy(windows[index].bytes, windows[index].posted, windows[index].size);
     }
+    pthread_mutex_unlock(&windows_lock);
 }
 
 static struct ibv_mr *register_device(struct ibv_pd *domain, uint64_t address, size_t size,
@@ -45,6 +49,7 @@ static struct ibv_mr *register_device(struct ibv_pd *domain, uint64_t address, s
     char *bytes = state && state->card == way ? bytes_at(address) : NULL;
     if (!bytes || !(access & IBV_ACCESS_REMOTE_WRITE))
         return bytes ? real_register(domain, bytes, size, address, access) : NULL;
+    pthread_mutex_lock(&windows_lock);
     int index = 0;
     while (windows[index].key)
         index++;
@@ -53,7 +58,10 @@ static struct ibv_mr *register_device(struct ibv_pd *domain, uint64_t address, s
     windows[index].size = size;
     memcpy(windows[index].posted, bytes, size);
     state->on_flush = flush;
-    return windows[index].key = real_register(domain, windows[index].posted, size, address, access);
+    struct ibv_mr *key = real_register(domain, windows[index].posted, size, address, access);
+    windows[index].key = key;
+    pthread_mutex_unlock(&windows_lock);
+    return key;
 }
 
 static struct ibv_mr *register_memory(struct ibv_pd *domain, void *data, size_t size,
@@ -73,10 +81,12 @@ static struct ibv_mr *register_dma_buf(struct ibv_pd *domain, uint64_t offset, s
 
 static int deregister(struct ibv_mr *key)
 {
+    pthread_mutex_lock(&windows_lock);
     for (int index = 0; index < WINDOWS; index++) {
         if (windows[index].key == key)
             windows[index].key = NULL;
     }
+    pthread_mutex_unlock(&windows_lock);
     return real_deregister(key);
 }
 

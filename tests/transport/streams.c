@@ -27,7 +27,8 @@ static void stream_two(bool uses_sink)
     for (int index = 0; index < ELEMENTS; index++)
         a.payload[1][2 * index] = pattern(1, index);
     rt_layout flat = rt_layout_flat(a.payload[0], PAYLOAD);
-    rt_piece piece = {a.payload[1], 0, ELEMENTS, 1, 1, false, &(rt_axis){ELEMENTS, 2}};
+    rt_piece piece = {
+        a.payload[1], 0, ELEMENTS, 1, .axis_count = 1, .axes = &(rt_axis){ELEMENTS, 2}};
     rt_layout strided = {.size = ELEMENTS, .pieces = &piece, .count = 1};
     rt_stream streams[] = {{&flat, FROM, TO, 0}, {&strided, 0, ELEMENTS - 3, 1}};
     while (streams[0].offset < streams[0].end || streams[1].offset < streams[1].end) {
