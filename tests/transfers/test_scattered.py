@@ -61,8 +61,8 @@ def test_long_runs_go_from_their_memory_to_their_memory(pair, link, source, targ
     whole[chosen] = 7
     assert (whole == 7).all()
     assert at_sender == 0
-    # On tcp, a little of each chunk is read with its head.
-    assert at_receiver <= (values.size // 100 if link == "tcp" else 0)
+    # On tcp, up to 68 KiB are read with the header, and a little of each chunk with its head.
+    assert at_receiver <= ((68 << 10) + values.size // 100 if link == "tcp" else 0)
 
 
 @pytest.mark.parametrize("memory", MEMORY)
