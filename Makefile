@@ -88,7 +88,7 @@ test-verbs: tools test-packages
 	@PYTHONDONTWRITEBYTECODE= $(PYTEST) -m verbs --collect-only -qq >/dev/null
 	@$(BIN)/python tests/transport/verbs_suite.py
 	@if $(SOFTROCE) --check; then \
-	    set -x; $(SOFTROCE) -- sh -c '$(VERBS_SUITE) && $(AS_ON_A_REAL_CARD) $(VERBS_SUITE)'; \
+	    set -x; $(SOFTROCE) --timeout 4000 -- sh -c '$(VERBS_SUITE) && $(AS_ON_A_REAL_CARD) $(VERBS_SUITE)'; \
 	else \
 	    echo "LEFT OUT: every test of the verbs link. This machine has no RDMA device and" \
 	        "cannot boot the soft-RoCE guest, for the reason above."; \

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = ("include", "base", "memory", "transport", "protocol", "payload", "worker", "collective")
+LAYERS = ("include", "base", "memory", "transport", "protocol", "payload", "worker")
+LAYERS += ("collective", "publish")
 PUBLIC_HEADER = "include/rdma_transport.h"
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|/\*.*?\*/|//[^\n]*', re.DOTALL)

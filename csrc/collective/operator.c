@@ -2,7 +2,7 @@
 #include "collective/reduction.h"
 
 #include "base/error.h"
-#include "collective/text.h"
+#include "memory/text.h"
 
 enum {
     ARITHMETIC = 1 << RT_SUM | 1 << RT_PRODUCT,

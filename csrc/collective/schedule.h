@@ -8,7 +8,7 @@
 
 #include "collective/group.h"
 #include "collective/reduction.h"
-#include "collective/text.h"
+#include "memory/text.h"
 #include "worker/job.h"
 
 enum {

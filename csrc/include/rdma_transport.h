@@ -194,7 +194,7 @@ rt_status rt_engine_attach(rt_engine *engine, int peer, rt_lane *lane, const rt_
 void rt_engine_give_up(rt_engine *engine, int peer, rt_status status, const char *reason);
 /* Cuts a live link. */
 void rt_engine_drop(rt_engine *engine, int peer, const char *reason);
-/* Before rt_engine_leave: true when no collective is running in the background. */
+/* Before rt_engine_leave: true when no collective or closed publication is in the background. */
 bool rt_engine_await_jobs(rt_engine *engine, double timeout);
 /* Refuses new transfers, declines what is unexpected, and goes on delivering what was sent. */
 void rt_engine_leave(rt_engine *engine);
@@ -425,6 +425,7 @@ typedef enum rt_item_kind {
     RT_ITEM_SEND,
     RT_ITEM_RECEIVE,
     RT_ITEM_UNEXPECTED,
+    RT_ITEM_FETCH,
 } rt_item_kind;
 
 typedef struct rt_item {

@@ -13,6 +13,8 @@ extern "C" {
  * ours, or this for a part in host memory. The others must all be on one GPU.
  */
 #define RT_ON_HOST UINTPTR_MAX
+/* For a part on a GPU that waits for no work. */
+#define RT_NO_STREAM (UINTPTR_MAX - 1)
 
 /* As rt_send and rt_receive. When one has ended, no stream has any of its work left. */
 rt_transfer *rt_gpu_send(rt_engine *engine, int peer, const rt_key *key, const rt_tensor *tensor,

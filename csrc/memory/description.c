@@ -95,7 +95,7 @@ static bool count_suits(rt_form form, size_t count)
     return has_names(form) ? count <= RT_MAX_PARTS : count == (form == RT_ARRAY);
 }
 
-static int compare_names(rt_bytes left, rt_bytes right)
+int rt_compare_names(rt_bytes left, rt_bytes right)
 {
     size_t shared = rt_min(left.length, right.length);
     int order = shared ? memcmp(left.data, right.data, shared) : 0;
@@ -154,8 +154,8 @@ static char *write_part(char *to, const rt_part *part, rt_bytes name)
 
 static int compare_parts(const void *left, const void *right)
 {
-    return compare_names((*(const rt_part *const *)left)->name,
-                         (*(const rt_part *const *)right)->name);
+    return rt_compare_names((*(const rt_part *const *)left)->name,
+                            (*(const rt_part *const *)right)->name);
 }
 
 /* Sorting by name lets two mappings be compared as bytes, whatever their order. */
@@ -297,7 +297,7 @@ bool rt_description_check(rt_bytes description, uint64_t size)
     while (rt_reader_next(&reader)) {
         if (reader.part.name.length > longest_name || reader.position >= reader.count)
             return false;
-        if (reader.index > 1 && compare_names(previous, reader.part.name) >= 0)
+        if (reader.index > 1 && rt_compare_names(previous, reader.part.name) >= 0)
             return false;
         previous = reader.part.name;
     }

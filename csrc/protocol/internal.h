@@ -68,7 +68,6 @@ extern const char rt_out_of_memory[];
  * as starting or ending a send, a pointer to either is good only if something still uses it.
  */
 /* Of the scope and key, without the step. */
-uint64_t rt_text_hash(const rt_key *key);
 uint64_t rt_key_hash(const rt_key *key, uint64_t text_hash);
 void rt_topics_free(rt_protocol *protocol);
 rt_channel *rt_channel_open_hashed(rt_protocol *protocol, const rt_key *key, uint64_t text_hash,

@@ -291,6 +291,9 @@ int rt_protocol_add_member(rt_protocol *protocol);
 /* After rt_protocol_close, and rt_protocol_lose for every member. */
 void rt_protocol_free(rt_protocol *protocol);
 
+/* Of a key's scope and text. */
+uint64_t rt_text_hash(const rt_key *key);
+
 /* ---- From callers ---- */
 
 void rt_protocol_send(rt_protocol *protocol, rt_op *send);

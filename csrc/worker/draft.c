@@ -13,7 +13,7 @@ enum {
     FEW_MEMBERS = 9
 };
 
-static rt_status check(const rt_engine *engine, int peer, const rt_key *key, rt_error *error)
+rt_status rt_draft_check(const rt_engine *engine, int peer, const rt_key *key, rt_error *error)
 {
     if (engine->inert)
         return rt_fail(error, RT_CLOSED, "an endpoint cannot be used in the child of a fork");
@@ -53,7 +53,7 @@ static rt_transfer *make(rt_engine *engine, bool sending, int peer, const rt_key
                          const rt_tensor *tensor, rt_status *status, rt_error *error)
 {
     size_t length = 0;
-    if ((*status = check(engine, peer, key, error)) != RT_OK ||
+    if ((*status = rt_draft_check(engine, peer, key, error)) != RT_OK ||
         (tensor && (*status = rt_description_measure(tensor, &length, error)) != RT_OK))
         return NULL;
     rt_transfer *transfer = malloc(sizeof *transfer + rt_key_length(key) + length);
@@ -176,7 +176,7 @@ bool rt_post_at_once(rt_engine *engine, int peer, const rt_key *key, const rt_te
     rt_error error;
     if (tensor->form != RT_ARRAY || tensor->count != 1 || tensor->parts->strides ||
         peer == RT_ANY_PEER || peer == engine->mover.options.rank ||
-        check(engine, peer, key, &error) != RT_OK ||
+        rt_draft_check(engine, peer, key, &error) != RT_OK ||
         rt_description_measure(tensor, &length, &error) != RT_OK)
         return false;
     /* The hold keeps it from being concluded, so of the rest only these fields are read. */
@@ -225,6 +225,9 @@ rt_status rt_draft_post(rt_draft *draft, rt_job *job, rt_error *error)
     job->pending++;
     rt_transfer_begin(transfer);
     (op->sending ? rt_protocol_send : rt_protocol_receive)(&engine->mover.protocol, op);
+    /* A job that receives from anyone waits to be dialled. */
+    if (op->peer == RT_ANY_PEER)
+        return RT_OK;
     if (op->state == RT_OP_QUEUED || op->state == RT_OP_WAITING)
         rt_want_sources(engine, op->peer);
     rt_peer_activate(rt_peer_at(engine, op->peer));

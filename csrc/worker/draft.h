@@ -18,6 +18,8 @@ rt_status rt_draft_open(rt_draft *draft, rt_engine *engine, bool sending, int pe
                         const rt_key *key, const rt_tensor *tensor, const uintptr_t *streams,
                         rt_error *error);
 void rt_draft_close(rt_draft *draft);
+/* Needs no lock. What rt_draft_open checks first. */
+rt_status rt_draft_check(const rt_engine *engine, int peer, const rt_key *key, rt_error *error);
 /* The transfer's end kicks the job, which frees it with rt_transfer_free. */
 rt_status rt_draft_post(rt_draft *draft, rt_job *job, rt_error *error);
 /* As rt_send_at_once. */

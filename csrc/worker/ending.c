@@ -22,6 +22,7 @@ void rt_transfer_free(rt_transfer *transfer)
     rt_protocol_clear(&transfer->engine->mover.protocol, &payload->op);
     if (transfer->guest)
         transfer->guest->ended_transfers--;
+    free(transfer->outcome);
     free(transfer);
 }
 

@@ -142,6 +142,8 @@ void rt_engine_leave(rt_engine *engine)
         return;
     rt_lock(engine);
     rt_protocol_close(&engine->mover.protocol);
+    RT_EACH (node, &engine->jobs)
+        rt_job_kick(engine, RT_OWNER(node, rt_job, of_engine));
     rt_flush_and_unlock(engine);
 }
 

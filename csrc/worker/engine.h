@@ -28,7 +28,11 @@ struct rt_transfer {
     rt_list corked;
     rt_job *job;           /* that has posted it, or NULL */
     struct rt_peer *guest; /* whose index it keeps from being used again, once it has ended */
+    rt_job *proxy_of;      /* until it ends, if it moves nothing itself */
+    void *outcome;         /* of that job; one allocation */
     double started;
+    bool is_proxy;
+    bool unlisted; /* a job's own business, which stats leave out */
     bool awaited_match;
     bool released;
     bool had_cq;            /* so it is not freed without the lock */
@@ -137,6 +141,8 @@ struct rt_engine {
     rt_list jobs;
     rt_list due_jobs;
     rt_list job_tasks;
+    rt_job *server; /* begins whenever a tensor comes under this key */
+    rt_key served;
     uint64_t completions;
     uint64_t failures;
 

@@ -1,5 +1,6 @@
 /* Passes lanes' events to the payload layer. Handlers return NULL or the peer's protocol error. */
 #include "transport/bond.h"
+#include "worker/job.h"
 #include "worker/lock.h"
 #include "worker/peer.h"
 #include "worker/report.h"
@@ -27,6 +28,9 @@ static const char *on_message(rt_engine *engine, rt_peer *peer, rt_bytes bytes)
     peer->link.stats.received[message.type]++;
     if (engine->trace.on)
         rt_trace_message(engine, RT_RECORD_RECEIVED, peer->link.peer, &message);
+    if (rt_bytes_equal(message.key.scope, engine->served.scope) &&
+        rt_bytes_equal(message.key.text, engine->served.text))
+        rt_job_wake_server(engine);
     engine->answered = peer;
     protocol_error = rt_link_on_message(&engine->mover, &peer->link, &message);
     engine->answered = NULL;

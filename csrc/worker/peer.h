@@ -28,8 +28,9 @@ double rt_patience(const rt_engine *engine);
 void rt_tick(rt_engine *engine, double now);
 /* Starts the clocks of the peer's unanswered CANCELs, and of transfers that were just aborted. */
 void rt_track_pending_cancels(rt_engine *engine, rt_peer *peer);
-/* Whether it was asked to end, and its peer has stopped answering. To be asked every 0.1 s or so.
- */
+/* Whether it has stopped answering. To be asked every 0.1 s or so. */
+bool rt_peer_has_stalled(rt_engine *engine, rt_peer *peer);
+/* Whether it was asked to end, and its peer has. */
 bool rt_has_stalled(rt_engine *engine, const rt_op *op);
 /* Ends such a one, or in time cuts its link. */
 void rt_stop_stalled(rt_engine *engine, rt_payload *payload);

@@ -1,4 +1,5 @@
 /* Ends a cancelled transfer whose peer has stopped in the middle of the payload. */
+#include "worker/job.h"
 #include "worker/progress.h"
 
 /* Without the lock: copies what has landed in `out` to the pool, where the rest can follow. */
@@ -14,6 +15,10 @@ void rt_cancel_stalled(rt_transfer *transfer)
 {
     if (rt_transfer_status(transfer) != RT_PENDING)
         return;
+    if (transfer->is_proxy) {
+        rt_job_cancel_proxy(transfer, RT_CANCEL_STALLED);
+        return;
+    }
     rt_engine *engine = transfer->engine;
     rt_payload *payload = &transfer->payload;
     const rt_op *op = &payload->op;

@@ -1,5 +1,6 @@
 /* Snapshots, for stats() and for messages that say what is awaited. */
 #include "transport/bond.h"
+#include "worker/job.h"
 #include "worker/lock.h"
 
 void rt_engine_peer_stats(rt_engine *engine, int index, rt_peer_stats *stats)
@@ -64,7 +65,14 @@ static void add_all(rt_engine *engine, listing *listing)
         const rt_transfer *transfer = RT_OWNER(node, rt_transfer, queue);
         const rt_op *op = &transfer->payload.op;
         rt_item_kind kind = op->sending ? RT_ITEM_SEND : RT_ITEM_RECEIVE;
-        add(listing, (rt_item){kind, op->key, op->peer, now - transfer->started});
+        if (!transfer->unlisted)
+            add(listing, (rt_item){kind, op->key, op->peer, now - transfer->started});
+    }
+    RT_EACH (node, &engine->jobs) {
+        const rt_job *job = RT_OWNER(node, rt_job, of_engine);
+        const rt_op *op = job->cancel && job->proxy ? &job->proxy->payload.op : NULL;
+        if (op)
+            add(listing, (rt_item){RT_ITEM_FETCH, op->key, op->peer, now - job->proxy->started});
     }
     rt_protocol_unexpected(&engine->mover.protocol, SIZE_MAX, add_unexpected, listing);
 }

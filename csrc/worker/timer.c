@@ -51,11 +51,15 @@ static double probe(rt_engine *engine, rt_peer *peer)
     return peer->unanswered;
 }
 
+bool rt_peer_has_stalled(rt_engine *engine, rt_peer *peer)
+{
+    return peer->link.lane && probe(engine, peer) >= stall_time;
+}
+
 bool rt_has_stalled(rt_engine *engine, const rt_op *op)
 {
     bool stuck = op->state != RT_OP_ENDED && op->cancel_reason != RT_OK && op->peer != RT_ANY_PEER;
-    rt_peer *peer = stuck ? rt_peer_at(engine, op->peer) : NULL;
-    return peer && peer->link.lane && probe(engine, peer) >= stall_time;
+    return stuck && rt_peer_has_stalled(engine, rt_peer_at(engine, op->peer));
 }
 
 void rt_stop_stalled(rt_engine *engine, rt_payload *payload)

@@ -2,6 +2,7 @@
 #include "rdma_transport_gpu.h"
 #include "worker/draft.h"
 #include "worker/ending.h"
+#include "worker/job.h"
 #include "worker/progress.h"
 #include "worker/threads.h"
 
@@ -154,6 +155,10 @@ void rt_cancel_forced(rt_transfer *receive)
 {
     if (rt_transfer_status(receive) != RT_PENDING)
         return;
+    if (receive->is_proxy) {
+        rt_job_cancel_proxy(receive, RT_CANCEL_FORCED);
+        return;
+    }
     rt_lock(receive->engine);
     receive->payload.op.forced = true;
     rt_protocol_cancel(&receive->engine->mover.protocol, &receive->payload.op, RT_CANCELLED);
@@ -166,6 +171,8 @@ rt_status rt_cancel(rt_transfer *transfer)
     rt_status status = rt_transfer_status(transfer);
     if (status != RT_PENDING)
         return status == RT_CANCELLED ? RT_CANCELLED : RT_OK;
+    if (transfer->is_proxy)
+        return rt_job_cancel_proxy(transfer, RT_CANCEL_ASKED);
     rt_lock(engine);
     rt_status outcome =
         rt_protocol_cancel(&engine->mover.protocol, &transfer->payload.op, RT_CANCELLED);

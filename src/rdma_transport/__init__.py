@@ -1,15 +1,26 @@
 """Moves tensors between processes over RDMA verbs, shared memory and TCP."""
 
-from rdma_transport._core import CompletionQueue, Scope, Transfer, Tree, wait_all, wait_any
+from rdma_transport._core import (
+    CompletionQueue,
+    Publication,
+    Scope,
+    Transfer,
+    Tree,
+    wait_all,
+    wait_any,
+)
 from rdma_transport._default import (
     abort,
     connect,
     disconnect,
+    fetch,
     guests,
+    ifetch,
     init,
     irecv,
     isend,
     listen,
+    publish,
     recv,
     scope,
     send,
@@ -29,6 +40,7 @@ from rdma_transport._errors import (
 from rdma_transport._keys import Key
 from rdma_transport._memory import Registration, empty, register
 from rdma_transport._rows import Rows
+from rdma_transport._shards import Shard
 from rdma_transport._tensors import DEAD
 
 __version__ = "0.1.0"
@@ -40,9 +52,11 @@ __all__ = [
     "Endpoint",
     "Key",
     "PeerLostError",
+    "Publication",
     "Registration",
     "Rows",
     "Scope",
+    "Shard",
     "StepAbortedError",
     "TensorMismatchError",
     "Transfer",
@@ -55,11 +69,14 @@ __all__ = [
     "disconnect",
     "empty",
     "endpoints",
+    "fetch",
     "guests",
+    "ifetch",
     "init",
     "irecv",
     "isend",
     "listen",
+    "publish",
     "recv",
     "register",
     "scope",
@@ -76,6 +93,7 @@ for _public in (
     Key,
     Registration,
     Rows,
+    Shard,
     TransportError,
     *TransportError.__subclasses__(),
 ):

@@ -99,7 +99,42 @@ class Scope:
         framework: str = "numpy",
         device: Any = None,
     ) -> Transfer: ...
+    def publish(
+        self, key: str, value: Any, *, step: int | None = None, copy: bool = False
+    ) -> Publication: ...
+    def fetch(
+        self,
+        key: str,
+        src: str | int | Iterable[str | int],
+        *,
+        newer_than: int | None = None,
+        out: Any = None,
+        framework: str = "numpy",
+        device: Any = None,
+        timeout: float | None = None,
+    ) -> Any: ...
+    def ifetch(
+        self,
+        key: str,
+        src: str | int | Iterable[str | int],
+        *,
+        newer_than: int | None = None,
+        out: Any = None,
+        framework: str = "numpy",
+        device: Any = None,
+    ) -> Transfer: ...
     def abort(self, step: int, reason: str = "") -> None: ...
+
+@final
+class Publication:
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    @property
+    def key(self) -> str: ...
+    @property
+    def step(self) -> int: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
+    def close(self, timeout: float | None = None) -> None: ...
 
 @final
 class Engine:

@@ -18,6 +18,7 @@ from libc.string cimport memcpy
 import functools
 import hashlib
 import importlib.metadata
+import itertools
 import math
 import operator
 import os
@@ -27,7 +28,7 @@ from time import monotonic
 
 import numpy as np
 
-from rdma_transport import _arguments, _awaiting, _call_failures, _frameworks, _gpu, _tensors
+from rdma_transport import _arguments, _awaiting, _call_failures, _exit, _frameworks, _gpu, _tensors
 from rdma_transport._diagnosis import Diagnosis, Ending, Subject, TreeOutline
 from rdma_transport._errors import (
     ConfigError,
@@ -54,6 +55,7 @@ include "_binding/gpu.pxi"
 include "_binding/tensors.pxi"
 include "_binding/rows.pxi"
 include "_binding/tree.pxi"
+include "_binding/shards.pxi"
 include "_binding/ofi.pxi"
 include "_binding/links.pxi"
 include "_binding/engine.pxi"
@@ -61,6 +63,8 @@ include "_binding/transfer.pxi"
 include "_binding/waiting.pxi"
 include "_binding/completion_queue.pxi"
 include "_binding/scope.pxi"
+include "_binding/publication.pxi"
+include "_binding/fetch.pxi"
 include "_binding/call.pxi"
 include "_binding/collectives.pxi"
 include "_binding/plugin.pxi"

@@ -3,13 +3,13 @@
 import contextvars
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rdma_transport import _cancellation, _core
 from rdma_transport._cluster.layout import ClusterSpec
 from rdma_transport._cluster.store_client import Store
-from rdma_transport._core import Scope, Transfer
+from rdma_transport._core import Publication, Scope, Transfer
 from rdma_transport._endpoint import Endpoint, endpoints
 from rdma_transport._errors import ConfigError, warn_once
 from rdma_transport._keys import Key
@@ -182,6 +182,48 @@ def irecv(
     """Starts a receive."""
     return (_endpoint or init()).irecv(
         key, src, step=step, out=out, framework=framework, device=device
+    )
+
+
+def publish(key: str, value: Any, *, step: int | None = None, copy: bool = False) -> Publication:
+    """Lets any number of readers fetch a value, and returns at once."""
+    return (_endpoint or init()).publish(key, value, step=step, copy=copy)
+
+
+def fetch(
+    key: str,
+    src: str | int | Iterable[str | int],
+    *,
+    newer_than: int | None = None,
+    out: Any = None,
+    framework: str = "numpy",
+    device: Any = None,
+    timeout: float | None = None,
+) -> Any:
+    """Waits for a version that all of `src` have published, and returns it or fills `out`."""
+    return (_endpoint or init()).fetch(
+        key,
+        src,
+        newer_than=newer_than,
+        out=out,
+        framework=framework,
+        device=device,
+        timeout=timeout,
+    )
+
+
+def ifetch(
+    key: str,
+    src: str | int | Iterable[str | int],
+    *,
+    newer_than: int | None = None,
+    out: Any = None,
+    framework: str = "numpy",
+    device: Any = None,
+) -> Transfer:
+    """Starts a fetch."""
+    return (_endpoint or init()).ifetch(
+        key, src, newer_than=newer_than, out=out, framework=framework, device=device
     )
 
 

@@ -37,7 +37,7 @@ class Ending(enum.StrEnum):
 
 
 class Subject(NamedTuple):
-    """A send, a receive, or a tensor that has come and is unexpected."""
+    """A send, receive, fetch or publication, or a tensor that has come and is unexpected."""
 
     op: str
     scope: str
@@ -47,6 +47,8 @@ class Subject(NamedTuple):
     age: float = 0.0
     # The name by which the call gave a guest, which may have no rank of its own any more.
     guest: str = ""
+    # What the source of a fetch has answered.
+    answer: str = ""
 
 
 class _Engine(Protocol):
@@ -122,7 +124,7 @@ class Diagnosis:
         notes += [f"scope {subject.scope!r}"] if subject.scope else []
         where = f" ({', '.join(notes)})" if notes else ""
         peer = self.peer_name(subject) or "any member"
-        direction = "to" if subject.op == "send" else "from"
+        direction = "to" if subject.op in ("send", "publication") else "from"
         return f"{subject.op} of {_quote(subject.key)}{where} {direction} {peer}"
 
     def _error(self, kind: type[_Error], subject: Subject, what: str) -> _Error:
@@ -168,6 +170,21 @@ class Diagnosis:
             ),
         }[ending]
         return self._error(kind, subject, what)
+
+    def fetch_failure(
+        self, subject: Subject, ending: Ending | None, detail: str, framework: Framework | None
+    ) -> TransportError:
+        if ending is Ending.MISMATCH:
+            advice = framework.advice if framework and detail.endswith("cannot hold") else ""
+            return self._error(_errors.TensorMismatchError, subject, f"failed: {detail}.{advice}")
+        kinds = {
+            None: _errors.ConfigError,
+            Ending.WITHDRAWN: _errors.TransferCancelledError,
+            Ending.NO_MEMORY: _errors.OutOfMemoryError,
+        }
+        if ending and (ending not in kinds or not detail):
+            return self.failure(subject, ending, detail, found=None, out=None, framework=None)
+        return self._error(kinds[ending], subject, f"failed: {detail}")
 
     def closure(self) -> str:
         if self._engine.inert:
@@ -227,7 +244,9 @@ class Diagnosis:
         sentences = [self._standing(first.peer)]
         if first.op == "recv":
             sentences.append(self._near_miss(first))
-        elif first.peer is not None:
+        elif first.answer:
+            sentences.append(f"{first.answer}.")
+        elif first.op == "send" and first.peer is not None:
             sentences.append(self._why_unsent(first.peer))
         if len(subjects) > 1:
             rest = "; ".join(self.name(subject) for subject in subjects[1:4])

@@ -14,6 +14,8 @@ from rdma_transport import _core, _gpu, _tensors
 from rdma_transport._dtypes import find_dtype
 from rdma_transport._errors import ConfigError, show
 from rdma_transport._rows import Rows
+from rdma_transport._shards import Shard, split_dtensor
+from rdma_transport._torch_tensors import is_instance
 
 _MOST_DIMENSIONS = 64
 
@@ -64,7 +66,11 @@ class _OnGpu:
 
 
 def _adopt(tensor: Any) -> _core.Adoption | _OnGpu:
-    array = _core.memory_in_place(tensor.tensor if isinstance(tensor, Rows) else tensor, False)
+    if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
+        tensor = split_dtensor(tensor)[0]
+    while isinstance(tensor, Rows | Shard):
+        tensor = tensor.tensor
+    array = _core.memory_in_place(tensor, False)
     _check_dtype(array.dtype)
     if isinstance(array, _gpu.View):
         return _OnGpu(array)
@@ -92,6 +98,6 @@ class Registration:
 def register(tensor: Any) -> Registration:
     """Keeps a long-lived tensor, or each of a mapping's or tree's, registered between transfers.
 
-    Of Rows, that is their whole tensor. It cannot be resized meanwhile.
+    Of Rows or a Shard, that is its `tensor`. It cannot be resized meanwhile.
     """
     return Registration(tensor)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rdma_transport import _gpu
+from rdma_transport._shards import Shard
 from rdma_transport._torch_tensors import is_instance as is_instance
 from rdma_transport._torch_tensors import trace_export
 
@@ -79,6 +80,8 @@ def _expose(tensor: Any, writing: bool) -> Any:
         return _expose_immutable(tensor)
     if is_instance(tensor, "cupy", "ndarray"):
         return _gpu.of_cupy(tensor, writing)
+    if isinstance(tensor, Shard):
+        raise TypeError("a Shard is for publish and fetch; here, give its tensor")
     if tensor is DEAD:
         raise TypeError("DEAD cannot be part of a mapping or a tree, and cannot be out")
     if isinstance(tensor, Mapping):

@@ -59,7 +59,8 @@ def _local_part(tensor: Any) -> Any:
     ):
         raise TypeError(
             f"this process holds only a part of the DTensor, placed as {tensor.placements}; "
-            "use to_local() for that part, or full_tensor() on every rank for the whole"
+            "use to_local() for that part, full_tensor() on every rank for the whole, "
+            "or publish and fetch"
         )
     with sys.modules["torch"].no_grad():
         return tensor.to_local()

@@ -15,7 +15,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.parametrize("portable", [False, True], ids=["best", "portable"]),
 ]
-SOURCES = ["collective/reduction", "collective/operator", "collective/text"]
+SOURCES = ["collective/reduction", "collective/operator", "memory/text"]
 SOURCES += ["memory/description", "memory/structure", "base/error", "base/table"]
 
 

@@ -84,7 +84,7 @@ static rt_status mark_streams(rt_gpu_tensor *self, const uintptr_t *streams, siz
     rt_status status = RT_OK;
     uintptr_t marked = RT_ON_HOST;
     for (size_t index = 0; index < count && status == RT_OK; index++) {
-        if (streams[index] != RT_ON_HOST && streams[index] != marked)
+        if (streams[index] < RT_NO_STREAM && streams[index] != marked)
             status = mark_stream(self, (rt_cu_stream)(marked = streams[index]), error);
     }
     rt_gpu_leave();

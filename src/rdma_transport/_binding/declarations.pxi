@@ -227,7 +227,7 @@ cdef extern from "rdma_transport.h" nogil:
     ctypedef enum rt_item_kind:
         RT_ITEM_SEND
         RT_ITEM_RECEIVE
-        RT_ITEM_UNEXPECTED
+        RT_ITEM_UNEXPECTED, RT_ITEM_FETCH
 
     ctypedef struct rt_item:
         rt_item_kind kind

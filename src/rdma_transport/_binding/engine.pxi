@@ -1,5 +1,14 @@
 # The engine as its owner sees it: links, notices, statistics and closing.
 
+cdef extern from "rdma_transport_publish.h" nogil:
+    ctypedef struct rt_publisher
+    ctypedef struct rt_fetcher
+    rt_publisher *rt_publisher_open(rt_engine *)
+    void rt_publisher_free(rt_publisher *)
+    rt_fetcher *rt_fetcher_open(rt_engine *)
+    void rt_fetcher_free(rt_fetcher *)
+    void rt_unpublish_all(rt_publisher *)
+
 cdef dict endings = {
     RT_CANCELLED: Ending.CANCELLED,
     RT_WITHDRAWN: Ending.WITHDRAWN,
@@ -21,7 +30,12 @@ cdef dict notice_kinds = {
     RT_NOTICE_WARNING: "warning",
     RT_NOTICE_RECOVERED: "recovered",
 }
-cdef dict item_kinds = {RT_ITEM_SEND: "send", RT_ITEM_RECEIVE: "recv", RT_ITEM_UNEXPECTED: "unexpected"}
+cdef dict item_kinds = {
+    RT_ITEM_SEND: "send",
+    RT_ITEM_RECEIVE: "recv",
+    RT_ITEM_FETCH: "fetch",
+    RT_ITEM_UNEXPECTED: "unexpected",
+}
 
 cdef dict record_kinds = {
     RT_RECORD_SENT: "sent",
@@ -84,6 +98,8 @@ cdef Engine default_engine = None
 cdef class Engine:
     cdef rt_engine *handle
     cdef rt_cq *endings
+    cdef rt_publisher *publisher
+    cdef rt_fetcher *fetcher
     cdef int rank
     cdef int size
     cdef double timeout
@@ -118,7 +134,8 @@ cdef class Engine:
         if not self.handle:
             raise refusal(RT_UNAVAILABLE, &error)
         self.endings = rt_cq_open(self.handle, True)
-        if not self.endings:
+        self.publisher, self.fetcher = rt_publisher_open(self.handle), rt_fetcher_open(self.handle)
+        if not (self.endings and self.publisher and self.fetcher):
             raise OutOfMemoryError("no memory for an endpoint")
 
     def __dealloc__(self):
@@ -126,6 +143,8 @@ cdef class Engine:
             rt_engine_close(self.handle)
             if self.endings:
                 rt_cq_close(self.endings)
+            rt_publisher_free(self.publisher)
+            rt_fetcher_free(self.fetcher)
             rt_engine_free(self.handle)
 
     cdef int rank_of(self, object peer) except -1:
@@ -229,8 +248,10 @@ cdef class Engine:
             default_engine = None
 
     def await_calls(self, double timeout):
+        """Closes the publications, and waits for their readers and for the collectives."""
         cdef bint ended
         with nogil:
+            rt_unpublish_all(self.publisher)
             ended = rt_engine_await_jobs(self.handle, timeout)
         return ended
 
@@ -281,6 +302,8 @@ cdef class Engine:
                     (<Transfer>context).announce_end(submit)
                 elif type(<object>context) is Call:
                     (<Call>context).announce_end(submit)
+                elif type(<object>context) is Publication:
+                    (<Publication>context).kept = None
             finally:
                 Py_DECREF(<object>context)
 
@@ -347,6 +370,8 @@ cdef class Engine:
 
     def count_like(self, subject):
         """How many transfers of its kind, with its peer and scope, are pending."""
+        if subject.op not in ("send", "recv"):
+            return 0
         return rt_engine_count(self.handle, RT_ITEM_SEND if subject.op == "send" else RT_ITEM_RECEIVE,
                                peer_of(subject), utf8_of(subject.scope, "a scope"))
 

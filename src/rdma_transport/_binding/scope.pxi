@@ -48,6 +48,24 @@ cdef class Scope:
         transfer.written = torch_parts(out, transfer.leaves)
         return transfer
 
+    def publish(self, key, value, *, step=None, copy=False):
+        """Lets any number of readers fetch a value, and returns at once.
+
+        It lends the tensors until the publication's `close` returns, unless it is to `copy` them.
+        With no `step`, it takes the one after the key's last.
+        """
+        return start_publication(self, key, value, step, copy)
+
+    def fetch(self, key, src, *, newer_than=None, out=None, framework="numpy", device=None,
+              timeout=None):
+        """Waits for a version that all of `src` have published, and returns it or fills `out`."""
+        cdef double seconds = self.live_engine().timeout_of(timeout)
+        return finish_fetch(start_fetch(self, key, src, newer_than, out, framework, device), seconds)
+
+    def ifetch(self, key, src, *, newer_than=None, out=None, framework="numpy", device=None):
+        """Starts a fetch. Once it has succeeded, its `step` is the version that it got."""
+        return start_fetch(self, key, src, newer_than, out, framework, device)
+
     def abort(self, step, reason=""):
         """Fails every pending and later transfer of this step, on every member."""
         cdef Engine engine = self.live_engine()
@@ -71,8 +89,8 @@ cdef class Scope:
             raise TypeError("the endpoint was never initialised")
         return self.engine
 
-    cdef int address(self, bint sending, text, peer, guest, step, rt_key *name) except -2:
-        """Fills in `name`, which borrows from `text`, and returns the peer's rank."""
+    cdef inline int fill_key(self, text, step, rt_key *name) except -1:
+        """`name` borrows from `text`."""
         name.scope = self.encoded_label
         name.text = utf8_of(text, "a key")
         if not 0 < name.text.length <= RT_MAX_KEY:
@@ -83,7 +101,11 @@ cdef class Scope:
         if name.has_step and not (type(step) is int and 0 <= step <= 0x7FFFFFFF):
             step = _arguments.check_step(step)
         name.step = step if name.has_step else 0
+        return 0
 
+    cdef int address(self, bint sending, text, peer, guest, step, rt_key *name) except -2:
+        """Fills in `name`, and returns the peer's rank."""
+        self.fill_key(text, step, name)
         if guest is not None:
             return guest.rank
         if peer is not None:
@@ -109,7 +131,7 @@ cdef class Scope:
         transfer.guest = self.engine.guest_of(peer, sending)
         rank[0] = self.address(sending, transfer.text, peer, transfer.guest, step, name)
         if name.has_step:
-            transfer.step = step if type(step) is int else name.step
+            transfer.given_step = step if type(step) is int else name.step
         return transfer
 
     cdef int send_at_once(self, key, tensor, dst, step) except -1:
@@ -162,13 +184,10 @@ cdef class Scope:
         cdef rt_tensor storage
         cdef rt_tensor *target = NULL
         cdef rt_part only
-        cdef uint64_t allowed = numpy_mask
         cdef rt_status status
         cdef rt_error error
         cdef Transfer transfer = self.prepare(False, key, src, step, &name, &peer)
-        if device is not None or (framework is not "numpy" and framework != "numpy"):
-            transfer.framework = _frameworks.find(framework, device)
-            allowed = mask_of(transfer.framework.dtypes())
+        cdef uint64_t allowed = transfer.choose_framework(framework, device)
         if out is not None:
             target = &storage
             transfer.out = out

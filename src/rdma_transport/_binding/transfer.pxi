@@ -1,4 +1,4 @@
-# One send or receive, from the caller's side.
+# One send, receive or fetch, from the caller's side.
 #
 # What a receive got is its caller's only once a call has returned it. After its end, it is:
 #
@@ -17,7 +17,7 @@ cdef object pending_result = object()
 @cython.no_gc_clear
 @cython.freelist(16)
 cdef class Transfer:
-    """A send or receive in progress. It keeps its tensor alive, and can be awaited."""
+    """A send, receive or fetch in progress. It keeps its tensor alive, and can be awaited."""
 
     cdef rt_transfer *handle
     # Held here too: a collection may clear the scope first, and the handle needs its engine.
@@ -29,7 +29,9 @@ cdef class Transfer:
     cdef object guest
     cdef object borrowed
     cdef object out
-    # The tensors of an `out` that is a tree, in the order of their names.
+    # Of a fetch, and otherwise None: each source's rank, and its guest or None.
+    cdef list sources
+    # Of an `out` that is a tree: its tensors in the order of their names, or a fetch's pairs.
     cdef list leaves
     # The torch tensors of an irecv's `out`, which a graph may come to use before they are filled.
     cdef tuple written
@@ -50,15 +52,17 @@ cdef class Transfer:
     cdef uint64_t restored
     cdef bint forfeited
     cdef readonly object key
-    cdef readonly object step
+    cdef object given_step
     cdef object __weakref__
 
     def __init__(self):
-        raise TypeError("transfers are made by isend and irecv")
+        raise TypeError("transfers are made by isend, irecv and ifetch")
 
     def __dealloc__(self):
         if not self.handle:
             return
+        if self.out is None and self.sources is not None:
+            rt_cancel_forced(self.handle)
         if self.out is None and not self.seen and self.is_restorable():
             # Nobody is left who could ask for the result.
             rt_cancel_forced(self.handle)
@@ -73,6 +77,13 @@ cdef class Transfer:
     def __repr__(self):
         state = endings.get(self.status(), "done" if self.status() == RT_OK else "pending")
         return f"<Transfer: {self.engine.diagnosis.name(self.subject())}, {state}>"
+
+    @property
+    def step(self):
+        """As given. For a fetch, the version that it got, and None until then."""
+        if self.sources is not None and self.handle and self.status() == RT_OK:
+            return rt_fetch_result(self.handle).step
+        return self.given_step
 
     @property
     def peer(self):
@@ -213,9 +224,18 @@ cdef class Transfer:
         return self.subject_with(rt_transfer_peer(self.handle))
 
     cdef object subject_with(self, int peer):
+        if self.sources is not None:
+            return fetch_subject(self, peer)
         return Subject("send" if self.sending else "recv", self.scope.label, self.text, self.step,
                        None if peer == RT_ANY_PEER else peer, 0.0,
                        "" if self.guest is None else self.guest.name)
+
+    cdef uint64_t choose_framework(self, framework, device) except? 0:
+        """Returns the dtypes that a result may have."""
+        if device is None and (framework is "numpy" or framework == "numpy"):
+            return numpy_mask
+        self.framework = _frameworks.find(framework, device)
+        return mask_of(self.framework.dtypes())
 
     cdef object refusal(self, int peer, rt_status status, rt_error *error):
         """For one that could not begin."""
@@ -254,7 +274,10 @@ cdef class Transfer:
         cdef rt_status status = self.status()
         if status == RT_OK or status == RT_PENDING:
             return None
-        if self.error is None:
+        if self.error is None and self.sources is not None:
+            self.error = self.engine.diagnosis.fetch_failure(
+                self.subject(), endings.get(status), fetch_detail(self), self.framework)
+        elif self.error is None:
             self.error = self.engine.diagnosis.failure(
                 self.subject(),
                 endings[status],
@@ -277,10 +300,13 @@ cdef class Transfer:
         if self.sending:
             return None
         cdef rt_bytes found = rt_transfer_found(self.handle)
-        if self.out is not None and not (found.length and found.data[0] == RT_TREE):
+        if self.sources is None and self.out is not None and not (
+                found.length and found.data[0] == RT_TREE):
             return DEAD if found.length else self.out
         if self.outcome is pending_result:
-            if self.out is not None:
+            if self.sources is not None:
+                outcome = build_fetched(self)
+            elif self.out is not None:
                 outcome = build_tree(structure_of(found), self.leaves)
             else:
                 self.payload()
@@ -315,6 +341,7 @@ cdef class Transfer:
     cdef bint is_restorable(self) noexcept:
         """Once the caller knows that `out` is filled, the tensor is delivered."""
         return not (self.sending or self.collected or self.restored or self.forfeited
+                    or self.sources is not None
                     or (self.out is not None and self.borrowed is None))
 
     cdef int restore(self) except -1:

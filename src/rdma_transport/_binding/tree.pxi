@@ -174,8 +174,8 @@ cdef class FlatTree:
         if isinstance(value, np.generic):
             return self.put_scalar(value)
         if isinstance(value, (int, float, complex, str, bytes)):
-            raise TypeError(f"{self.where()} is a {type(value).__name__}, and a tree's plain values "
-                            "are None, bool, int, float, str and bytes; convert it to one")
+            raise TypeError(f"{self.where()} is a {type(value).__name__}, and a tree's plain "
+                            "values are None, bool, int, float, str and bytes; convert it to one")
         return self.put_tensor(value)
 
     cdef void renumber(self, Py_ssize_t index, uint32_t number) noexcept:

@@ -1,9 +1,6 @@
-/*
- * A signature: the text that says what a member has called. It travels whole, so that a member that
- * hears another can name both without a further round. It is made for every call, so not by printf.
- */
-#ifndef RT_COLLECTIVE_TEXT_H
-#define RT_COLLECTIVE_TEXT_H
+/* Short text about tensors. A collective makes one for every call, so it is not made by printf. */
+#ifndef RT_MEMORY_TEXT_H
+#define RT_MEMORY_TEXT_H
 
 #include "rdma_transport.h"
 

@@ -1,4 +1,4 @@
-#include "collective/text.h"
+#include "memory/text.h"
 
 #include <inttypes.h>
 #include <stdio.h>

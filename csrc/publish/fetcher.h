@@ -1,0 +1,71 @@
+/* The reading side's state. All of this needs the lock. */
+#ifndef RT_PUBLISH_FETCHER_H
+#define RT_PUBLISH_FETCHER_H
+
+#include "publish/plan.h"
+
+struct rt_fetcher {
+    rt_engine *engine;
+    uint64_t last_id;
+    size_t fetches;
+    rt_table cache; /* of catalogs, so that the next version's need not travel */
+    rt_list by_age;
+    size_t cached_bytes;
+};
+
+/* One source of a fetch. */
+typedef struct rt_origin {
+    rt_conversation conversation;
+    enum {
+        RT_ORIGIN_ASKED,
+        RT_ORIGIN_UNPUBLISHED,
+        RT_ORIGIN_WAITING, /* `step` is its last */
+        RT_ORIGIN_LEASED,  /* on `step` */
+        RT_ORIGIN_READ,
+        RT_ORIGIN_ENDED, /* we want nothing more of it */
+    } state;
+    uint64_t step;
+    rt_note ask;
+    rt_note_type due; /* what is to be said next */
+    bool silent;      /* it will say no more */
+    bool drained;
+    rt_catalog *catalog;
+    rt_draft draft;
+} rt_origin;
+
+typedef struct rt_fetch_job {
+    rt_job job;
+    rt_fetcher *fetcher;
+    rt_key key; /* with the least step that the caller takes */
+    enum {
+        RT_FETCH_PREPARING, /* it waits for the user's work on the GPU of `out` */
+        RT_FETCH_AGREEING,
+        RT_FETCH_PLANNED, /* or is, once the task has run */
+        RT_FETCH_READING,
+    } state;
+    uint64_t step; /* the least on which the sources could now agree */
+    double retry_at;
+    double cancelled_at; /* too late; or 0 */
+    bool giving_up;
+    rt_status failure;
+    rt_status planned;
+    rt_fetched *result;
+    rt_plan plan;
+    size_t count;
+    rt_origin sources[];
+} rt_fetch_job;
+
+/* fetcher.c */
+/* A reference, or NULL. It is only a guess, which its digest lets the publisher confirm. */
+rt_catalog *rt_fetcher_recall(rt_fetcher *fetcher, int peer, const rt_key *key);
+void rt_fetcher_remember(rt_fetcher *fetcher, int peer, const rt_key *key, rt_catalog *catalog);
+
+/* agreement.c */
+void rt_agreement_begin(rt_fetch_job *fetch);
+/* Takes a publisher's answer to an ASK. Returns NULL, or why the link is to be cut. */
+const char *rt_agreement_hear(rt_fetch_job *fetch, rt_origin *source, const rt_note *note,
+                              rt_bytes body);
+/* Asks again where it must. Returns a source that it waits for, or NULL if all lease one step. */
+const rt_origin *rt_agreement_advance(rt_fetch_job *fetch);
+
+#endif
