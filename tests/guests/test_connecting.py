@@ -242,10 +242,11 @@ def test_an_address_that_both_hosts_have_is_passed_over(tmp_path):
 def run_example(parent):
     page = Path(__file__).parents[2] / "docs" / "serving.md"
     names = {}
-    exec(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1], names)
-    return names["answer"].tolist()
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[:2]:
+        exec(example, names)
+    return names["answer"].tolist(), names["update"].step
 
 
 def test_the_example_in_the_manual_runs(tmp_path):
     with Site(tmp_path) as site:
-        assert site.host("alone").call(run_example).hear() == [0, 2, 4, 6]
+        assert site.host("alone").call(run_example).hear() == ([0, 2, 4, 6], 12)

@@ -50,7 +50,7 @@ def test_a_frozen_reader_holds_close_no_longer_than_its_time_out(
     endpoint, remote, link, when, caplog
 ):
     trainer, weights = endpoint(transport=link), np.ones(HUGE, np.uint8)
-    reader = remote(_read_once, link, trainer.listen(), when == "while it reads")
+    reader = remote(_read_once, link, trainer.listen("127.0.0.1:0"), when == "while it reads")
     reader.hear()
     if when == "with its lease":
         reader.freeze()
@@ -74,7 +74,7 @@ def test_a_frozen_reader_holds_close_no_longer_than_its_time_out(
 
 def test_a_reader_that_dies_does_not_hold_close(endpoint, remote, link, caplog):
     trainer = endpoint(transport=link)
-    reader = remote(_read_once, link, trainer.listen(), False)
+    reader = remote(_read_once, link, trainer.listen("127.0.0.1:0"), False)
     reader.hear()
     reader.freeze()
     publication = trainer.publish("policy", np.ones(HUGE, np.uint8))
@@ -87,7 +87,7 @@ def test_a_reader_that_dies_does_not_hold_close(endpoint, remote, link, caplog):
 def _publish_and_hold_the_gil(parent, link):
     with alone(link) as me:
         me.publish("policy", {"w": pattern(1_000_000), "b": pattern(10)})
-        parent.say(me.listen())
+        parent.say(me.listen("127.0.0.1:0"))
         parent.hear()
         parent.say()
         ctypes.PyDLL(None).sleep(1000)
@@ -112,7 +112,7 @@ def test_a_fetch_is_served_while_the_publisher_holds_the_gil_and_fails_by_name_o
 def _publish_huge(parent, link):
     with alone(link) as me:
         me.publish("policy", np.ones(4 * HUGE, np.uint8))
-        parent.say(me.listen())
+        parent.say(me.listen("127.0.0.1:0"))
         parent.hear()
 
 
@@ -166,7 +166,7 @@ def _come_read_and_go(parent, link, addresses, seed):
 @pytest.mark.slow
 def test_no_fetch_mixes_steps_or_hangs_while_readers_come_go_freeze_and_die(endpoint, remote, link):
     trainers = [endpoint(transport=link) for _ in range(2)]
-    addresses, chance, heard = [it.listen() for it in trainers], random.Random(1), []
+    addresses, chance, heard = [it.listen("127.0.0.1:0") for it in trainers], random.Random(1), []
     states = [
         {
             n: rt.Shard(np.zeros((s[0] // 2, s[1])), (rank * s[0] // 2, 0), s)

@@ -235,7 +235,7 @@ def test_a_guest_fetches_and_leaves(endpoint, link):
     trainer.publish("policy", version(1, 100_000))
     for _ in range(3):
         with endpoint(transport=link) as reader:
-            name = reader.connect(trainer.listen())
+            name = reader.connect(trainer.listen("127.0.0.1:0"))
             waiting = reader.ifetch("other", name)
             assert_same(reader.fetch("policy", name)["w"], pattern(100_000, 1))
             reader.disconnect(name)
