@@ -3,7 +3,6 @@
 #include <signal.h>
 #include <sys/random.h>
 #include <sys/socket.h>
-#include <sys/timerfd.h>
 
 #include "transport/ofi/ofi.h"
 
@@ -34,13 +33,6 @@ static void ofi_free(rt_lane *lane)
     rt_lane_delete(lane);
 }
 
-/* The provider's own descriptors cannot be closed without touching its parent's queues. */
-static void ofi_disown(rt_lane *lane)
-{
-    if (!rt_ofi_of(lane)->source.added)
-        rt_close(&rt_ofi_of(lane)->timer);
-}
-
 /* ---- Opening ---- */
 
 static rt_status build(rt_ofi_lane *self, const rt_ofi_device *route, rt_error *error)
@@ -52,9 +44,8 @@ static rt_status build(rt_ofi_lane *self, const rt_ofi_device *route, rt_error *
     self->lane.device = self->domain->device.name;
     self->lane.route = &self->domain->device;
     self->put_window = rt_put_window(self->domain->device.rate / 1000000000);
-    if ((self->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)) < 0 ||
-        getrandom(&self->mine.token, sizeof self->mine.token, 0) < 0)
-        return rt_fail_errno(error, RT_UNAVAILABLE, errno, "no timer or token for a link");
+    if (getrandom(&self->mine.token, sizeof self->mine.token, 0) < 0)
+        return rt_fail_errno(error, RT_UNAVAILABLE, errno, "no token for a link");
     return rt_ofi_endpoint_open(self, error);
 }
 
@@ -166,7 +157,7 @@ static bool ofi_start(rt_lane *lane)
     rt_ofi_lane *self = rt_ofi_of(lane);
     rt_source_add(self->source.poller, &self->source, &rt_ofi_source_ops);
     self->state = RT_OFI_STARTED;
-    const int descriptors[] = {self->timer, self->wait_descriptor, lane->socket};
+    const int descriptors[] = {self->wait_descriptor, lane->socket};
     for (size_t index = 0; index < sizeof descriptors / sizeof *descriptors; index++) {
         if (descriptors[index] >= 0 && !rt_source_watch(&self->source, descriptors[index], EPOLLIN))
             return false;
@@ -185,6 +176,5 @@ const rt_transport rt_ofi_transport = {
     .flush = rt_ofi_flush,
     .fence = ofi_fence,
     .free = ofi_free,
-    .disown = ofi_disown,
     .put = rt_ofi_put,
 };

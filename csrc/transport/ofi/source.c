@@ -26,8 +26,19 @@ static rt_event_kind poll_lane(rt_source *source, rt_event *event)
     return kind;
 }
 
+/* A lane whose provider can be waited on may never need one. */
+static bool open_timer(rt_ofi_lane *self)
+{
+    self->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    if (self->timer >= 0 && !rt_source_watch(&self->source, self->timer, EPOLLIN))
+        rt_close(&self->timer);
+    return self->timer >= 0;
+}
+
 static bool set_timer(rt_ofi_lane *self)
 {
+    if (self->timer < 0 && !open_timer(self))
+        return false;
     double now = rt_now();
     self->last_busy = self->last_busy ?: now;
     double seconds = rt_sooner(shortest_sleep + (now - self->last_busy) / 8, longest_sleep);
