@@ -98,12 +98,25 @@ static int by_address(const void *one, const void *other)
     return (left > right) - (left < right);
 }
 
-/* Hulls that merely touch are joined up to a segment's length, so that registering is pipelined. */
-static bool joins(rt_buffer hull, rt_buffer next)
+/* Whether one box of columns goes on in the other, as if they were cut from one array. */
+static bool is_next_box(const rt_piece *one, const rt_piece *other)
 {
-    uintptr_t end = (uintptr_t)hull.data + hull.capacity;
-    return (uintptr_t)next.data < end ||
-           ((uintptr_t)next.data == end && hull.capacity + next.capacity <= 2 * RT_SEGMENT);
+    if (!one->axis_count || !other->axis_count)
+        return false;
+    const rt_axis *rows = &one->axes[one->axis_count - 1];
+    return one->run == other->run && rows->stride == other->axes[other->axis_count - 1].stride &&
+           (uintptr_t)other->data - (uintptr_t)one->data == (uint64_t)(rows->extent * rows->stride);
+}
+
+/* Those that do not overlap are joined only up to a length, so that registering is pipelined. */
+static bool joins(const rt_piece *pieces, rt_buffer hull, const candidate *next)
+{
+    const rt_piece *one = &pieces[next[-1].first], *other = &pieces[next->first];
+    uintptr_t end = (uintptr_t)hull.data + hull.capacity, start = (uintptr_t)next->span.hull.data;
+    if (one->allocation != other->allocation)
+        return false;
+    return start < end || ((start == end || is_next_box(one, other)) &&
+                           hull.capacity + next->span.hull.capacity <= 2 * RT_SEGMENT);
 }
 
 /* The first of the candidates that are joined holds their span. */
@@ -114,9 +127,7 @@ static void join_candidates(const rt_pipeline *pipeline, rt_spans *spans)
     for (candidate *first = spans->candidates, *next; first < last; first = next) {
         rt_span *span = &first->span;
         uint64_t size = first->size;
-        for (next = first + 1; next < last && joins(span->hull, next->span.hull) &&
-                               pieces[next->first].allocation == pieces[first->first].allocation;
-             next++) {
+        for (next = first + 1; next < last && joins(pieces, span->hull, next); next++) {
             span->hull = rt_hull_join(span->hull, next->span.hull);
             size += next->size;
         }

@@ -101,3 +101,17 @@ def test_a_mapping_of_odd_pieces_from_two_allocations_arrives_whole(pair, link, 
     for name, part in sent.items():
         for got in (out, back, again):
             assert np.array_equal(got[name], part)
+
+
+@pytest.mark.parametrize(
+    "link", [pytest.param(it, marks=getattr(pytest.mark, it)) for it in ("verbs", "ofi")]
+)
+def test_many_short_boxes_of_one_matrix_are_not_staged(pair):
+    source = pattern(512 * 8192).reshape(512, 8192)
+    out = np.zeros((512, 4096), np.uint8)
+    sent, filled = (
+        {str(row): whole[row : row + 4, :4096] for row in range(0, 512, 4)}
+        for whole in (source, out)
+    )
+    assert move(pair, sent, filled).tolist() == [0, 0]
+    assert_same(out, source[:, :4096])
