@@ -62,9 +62,14 @@ static void make_copy(transfer *owner, const rt_gpu_copy *copy, const rt_import 
         rt_layout_read(copy->layout, copy->offset, copy->packed, copy->length);
     } else {
         rt_layout_write(copy->layout, copy->offset, copy->packed, copy->length);
-        if (rt_layout_is_flat(copy->layout))
-            memcpy(own->visible + (copy->layout->flat - own->block.data) + copy->offset,
-                   copy->packed, copy->length);
+        for (uint64_t done = 0, run; done < copy->length; done += run) {
+            char *data;
+            run = rt_min(rt_layout_run(copy->layout, copy->offset + done, &data),
+                         copy->length - done);
+            if (run)
+                memcpy(own->visible + (data - own->block.data), data, run);
+            run += !run; /* a byte of padding */
+        }
     }
     tensor_leave(own);
 }

@@ -101,7 +101,6 @@ static void judge_out(transfer *receive)
     const rt_op *op = op_of(receive);
     tensor *out = &receive->tensor;
     tensor_reach(out);
-    /* A card writes only to a flat tensor. */
     CHECK(!out->visible || !out->card_sees || receive->gpu_failed ||
               memcmp(out->visible, out->block.data, out->block.capacity) == 0,
           "#%d ends before what a card wrote is flushed", receive->id);
