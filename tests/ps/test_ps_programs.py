@@ -47,16 +47,6 @@ def test_the_digits_example_passes_95_percent(run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.framework
-def test_the_inference_processes_answer_as_the_trainer_does(run):
-    printed = run(*TORCHRUN, "--nproc-per-node=3", ROOT / "examples" / "publish_weights.py")
-    answers = re.findall(r"version (\d): worker:(\d) answers (\S+)", printed)
-    trainers = [(version, value) for version, rank, value in answers if rank == "0"]
-    assert len({value for _, value in trainers}) == 3, printed
-    assert sorted(answers) == [(it, rank, value) for it, value in trainers for rank in "012"]
-
-
-@pytest.mark.slow
 def test_the_command_serves_the_cluster_of_tf_config(job, tmp_path):
     cluster = job(1, 2)
     (tmp_path / "mine.py").write_text(

@@ -2,6 +2,9 @@
 
 import contextlib
 import itertools
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -96,3 +99,19 @@ def what_is_no_box_is_refused(rank, size):
             me.publish("policy", {"w": tensor})
         with pytest.raises(error, match=message):
             me.fetch("policy", 0, out=tensor)
+
+
+def ranks_of_the_example_end_on_one_step(rank, size):
+    """Each rank sees the versions at another pace, as when one comes out between their fetches."""
+    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "serve_weights.py")
+    versions = iter([[3, 6], [4, 5, 6], [4, 6], [3, 4, 6]][rank])
+    with rt.Endpoint(rank=0, size=1) as trainer, rt.Endpoint(rank=0, size=1) as me:
+
+        def ifetch(*arguments, newer_than, out):
+            step = next(it for it in versions if it > newer_than)
+            trainer.publish("policy", torch.full((4,), step), step=step)
+            return me.ifetch(*arguments, newer_than=newer_than, out=out)
+
+        sources, state = [me.connect(trainer.listen("127.0.0.1:0"))], torch.full((4,), 0)
+        assert example["fetch_together"](SimpleNamespace(ifetch=ifetch), sources, state, 2) == 6
+    assert state.tolist() == [6] * 4
