@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -19,18 +20,24 @@ def _kibibytes(file: str, field: str) -> int:
     return int(number)
 
 
-def _member(link: str, addresses: list[str], size: int, rank: int) -> int:
-    tensor = np.empty(size, np.uint8)
-    _payloads.fill([tensor], rank)
+def watch_peak() -> Callable[[], int]:
+    """Returns a function that says how many bytes resident memory has risen since, at most."""
     # This makes the kernel forget the peak so far.
     Path("/proc/self/clear_refs").write_text("5")
     before = _kibibytes("/proc/self/status", "VmRSS")
+    return lambda: 1024 * (_kibibytes("/proc/self/status", "VmHWM") - before)
+
+
+def _member(link: str, addresses: list[str], size: int, rank: int) -> int:
+    tensor = np.empty(size, np.uint8)
+    _payloads.fill([tensor], rank)
+    rise = watch_peak()
     with open_endpoint(addresses, rank, link) as endpoint:
         (endpoint.irecv("x", 0, out=tensor) if rank else endpoint.isend("x", tensor)).wait()
-    peak = _kibibytes("/proc/self/status", "VmHWM")
+    peak = rise()
     if damage := _payloads.find_damage([tensor], 0):
         raise BenchError(f"rank {rank} has wrong data from {damage} on")
-    return 1024 * (peak - before)
+    return peak
 
 
 def measure(link: str, size: int) -> list[int]:

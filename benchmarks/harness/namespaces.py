@@ -45,6 +45,11 @@ def isolate() -> None:
     os.execvpe("unshare", [*unshare, sys.executable, *sys.orig_argv[1:]], environment)
 
 
+def require_isolation(library: str) -> None:
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        raise BenchError(f"{library} is started only in a namespace that has loopback alone")
+
+
 def _await_carrier(prefix: Command) -> None:
     """The kernel reports it up to a second late, and until then UCX finds no device."""
     deadline = time.monotonic() + _CARRIER_PATIENCE

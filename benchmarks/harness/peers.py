@@ -22,8 +22,12 @@ _MODULES = {
     "mpi4py": "mpi4py",
     "ucxx-cu12": "ucxx",
     "matplotlib": "matplotlib",
+    "nixl-cu12": "nixl_cu12",
+    "ray": "ray",
 }
 _PINS = {"torch": "torch==2.13.0"}
+# NIXL asks for torch, and runs without it.
+_WITHOUT_DEPENDENCIES = {"nixl-cu12"}
 
 
 def _has(folder: Path, package: str) -> bool:
@@ -50,10 +54,11 @@ def provide(folder: Path, packages: Iterable[str]) -> None:
     if not (folder / "pyvenv.cfg").exists():
         venv.create(folder, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python"), "install"]
-    if subprocess.run([*pip, "--quiet", "--disable-pip-version-check", *missing]).returncode:
-        raise BenchError(
-            f"pip could not install {', '.join(missing)}; --contenders leaves some out"
-        )
+    pip += ["--quiet", "--disable-pip-version-check"]
+    for package in missing:
+        alone = ["--no-deps"] if package in _WITHOUT_DEPENDENCIES else []
+        if subprocess.run([*pip, *alone, package]).returncode:
+            raise BenchError(f"pip could not install {package}; --contenders leaves some out")
     _look_in(folder)
 
 

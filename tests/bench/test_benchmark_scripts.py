@@ -67,3 +67,14 @@ def test_further_runs_the_checks_that_need_no_peer(script):
 def test_ofi_runs_against_the_plain_loop(script):
     [ratio] = script("ofi.py", "--rows=1MiB")["ratios"]
     assert ratio["rival"] == "plain libfabric"
+
+
+@pytest.mark.slow
+def test_serving_runs_our_cases(script):
+    report = script("serving.py", "--contenders=ours --links=shm")
+    assert {name: len(cases) for name, cases in report["runs"]["shm"].items()} == {
+        "rdma_transport": 4,
+        "37,000 tensors": 5,
+    }
+    assert 1 <= report["bytes"]["shm"]["received_over_shard"] <= 1.05
+    assert 0 < report["bytes"]["shm"]["publisher_extra_bytes"] < 64 << 20

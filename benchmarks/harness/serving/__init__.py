@@ -1,0 +1,1 @@
+"""The cases and the contenders of benchmarks/serving.py."""
