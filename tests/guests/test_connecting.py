@@ -242,7 +242,7 @@ def test_an_address_that_both_hosts_have_is_passed_over(tmp_path):
 def run_example(parent):
     page = Path(__file__).parents[2] / "docs" / "serving.md"
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[:2]:
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(example, names)
     return names["answer"].tolist(), names["update"].step
 

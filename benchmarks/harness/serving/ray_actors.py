@@ -1,9 +1,11 @@
 """Ray as a contender: one actor's weights become another's, through the object store."""
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,15 +13,28 @@ import numpy as np
 
 from harness import namespaces
 from harness.serving.cases import READER, SOURCE, Memory, Times, median_time, time_of
-from rdma_transport.bench._contender import LOOPBACK, Array
+from rdma_transport.bench._contender import Array
 
 _STORE_BYTES = 1 << 30
+
+
+@functools.cache
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="ray-")
 
 
 @contextlib.contextmanager
 def _started() -> Iterator[Any]:
     namespaces.require_isolation("Ray")
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", PYTHONPATH=os.pathsep.join(sys.path))
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        # With this it takes loopback, and looks for no route to a public address.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        # It leaves a token in the one, and logs in the other.
+        HOME=_folder().name,
+        RAY_TMPDIR=_folder().name,
+        PYTHONPATH=os.pathsep.join(sys.path),
+    )
     ray = importlib.import_module("ray")
     try:
         ray.init(
@@ -29,7 +44,6 @@ def _started() -> Iterator[Any]:
             include_dashboard=False,
             object_store_memory=_STORE_BYTES,
             logging_level="ERROR",
-            _node_ip_address=LOOPBACK,
         )
         yield ray
     finally:
