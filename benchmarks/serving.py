@@ -28,13 +28,14 @@ TIMED = {
     "pages-send": "4,096 pages, sent",
 }
 CASES = (*TIMED, "many", "reshard", "memory")
-PACKAGES = {"ours": [], "nixl": ["nixl-cu12"], "ray": ["ray"]}
+PACKAGES = {"ours": [], "nixl": ["nixl-cu12"], "ray": ["ray"], "ours-ray": ["ray", "torch"]}
 # NIXL has no versions and no sends, so one read of its own stands beside two cases of ours.
 NIXL_CASES = {"resnet": "resnet", "pages": "pages", "pages-send": "pages"}
 NIXL_TARGETS = {"resnet": 2.0, "pages": 1.8, "pages-send": 1.8}
 MOST_RECEIVED, MOST_MEMORY = 1.05, 64 << 20
 
 OURS, MANY, RAY = "rdma_transport", "37,000 tensors", "Ray's object store"
+OURS_IN_RAY = "rdma_transport.ray"
 NIXL = {f"NIXL, errors={mode}": mode for mode in nixl.ERROR_HANDLING}
 
 # A time for each repeat, by the entry's name and then the case.
@@ -52,8 +53,11 @@ def entries_on(link: str, options: argparse.Namespace) -> dict[str, Callable[[],
         for name, mode in NIXL.items():
             entries[name] = functools.partial(nixl.measure, mode, link, reads, options.seconds)
     # On one host, Ray's store is shared memory.
-    if "ray" in options.contenders and weights and link == "shm":
-        entries[RAY] = functools.partial(ray_actors.measure, weights, options.seconds)
+    for contender, name, transport in (("ray", RAY, None), ("ours-ray", OURS_IN_RAY, "rdma")):
+        if contender in options.contenders and weights and link == "shm":
+            entries[name] = functools.partial(
+                ray_actors.measure, transport, weights, options.seconds
+            )
     if "ours" in options.contenders and "many" in options.cases:
         entries[MANY] = functools.partial(ours.measure_many, link)
     return entries
@@ -76,18 +80,18 @@ def typical(times: list[float]) -> str:
     return format_time(statistics.median(times))
 
 
-def find_ratios(runs: Runs, link: str) -> list[Ratio]:
+def find_ratios(runs: Runs, group: str, entry: str) -> list[Ratio]:
     ratios = []
-    for case, mine in runs.get(OURS, {}).items():
+    for case, mine in runs.get(entry, {}).items():
         for names, read, target in (
-            (NIXL, NIXL_CASES.get(case), NIXL_TARGETS.get(case)),
+            (NIXL if entry == OURS else [], NIXL_CASES.get(case), NIXL_TARGETS.get(case)),
             ([RAY], case, None),
         ):
             if rivals := {it: runs[it][read] for it in names if read in runs.get(it, {})}:
                 best, theirs = min(rivals.items(), key=lambda it: statistics.median(it[1]))
                 repeats = [other / own for own, other in zip(mine, theirs, strict=True)]
                 figures = typical(mine), best, typical(theirs)
-                ratios.append(Ratio(link, TIMED[case], *figures, repeats, target))
+                ratios.append(Ratio(group, TIMED[case], *figures, repeats, target))
     return ratios
 
 
@@ -132,7 +136,8 @@ def main() -> None:
         if rows:
             print(format_table(rows))
         counts[link] = count_bytes(link, counted)
-        ratios += find_ratios(runs[link], link)
+        ratios += find_ratios(runs[link], link, OURS)
+        ratios += find_ratios(runs[link], f"{link}, {OURS_IN_RAY}", OURS_IN_RAY)
     print(scores.describe_ratios(ratios))
     command.write_json(
         options.json,

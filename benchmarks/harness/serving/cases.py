@@ -61,23 +61,14 @@ def time_of(call: Callable[[], object]) -> float:
     return perf_counter() - start
 
 
-def median_time(one_pass: Callable[[], float], seconds: float) -> float:
-    """Of the passes after the first, until they add up to `seconds`."""
-    one_pass()
-    times: list[float] = []
-    while len(times) < _FEWEST_PASSES or sum(times) < seconds:
-        times.append(one_pass())
-    return statistics.median(times)
-
-
 def time_reads(read: Callable[[], object], out: Memory, seconds: float) -> float:
-    def one_pass() -> float:
+    """The median of the reads after the first, until they add up to `seconds`."""
+    times: list[float] = []
+    while len(times) <= _FEWEST_PASSES or sum(times[1:]) < seconds:
         out.clear()
-        time = time_of(read)
+        times.append(time_of(read))
         out.check()
-        return time
-
-    return median_time(one_pass, seconds)
+    return statistics.median(times[1:])
 
 
 def _end(

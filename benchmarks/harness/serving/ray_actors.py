@@ -1,4 +1,4 @@
-"""Ray as a contender: one actor's weights become another's, through the object store."""
+"""Ray as a contender: this process gets an actor's weights, through its store or our transport."""
 
 import contextlib
 import functools
@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from harness import namespaces
-from harness.serving.cases import READER, SOURCE, Memory, Times, median_time, time_of
-from rdma_transport.bench._contender import Array
+from harness.serving.cases import READER, SOURCE, Memory, Times, time_reads
 
 _STORE_BYTES = 1 << 30
 
@@ -50,38 +49,41 @@ def _started() -> Iterator[Any]:
         ray.shutdown()
 
 
+def _as_torch(memory: Memory) -> list[Any]:
+    return list(map(importlib.import_module("torch").from_numpy, memory.tensors))
+
+
 class Trainer:
-    def __init__(self) -> None:
-        self._memory = Memory.of("resnet", SOURCE)
+    def __init__(self, transport: str | None) -> None:
+        memory = Memory.of("resnet", SOURCE)
+        # The store is at its best with NumPy's arrays, and a transport takes only torch's.
+        self._weights = _as_torch(memory) if transport else memory.tensors
 
-    def weights(self) -> list[Array]:
-        return self._memory.tensors
-
-
-class Replica:
-    def __init__(self, trainer: Any) -> None:
-        self._ray = importlib.import_module("ray")
-        self._trainer = trainer
-        self._memory = Memory.of("resnet", READER)
-        self._stored = trainer.weights.remote()
-
-    def _load(self, reference: Any) -> None:
-        # What `get` returns is a read-only view of the store.
-        for mine, theirs in zip(self._memory.tensors, self._ray.get(reference), strict=True):
-            np.copyto(mine, theirs)
-
-    def one_pass(self, case: str) -> float:
-        self._memory.clear()
-        new = case == "resnet-new"
-        time = time_of(lambda: self._load(self._trainer.weights.remote() if new else self._stored))
-        self._memory.check()
-        return time
+    def weights(self) -> list[Any]:
+        return self._weights
 
 
-def measure(cases: Sequence[str], seconds: float) -> Times:
+def measure(transport: str | None, cases: Sequence[str], seconds: float) -> Times:
+    """With no transport, it is the object store."""
+    memory = Memory.of("resnet", READER)
     with _started() as ray:
-        replica = ray.remote(Replica).remote(ray.remote(Trainer).remote())
-        return {
-            case: median_time(lambda case=case: ray.get(replica.one_pass.remote(case)), seconds)
-            for case in cases
-        }
+        if transport:
+            importlib.import_module("rdma_transport.ray").register()
+            actor = ray.remote(enable_tensor_transport=True)(Trainer).remote(transport)
+            weights, targets = actor.weights.options(tensor_transport=transport), _as_torch(memory)
+        else:
+            actor = ray.remote(Trainer).remote(None)
+            weights = actor.weights
+
+        def load(reference: Any) -> None:
+            if transport:
+                ray.experimental.set_target_for_ref(reference, targets)
+                ray.get(reference)
+            else:
+                # What `get` returns is a read-only view of the store.
+                for mine, theirs in zip(memory.tensors, ray.get(reference), strict=True):
+                    np.copyto(mine, theirs)
+
+        stored = weights.remote()
+        reads = {"resnet": lambda: load(stored), "resnet-new": lambda: load(weights.remote())}
+        return {case: time_reads(reads[case], memory, seconds) for case in cases}
