@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import rdma_transport as rt
 from rdma_transport import collectives
 from support import assert_same, pattern
-from support.traffic import flush
+from support.traffic import flush, without_verbs
 
 
 def assert_same_tree(got, expected):
@@ -205,6 +205,8 @@ def test_collectives_take_trees(members):
     on_each(members(3), work)
 
 
+@pytest.mark.framework
+@without_verbs
 def test_training_resumes_from_a_tree_with_the_same_bits(pair, torch):
     def make(seed):
         torch.manual_seed(seed)
