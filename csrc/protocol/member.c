@@ -279,6 +279,7 @@ void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const c
         member->loss = strdup(reason);
         set_state(protocol, peer, RT_MEMBER_LOST);
     }
+    member->losses++;
     stop_waiting(protocol, peer, status, reason);
     if (member->guest)
         rt_guest_sweep(protocol, peer);

@@ -159,6 +159,8 @@ typedef struct rt_member {
     bool dismissed; /* a guest to which we have said GOODBYE, without closing */
     bool declining; /* one of its tensors was declined since, so no later one may be kept */
     char *loss;
+    uint64_t
+        losses; /* how often its pending transfers have failed with a link, or for want of one */
     uint64_t eager_limit;
     uint64_t last_abort_told;
     rt_list channels;

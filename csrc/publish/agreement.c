@@ -31,6 +31,7 @@ void rt_agreement_begin(rt_fetch_job *fetch)
     for (rt_origin *source = fetch->sources; source < fetch->sources + fetch->count; source++) {
         rt_conversation *conversation = &source->conversation;
         source->catalog = rt_fetcher_recall(fetch->fetcher, conversation->peer, &fetch->key);
+        rt_conversation_begin(conversation);
         rt_conversation_listen(conversation);
         rt_conversation_say(conversation,
                             (rt_note){.type = RT_NOTE_OPEN, .number = conversation->id},

@@ -54,11 +54,39 @@ static rt_status draft_joined(const rt_conversation *self, const rt_key *key, bo
     return rt_description_write(&array, (char *)op->description.data, error);
 }
 
+static const rt_member *member_of(const rt_conversation *self)
+{
+    return rt_member_at(&self->engine->mover.protocol, self->peer);
+}
+
+void rt_conversation_begin(rt_conversation *self)
+{
+    self->losses = member_of(self)->losses;
+}
+
+/* A link can be lost and replaced between two steps, and the peer has then forgotten this one. */
+static bool has_lost_its_link(const rt_conversation *self)
+{
+    return self->losses != member_of(self)->losses;
+}
+
+const char *rt_conversation_failure(const rt_conversation *self)
+{
+    if (!self->broken)
+        return self->heard->payload.op.detail;
+    if (has_lost_its_link(self))
+        return member_of(self)->loss ?: "its link was lost in the middle of a fetch";
+    return rt_peer_at(self->engine, self->peer)->failure.text;
+}
+
 static rt_status post(rt_conversation *self, rt_draft *draft, rt_transfer **place, rt_error *error)
 {
     rt_transfer *transfer = draft->transfer;
     transfer->unlisted = true;
-    rt_status status = rt_draft_post(draft, self->job, error);
+    self->broken |= has_lost_its_link(self);
+    rt_status status = has_lost_its_link(self)
+                           ? rt_fail(error, RT_PEER_LOST, "%s", rt_conversation_failure(self))
+                           : rt_draft_post(draft, self->job, error);
     rt_draft_close(draft);
     if (status == RT_OK && *place)
         rt_transfer_free(*place);
@@ -79,7 +107,8 @@ static void receive(rt_conversation *self, rt_key key, rt_transfer **place)
 void rt_conversation_break(rt_conversation *self, const char *reason)
 {
     self->broken = true;
-    rt_peer_fail(self->engine, rt_peer_at(self->engine, self->peer), "%s", reason);
+    if (!has_lost_its_link(self))
+        rt_peer_fail(self->engine, rt_peer_at(self->engine, self->peer), "%s", reason);
     rt_job_kick(self->engine, self->job);
 }
 

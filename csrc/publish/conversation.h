@@ -48,7 +48,8 @@ typedef struct rt_conversation {
     rt_transfer *sent; /* the latest of each; one that has ended keeps a guest's index in use */
     rt_transfer *heard;
     rt_transfer *data;
-    bool broken; /* a transfer could not be made, so the link is being cut */
+    uint64_t losses; /* the member's, when it began */
+    bool broken;     /* the link is being cut, or was lost while no receive was pending */
     rt_note note;
 } rt_conversation;
 
@@ -57,10 +58,14 @@ static inline bool rt_is_pending(const rt_transfer *transfer)
     return transfer && transfer->status == RT_PENDING;
 }
 
+/* Binds it to the present link, or to the first if there has been none. */
+void rt_conversation_begin(rt_conversation *self);
 /* Posts the receive of the next message, which frees the last. */
 void rt_conversation_listen(rt_conversation *self);
 /* RT_OK with a message, RT_PENDING, or why there will be no more. */
 rt_status rt_conversation_hear(rt_conversation *self, rt_note *note, rt_bytes *body);
+/* The detail of that, or NULL. */
+const char *rt_conversation_failure(const rt_conversation *self);
 /* False unless an ended receive has brought a message. */
 bool rt_note_read(const rt_transfer *receive, rt_note *note, rt_bytes *body);
 /* For when `sent` is not pending. It borrows `body` until that is so again. */

@@ -183,12 +183,10 @@ static const char *on_note(rt_fetch_job *self, rt_origin *source, const rt_note 
 static void on_silence(rt_fetch_job *self, rt_origin *source, rt_status status)
 {
     const rt_conversation *conversation = &source->conversation;
-    const char *detail = conversation->broken
-                             ? rt_peer_at(conversation->engine, conversation->peer)->failure.text
-                             : conversation->heard->payload.op.detail;
     source->silent = true;
     if (source->state < RT_ORIGIN_READ || (source->state == RT_ORIGIN_READ && conversation->broken))
-        fail(self, source, status == RT_WITHDRAWN ? RT_PEER_LOST : status, detail);
+        fail(self, source, status == RT_WITHDRAWN ? RT_PEER_LOST : status,
+             rt_conversation_failure(conversation));
 }
 
 static void hear(rt_fetch_job *self, rt_origin *source)

@@ -291,5 +291,6 @@ void rt_session_begin(rt_publisher *publisher, int peer, uint64_t id)
         (rt_conversation){.engine = engine, .job = &self->job, .peer = peer, .id = id};
     rt_list_init(&self->place);
     rt_job_begin(engine, &self->job);
+    rt_conversation_begin(&self->conversation);
     rt_conversation_listen(&self->conversation);
 }
