@@ -46,7 +46,7 @@ void rt_backlog_remove(rt_protocol *protocol, rt_op *send)
 
 bool rt_backlog_add_tombstone(rt_protocol *protocol, int peer, const rt_key *key)
 {
-    if (rt_aborted_find(protocol, key))
+    if (rt_aborted_find(protocol, key) || rt_key_is_of_a_fetch(key))
         return true;
     rt_channel *channel = rt_channel_open(protocol, key, peer);
     if (!channel)

@@ -274,6 +274,11 @@ static inline bool rt_key_is_internal(const rt_key *key)
     return key->scope.length >= length && memcmp(key->scope.data, RT_INTERNAL_SCOPE, length) == 0;
 }
 
+static inline bool rt_key_is_of_a_fetch(const rt_key *key)
+{
+    return rt_bytes_equal(key->scope, (rt_bytes){RT_FETCH_SCOPE, sizeof RT_FETCH_SCOPE - 1});
+}
+
 /* Rule 15: whether a tensor that came with this lead is kept for our successor when we close. */
 static inline bool rt_outlives_close(const rt_member *member, uint32_t lead, bool announced)
 {

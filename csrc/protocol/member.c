@@ -253,6 +253,18 @@ void rt_on_goodbye(rt_protocol *protocol, int peer, const rt_message *message)
     stop_waiting(protocol, peer, RT_PEER_LOST, rt_member_parting(member));
 }
 
+static void drop_fetches(rt_protocol *protocol, rt_member *member)
+{
+    RT_EACH (of_member, &member->channels) {
+        rt_channel *channel = RT_OWNER(of_member, rt_channel, of_member);
+        if (!rt_key_is_of_a_fetch(&channel->topic->key))
+            continue;
+        RT_EACH (node, &channel->unexpected)
+            rt_rdesc_free(protocol, RT_OWNER(node, rt_rdesc, channel_queue));
+        rt_channel_prune(protocol, channel);
+    }
+}
+
 /* Rule 12. */
 void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const char *reason)
 {
@@ -283,6 +295,8 @@ void rt_protocol_lose(rt_protocol *protocol, int peer, rt_status status, const c
     stop_waiting(protocol, peer, status, reason);
     if (member->guest)
         rt_guest_sweep(protocol, peer);
+    else if (!protocol->closing) /* What a closing endpoint has kept is for its successor. */
+        drop_fetches(protocol, member);
 }
 
 void rt_protocol_close(rt_protocol *protocol)

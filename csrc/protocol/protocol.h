@@ -151,6 +151,9 @@ typedef struct rt_definitions {
     size_t hand;
 } rt_definitions;
 
+/* A fetch ends with its link, so neither a tensor nor a tombstone in this scope outlives one. */
+#define RT_FETCH_SCOPE RT_INTERNAL_SCOPE "fetch"
+
 typedef struct rt_member {
     rt_member_state state;
     bool unreachable;

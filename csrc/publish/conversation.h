@@ -8,8 +8,6 @@
 #include "publish/catalog.h"
 #include "worker/job.h"
 
-#define RT_FETCH_SCOPE RT_INTERNAL_SCOPE "fetch"
-
 /* The key under which readers open conversations. */
 extern const rt_key rt_open_key;
 
