@@ -119,10 +119,10 @@ void rt_conversation_listen(rt_conversation *self)
     receive(self, key_of_notes(self, !self->of_reader), &self->heard);
 }
 
-bool rt_note_read(const rt_transfer *receive, rt_note *note, rt_bytes *body)
+static bool read_note(const rt_transfer *receive, rt_note *note, rt_bytes *body)
 {
     const rt_op *op = &receive->payload.op;
-    if (op->status != RT_OK || op->size < sizeof *note)
+    if (op->size < sizeof *note)
         return false;
     memcpy(note, op->buffer->data, sizeof *note);
     *body = (rt_bytes){op->buffer->data + sizeof *note, op->size - sizeof *note};
@@ -138,7 +138,7 @@ rt_status rt_conversation_hear(rt_conversation *self, rt_note *note, rt_bytes *b
 {
     if (!self->broken && (lacked_memory(self->heard) || lacked_memory(self->sent)))
         rt_conversation_break(self, "there was no memory for a message of a fetch");
-    if (!self->broken && self->heard->status == RT_OK && !rt_note_read(self->heard, note, body))
+    if (!self->broken && self->heard->status == RT_OK && !read_note(self->heard, note, body))
         rt_conversation_break(self, "it sent a message of a fetch that is too short");
     return self->broken ? RT_PEER_LOST : self->heard->status;
 }

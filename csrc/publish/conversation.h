@@ -64,8 +64,6 @@ void rt_conversation_listen(rt_conversation *self);
 rt_status rt_conversation_hear(rt_conversation *self, rt_note *note, rt_bytes *body);
 /* The detail of that, or NULL. */
 const char *rt_conversation_failure(const rt_conversation *self);
-/* False unless an ended receive has brought a message. */
-bool rt_note_read(const rt_transfer *receive, rt_note *note, rt_bytes *body);
 /* For when `sent` is not pending. It borrows `body` until that is so again. */
 void rt_conversation_say(rt_conversation *self, rt_note note, rt_bytes body);
 /* Cuts the link, for the peer's protocol error or for want of memory. */

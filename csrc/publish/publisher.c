@@ -4,18 +4,30 @@
 #include "worker/ending.h"
 #include "worker/peer.h"
 
-/* Whether the listener's receive used up a message, or the place of a lost one. */
-static bool take_opening(rt_publisher *publisher, const rt_transfer *receive)
+/*
+ * A session takes the receive over as soon as it has matched, so that a reader that stops in the
+ * middle of its OPEN delays no other. Returns whether what it matched has left the queue.
+ */
+static bool take_opening(rt_publisher *publisher, rt_transfer *receive)
 {
-    const rt_op *op = &receive->payload.op;
-    rt_note note;
-    rt_bytes body;
-    if (rt_note_read(receive, &note, &body) && note.type == RT_NOTE_OPEN)
-        rt_session_begin(publisher, op->peer, note.number);
-    else if (op->status == RT_OK)
-        rt_peer_fail(publisher->engine, rt_peer_at(publisher->engine, op->peer),
-                     "it opened a fetch with a malformed message");
-    return op->status == RT_OK || op->status == RT_WITHDRAWN || op->arrival;
+    int index = receive->payload.op.peer;
+    if (index != RT_ANY_PEER && receive->status != RT_NO_MEMORY) {
+        rt_session_begin(publisher, receive);
+        return true;
+    }
+    rt_transfer_free(receive);
+    rt_peer *peer = index == RT_ANY_PEER ? NULL : rt_peer_at(publisher->engine, index);
+    if (!peer || !peer->link.lane)
+        return false;
+    /* At once, since the message would stay ahead of every other reader's. */
+    rt_peer_drop(publisher->engine, peer, RT_PEER_LOST,
+                 "there was no memory for the message that opened its fetch");
+    return true;
+}
+
+static bool is_unmatched(const rt_transfer *receive)
+{
+    return rt_is_pending(receive) && receive->payload.op.peer == RT_ANY_PEER;
 }
 
 /* Returns the receive, which may have ended. NULL without memory. */
@@ -36,11 +48,8 @@ static rt_transfer *post_opening(rt_publisher *publisher)
 static void listen_for_readers(rt_job *job)
 {
     rt_publisher *publisher = RT_OWNER(job, rt_publisher, listener);
-    for (bool is_new = false; !rt_is_pending(publisher->opening); is_new = true) {
-        rt_transfer *ended = publisher->opening;
-        bool taken = ended && take_opening(publisher, ended);
-        if (ended)
-            rt_transfer_free(ended);
+    for (bool is_new = false; !is_unmatched(publisher->opening); is_new = true) {
+        bool taken = publisher->opening && take_opening(publisher, publisher->opening);
         if (is_new && !taken) {
             publisher->opening = NULL;
             rt_job_end(job);

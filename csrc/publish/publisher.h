@@ -48,7 +48,8 @@ void rt_series_settle(rt_publisher *publisher, rt_series *series);
 void rt_series_free_all(rt_publisher *publisher);
 
 /* session.c */
-void rt_session_begin(rt_publisher *publisher, int peer, uint64_t id);
+/* Takes over a receive of an OPEN, which has matched and may have ended. */
+void rt_session_begin(rt_publisher *publisher, rt_transfer *opening);
 /* Gives leases on a new publication to the readers that wait for it. */
 void rt_sessions_offer(rt_publication *publication);
 /* Has those that hold leases look at it again, and returns the peer of one, or RT_ANY_PEER. */

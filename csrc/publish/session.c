@@ -15,6 +15,7 @@ typedef struct session {
     rt_catalog *catalog; /* that the last message may still be borrowing */
 
     enum {
+        OPENING,
         LISTENING,
         READ_HEARD, /* it waits for the user's work on a GPU */
         DRAFTED,    /* or is, once the task has run */
@@ -105,6 +106,11 @@ static const char *on_ask(session *self, const rt_note *note, rt_bytes body)
 
 static const char *on_note(session *self, const rt_note *note, rt_bytes body)
 {
+    if (self->state == OPENING) {
+        self->state = LISTENING;
+        self->conversation.id = note->number;
+        return note->type == RT_NOTE_OPEN ? NULL : "it opened a fetch with a malformed message";
+    }
     if (note->type == RT_NOTE_END) {
         self->ended = true;
         answer(self, RT_NOTE_BYE, 0);
@@ -272,12 +278,14 @@ static uint32_t *count_of(rt_publisher *publisher, size_t peer)
     return &publisher->sessions[peer];
 }
 
-void rt_session_begin(rt_publisher *publisher, int peer, uint64_t id)
+void rt_session_begin(rt_publisher *publisher, rt_transfer *opening)
 {
     rt_engine *engine = publisher->engine;
+    int peer = opening->payload.op.peer;
     uint32_t *count = count_of(publisher, (size_t)peer);
     /* Twice the reader's own limit, since a session may outlast its fetch by a moment. */
     session *self = count && *count < 2 * RT_MAX_FETCHES ? calloc(1, sizeof *self) : NULL;
+    rt_job_hand_over(opening, self ? &self->job : NULL);
     if (!self) {
         rt_peer_fail(engine, rt_peer_at(engine, peer),
                      "there was no room for another of its fetches");
@@ -288,9 +296,8 @@ void rt_session_begin(rt_publisher *publisher, int peer, uint64_t id)
     self->job.task = draft_data;
     self->publisher = publisher;
     self->conversation =
-        (rt_conversation){.engine = engine, .job = &self->job, .peer = peer, .id = id};
+        (rt_conversation){.engine = engine, .job = &self->job, .peer = peer, .heard = opening};
     rt_list_init(&self->place);
     rt_job_begin(engine, &self->job);
     rt_conversation_begin(&self->conversation);
-    rt_conversation_listen(&self->conversation);
 }

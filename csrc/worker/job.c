@@ -74,6 +74,19 @@ void rt_job_give_up_on(rt_transfer *transfer)
     tick_by(engine, engine->next_stall_check);
 }
 
+void rt_job_hand_over(rt_transfer *transfer, rt_job *heir)
+{
+    bool pending = transfer->status == RT_PENDING;
+    transfer->job->pending -= pending;
+    transfer->job = heir;
+    if (heir)
+        heir->pending += pending;
+    else if (pending)
+        transfer->released = true;
+    else
+        rt_transfer_free(transfer);
+}
+
 rt_transfer *rt_job_new_proxy(rt_engine *engine, rt_job *job)
 {
     if ((job->proxy = rt_transfer_new(engine))) {
@@ -115,6 +128,8 @@ void rt_job_wake_server(rt_engine *engine)
 {
     if (engine->server && rt_list_empty(&engine->server->of_engine))
         rt_job_begin(engine, engine->server);
+    else if (engine->server)
+        rt_job_kick(engine, engine->server);
 }
 
 double rt_jobs_tick(rt_engine *engine, double now)

@@ -40,6 +40,8 @@ void rt_job_set_deadline(rt_engine *engine, rt_job *job, double deadline);
 void rt_job_poll(rt_engine *engine, rt_job *job, bool at_once);
 /* Ends a transfer of a job's soon, even if its peer has stopped. NULL or ended ones are ignored. */
 void rt_job_give_up_on(rt_transfer *transfer);
+/* Passes a transfer on to another job. With no `heir`, it is freed once it has ended. */
+void rt_job_hand_over(rt_transfer *transfer, rt_job *heir);
 
 /* Needs no lock. NULL without memory. */
 rt_transfer *rt_job_new_proxy(rt_engine *engine, rt_job *job);
@@ -49,7 +51,7 @@ rt_status rt_job_cancel_proxy(rt_transfer *proxy, rt_cancel_kind kind);
 
 /* Takes the lock. Makes a job that has not begun the engine's one server, for a lasting key. */
 void rt_job_serve(rt_engine *engine, rt_job *job, const rt_key *key);
-/* Begins the server, unless it is running. */
+/* Begins the server, or kicks it if it is running. */
 void rt_job_wake_server(rt_engine *engine);
 
 /* Kicks those that are overdue, and returns the next deadline. */

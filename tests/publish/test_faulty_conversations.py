@@ -101,6 +101,22 @@ def test_a_faulty_reader_loses_its_link_and_its_lease(pair, reader, message):
     eventually(lambda: pair.a._engine.await_calls(0))
 
 
+@pytest.mark.parametrize(
+    "message",
+    [b"short", note(ASK), np.broadcast_to(np.uint8(0), (2**58,))],
+    ids=["short", "out of turn", "vast"],
+)
+def test_a_faulty_opening_costs_its_link_and_no_other_fetch(pair, message):
+    pair.a.publish("w", 5)
+    scope = pair.b.scope("rdma_transport.fetch")
+    reply = scope.irecv("fetch reply", 0, step=7)
+    opening = scope.isend("open a fetch", message, 0)
+    with pytest.raises(rt.PeerLostError):
+        reply.wait()
+    eventually(opening.done)
+    assert pair.a.fetch("w", 0) == 5
+
+
 def test_a_publisher_by_hand_is_read(publisher):
     publisher.say(note(LEASE, 3, catalog()))
     assert publisher.hear() == (READ, words(0, 0, 4))
