@@ -18,8 +18,7 @@ __attribute__((constructor, no_sanitize("thread"))) static void make_noise(void)
     }
 }
 
-/* The first row begins with the serial number instead. */
-static const char *row_of(uint64_t serial, int64_t row)
+const char *row_of(uint64_t serial, int64_t row)
 {
     return noise + serial * 7919 % SHIFTS + row * ROW;
 }

@@ -19,6 +19,8 @@ typedef struct request {
     bool shared;
 } request;
 
+/* A request's first row begins with the serial number instead. */
+const char *row_of(uint64_t serial, int64_t row);
 /* From one row to several of the engine's slices, and mostly small. */
 int64_t any_rows(void);
 

@@ -18,9 +18,9 @@ SEED = os.environ.get("THREADED_SEED", "1")
 
 
 def threaded(sanitizer):
-    own = [HERE / f"{stem}.c" for stem in ("cluster", "lanes", "request", "threaded")]
+    own = [HERE / f"{stem}.c" for stem in ("cluster", "fetches", "lanes", "request", "threaded")]
     sources = [*own, *core_sources()]
-    return build("threaded", sanitizer, *sources, wrap=("sched_getaffinity",))
+    return build("threaded", sanitizer, *sources, wrap=("sched_getaffinity", "rt_shards_draft"))
 
 
 @pytest.mark.parametrize("case", cases_in(HERE / "threaded.c", "CASE"))

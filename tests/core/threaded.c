@@ -5,6 +5,7 @@
  */
 #include <sched.h>
 
+#include "fetches.h"
 #include "lanes.h"
 
 enum {
@@ -457,6 +458,12 @@ static const struct {
     CASE(a_released_transfer_ends_in_both_its_queues),
     CASE(the_transfers_of_a_closed_queue_go_on),
     CASE(each_wake_ends_one_wait),
+    CASE(a_fetch_gets_one_version_whole),
+    CASE(cut_links_leave_nothing_of_a_fetch),
+    CASE(closing_ends_every_fetch_and_publication),
+    CASE(a_fetch_fails_if_its_link_is_replaced_while_it_plans),
+    CASE(a_lease_ends_if_its_link_is_replaced_while_it_is_served),
+    CASE(a_reader_that_freezes_as_it_opens_delays_no_other),
     FAULT(out_is_written_while_it_is_lent),
     FAULT(out_is_freed_while_it_is_lent),
     FAULT(a_transfer_is_never_released),
