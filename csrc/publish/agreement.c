@@ -28,7 +28,7 @@ void rt_agreement_begin(rt_fetch_job *fetch)
     fetch->state = RT_FETCH_AGREEING;
     fetch->step = fetch->key.step;
     fetch->retry_at = INFINITY;
-    for (rt_origin *source = fetch->sources; source < fetch->sources + fetch->count; source++) {
+    RT_EACH_SOURCE (source, fetch) {
         rt_conversation *conversation = &source->conversation;
         source->catalog = rt_fetcher_recall(fetch->fetcher, conversation->peer, &fetch->key);
         rt_conversation_begin(conversation);
@@ -76,10 +76,10 @@ const char *rt_agreement_hear(rt_fetch_job *fetch, rt_origin *source, const rt_n
 }
 
 /* The highest step that is leased, or the one after any that a source has closed since. */
-static uint64_t least_common_step(const rt_fetch_job *fetch, bool *any_lease)
+static uint64_t least_common_step(rt_fetch_job *fetch, bool *any_lease)
 {
     uint64_t step = fetch->step, passed = 0;
-    for (const rt_origin *it = fetch->sources; it < fetch->sources + fetch->count; it++) {
+    RT_EACH_SOURCE (it, fetch) {
         *any_lease |= it->state == RT_ORIGIN_LEASED;
         if (it->state == RT_ORIGIN_LEASED)
             step = rt_max(step, it->step);
@@ -96,7 +96,7 @@ const rt_origin *rt_agreement_advance(rt_fetch_job *fetch)
     double now = rt_now();
     if (step > fetch->step || (any_lease && isinf(fetch->retry_at)))
         fetch->retry_at = now + patience;
-    for (const rt_origin *it = fetch->sources; it < fetch->sources + fetch->count; it++)
+    RT_EACH_SOURCE (it, fetch)
         agreed &= it->state == RT_ORIGIN_LEASED && it->step == step;
     /* Starting again from the caller's step also follows publishers that have gone back. */
     bool restarts = !agreed && now >= fetch->retry_at;
@@ -107,7 +107,7 @@ const rt_origin *rt_agreement_advance(rt_fetch_job *fetch)
 
     /* One that has answered that it has nothing is the likelier cause of a long wait. */
     const rt_origin *awaited = NULL;
-    for (rt_origin *it = fetch->sources; it < fetch->sources + fetch->count; it++) {
+    RT_EACH_SOURCE (it, fetch) {
         if (it->state == RT_ORIGIN_LEASED ? restarts || it->step < step
                                           : it->ask.number > fetch->step)
             ask(fetch, it);

@@ -2,15 +2,11 @@
  * A fetch, as a job: it agrees on a step, plans, and reads. Its proxy ends once the target's memory
  * is free, and the job goes on until every publisher has said its last.
  */
-#include <inttypes.h>
 #include <math.h>
 
 #include "publish/fetcher.h"
 #include "worker/ending.h"
 #include "worker/progress.h"
-
-#define EACH_SOURCE(source, self)                                                                  \
-    for (rt_origin *source = (self)->sources; source < (self)->sources + (self)->count; source++)
 
 /* For how long after a late cancel a publisher that answers pings may leave its data unsent. */
 static const double unsent_time = 2;
@@ -25,8 +21,8 @@ static void blame(rt_fetch_job *self, const rt_origin *source)
     self->job.proxy->payload.op.peer = source->conversation.peer;
 }
 
-/* The first failure counts. `source` and `detail` may be NULL. */
-static void fail(rt_fetch_job *self, const rt_origin *source, rt_status status, const char *detail)
+void rt_fetch_fail(rt_fetch_job *self, const rt_origin *source, rt_status status,
+                   const char *detail)
 {
     if (self->failure || !self->job.proxy)
         return;
@@ -36,54 +32,11 @@ static void fail(rt_fetch_job *self, const rt_origin *source, rt_status status, 
         blame(self, source);
 }
 
-/* For a protocol error. */
-static void refuse(rt_fetch_job *self, rt_origin *source, const char *reason)
-{
-    rt_conversation_break(&source->conversation, reason);
-    fail(self, source, RT_PEER_LOST, reason);
-}
-
-static void dismiss(rt_origin *source)
+void rt_origin_end(rt_origin *source)
 {
     if (source->state != RT_ORIGIN_ENDED)
         source->due = RT_NOTE_END;
     source->state = RT_ORIGIN_ENDED;
-}
-
-/* ---- Tasks, without the lock ---- */
-
-static rt_status parse_catalogs(rt_fetch_job *self)
-{
-    rt_plan *plan = &self->plan;
-    for (plan->culprit = 0; plan->culprit < self->count; plan->culprit++) {
-        rt_catalog *catalog = self->sources[plan->culprit].catalog;
-        rt_status status = catalog->holdings ? RT_OK : rt_catalog_parse(catalog);
-        if (status == RT_INVALID)
-            return rt_fail(&plan->error, RT_PEER_LOST, "it sent a malformed catalog");
-        if (status != RT_OK)
-            return rt_fail(&plan->error, status, "no memory for a catalog");
-        plan->shares[plan->culprit].catalog = catalog;
-    }
-    return RT_OK;
-}
-
-static rt_status make_plan(rt_fetch_job *self)
-{
-    rt_plan *plan = &self->plan;
-    rt_status status = parse_catalogs(self);
-    if (status != RT_OK)
-        return status;
-    status = rt_plan_make(plan);
-    for (size_t index = 0; index < self->count && status == RT_OK; index++) {
-        const rt_numbers *pieces = &plan->shares[index].ours;
-        rt_origin *source = &self->sources[index];
-        if (pieces->count)
-            status = rt_shards_draft(&plan->target, pieces->items, pieces->count,
-                                     &source->conversation, &source->draft, &plan->error);
-    }
-    if (!(self->result = rt_result_describe(plan, status, self->step)))
-        return rt_fail(&plan->error, RT_NO_MEMORY, "no memory for a result");
-    return status;
 }
 
 static void task(rt_job *job)
@@ -92,67 +45,7 @@ static void task(rt_job *job)
     if (self->state == RT_FETCH_PREPARING)
         rt_shards_poll(&self->plan.target, self->giving_up);
     else
-        self->planned = make_plan(self);
-}
-
-/* ---- Reading ---- */
-
-static void start_reading(rt_fetch_job *self)
-{
-    rt_error *error = &self->plan.error;
-    self->state = RT_FETCH_READING;
-    if (self->planned == RT_PEER_LOST)
-        refuse(self, &self->sources[self->plan.culprit], error->text);
-    else if (self->planned != RT_OK)
-        fail(self, &self->sources[self->plan.culprit], self->planned, error->text);
-    EACH_SOURCE(source, self)
-    {
-        rt_conversation *conversation = &source->conversation;
-        if (source->catalog->holdings)
-            rt_fetcher_remember(self->fetcher, conversation->peer, &self->key, source->catalog);
-        if (self->failure || !source->draft.transfer) {
-            rt_draft_close(&source->draft);
-            dismiss(source);
-            continue;
-        }
-        rt_status status = rt_conversation_post_data(conversation, &source->draft, error);
-        if (status != RT_OK)
-            fail(self, source, status, error->text);
-        source->state = RT_ORIGIN_READ;
-        source->due = RT_NOTE_READ;
-    }
-}
-
-static void fail_for_closing(rt_fetch_job *self, const rt_origin *source)
-{
-    rt_error detail;
-    rt_fail(&detail, RT_OK, "the publisher closed step %" PRIu64 " before it had been read",
-            self->step);
-    fail(self, source, RT_WITHDRAWN, detail.text);
-}
-
-/* Returns a source whose data has yet to end, or NULL. */
-static const rt_origin *check_data(rt_fetch_job *self)
-{
-    const rt_origin *awaited = NULL;
-    EACH_SOURCE(source, self)
-    {
-        const rt_transfer *data = source->conversation.data;
-        if (source->state != RT_ORIGIN_READ || !data)
-            continue;
-        const rt_op *op = &data->payload.op;
-        if (rt_is_pending(data))
-            awaited = awaited ?: source;
-        else if (op->status == RT_WITHDRAWN)
-            fail_for_closing(self, source);
-        else if (op->status == RT_MISMATCH || (op->status == RT_OK && op->found.length))
-            refuse(self, source, "it sent other data than was asked for");
-        else if (op->status != RT_OK)
-            fail(self, source, op->status, op->detail);
-        else
-            dismiss(source);
-    }
-    return awaited;
+        self->planned = rt_reading_plan(self);
 }
 
 /* ---- Messages ---- */
@@ -164,19 +57,8 @@ static const char *on_note(rt_fetch_job *self, rt_origin *source, const rt_note 
         source->silent = note->type == RT_NOTE_BYE;
         return NULL;
     }
-    if (source->state != RT_ORIGIN_READ)
-        return rt_agreement_hear(self, source, note, body);
-    rt_error detail;
-    rt_fail(&detail, RT_OK, "the publisher could not send it: %.*s", (int)rt_min(body.length, 400),
-            body.data);
-    if (note->type == RT_NOTE_FAILED)
-        fail(self, source, note->number == RT_NO_MEMORY ? RT_NO_MEMORY : RT_GPU_FAILED,
-             detail.text);
-    else if (note->type != RT_NOTE_REVOKED)
-        return "it sent a message of a fetch out of turn";
-    else
-        fail_for_closing(self, source);
-    return NULL;
+    return source->state == RT_ORIGIN_READ ? rt_reading_hear(self, source, note, body)
+                                           : rt_agreement_hear(self, source, note, body);
 }
 
 /* Data may still be landing from a publisher that has left, and then it decides the outcome. */
@@ -185,8 +67,8 @@ static void on_silence(rt_fetch_job *self, rt_origin *source, rt_status status)
     const rt_conversation *conversation = &source->conversation;
     source->silent = true;
     if (source->state < RT_ORIGIN_READ || (source->state == RT_ORIGIN_READ && conversation->broken))
-        fail(self, source, status == RT_WITHDRAWN ? RT_PEER_LOST : status,
-             rt_conversation_failure(conversation));
+        rt_fetch_fail(self, source, status == RT_WITHDRAWN ? RT_PEER_LOST : status,
+                      rt_conversation_failure(conversation));
 }
 
 static void hear(rt_fetch_job *self, rt_origin *source)
@@ -244,13 +126,13 @@ static bool prepare(rt_fetch_job *self)
         return false;
     }
     if (out->status != RT_OK)
-        fail(self, NULL, out->status, out->error.text);
+        rt_fetch_fail(self, NULL, out->status, out->error.text);
     if (!self->failure) {
         rt_agreement_begin(self);
         return true;
     }
-    EACH_SOURCE(source, self)
-    source->silent = true;
+    RT_EACH_SOURCE (source, self)
+        source->silent = true;
     return true;
 }
 
@@ -268,15 +150,14 @@ static void agree(rt_fetch_job *self)
 /* Ends the proxy, once the outcome is known and the target's memory is free. */
 static void conclude(rt_fetch_job *self)
 {
-    const rt_origin *awaited = check_data(self);
+    const rt_origin *awaited = rt_reading_advance(self);
     if (!self->failure && awaited)
         blame(self, awaited);
     if (!self->failure && (awaited || self->state != RT_FETCH_READING))
         return;
     bool busy = false;
-    EACH_SOURCE(source, self)
-    {
-        dismiss(source);
+    RT_EACH_SOURCE (source, self) {
+        rt_origin_end(source);
         rt_job_give_up_on(source->conversation.data);
         busy |= rt_is_pending(source->conversation.data);
     }
@@ -307,8 +188,7 @@ static bool drain(rt_origin *source)
 
 static void destroy(rt_fetch_job *self)
 {
-    EACH_SOURCE(source, self)
-    {
+    RT_EACH_SOURCE (source, self) {
         rt_conversation_free(&source->conversation);
         rt_catalog_release(source->catalog);
     }
@@ -320,13 +200,13 @@ static void step(rt_job *job)
 {
     rt_fetch_job *self = fetch_of(job);
     if (self->fetcher->engine->mover.protocol.closing)
-        fail(self, NULL, RT_CLOSED, NULL);
+        rt_fetch_fail(self, NULL, RT_CLOSED, NULL);
     if (self->state == RT_FETCH_PREPARING && !prepare(self))
         return;
     if (self->state == RT_FETCH_PLANNED)
-        start_reading(self);
-    EACH_SOURCE(source, self)
-    hear(self, source);
+        rt_reading_begin(self);
+    RT_EACH_SOURCE (source, self)
+        hear(self, source);
     if (self->state == RT_FETCH_AGREEING && !self->failure)
         agree(self);
     if (job->has_task)
@@ -334,8 +214,7 @@ static void step(rt_job *job)
     if (job->proxy)
         conclude(self);
     bool over = !job->proxy;
-    EACH_SOURCE(source, self)
-    {
+    RT_EACH_SOURCE (source, self) {
         speak(self, source);
         over &= !job->proxy && drain(source);
     }
@@ -362,10 +241,10 @@ static rt_status cancel(rt_job *job, rt_cancel_kind kind)
     rt_fetch_job *self = fetch_of(job);
     bool ends = self->state != RT_FETCH_READING || kind == RT_CANCEL_FORCED;
     self->cancelled_at = self->cancelled_at ?: rt_now();
-    EACH_SOURCE(source, self)
-    ends = ends || (kind == RT_CANCEL_STALLED && has_stalled(self, source));
+    RT_EACH_SOURCE (source, self)
+        ends = ends || (kind == RT_CANCEL_STALLED && has_stalled(self, source));
     if (ends)
-        fail(self, NULL, RT_CANCELLED, NULL);
+        rt_fetch_fail(self, NULL, RT_CANCELLED, NULL);
     rt_job_kick(self->fetcher->engine, job);
     return self->failure == RT_CANCELLED ? RT_CANCELLED : RT_OK;
 }

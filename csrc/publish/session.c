@@ -1,5 +1,4 @@
-/* The publisher's end of one conversation: it grants a lease, and sends the pieces that are read.
- */
+/* The publisher's end of a conversation: it grants a lease, and sends the pieces that are read. */
 #include "publish/publisher.h"
 #include "worker/peer.h"
 
@@ -149,8 +148,7 @@ static void hear(session *self)
 
 /* ---- Serving a READ ---- */
 
-/* The pieces are copied first, since a peer on this host could change them once they are checked.
- */
+/* Copies the pieces first, since a peer on this host could change them once they are checked. */
 static void draft_data(rt_job *job)
 {
     session *self = RT_OWNER(job, session, job);
@@ -202,7 +200,7 @@ static void start_drafting(session *self)
 }
 
 /* A lease lasts until the data's send has ended, since only then is its memory free. */
-static void keep_lease(session *self)
+static void end_lease_if_done(session *self)
 {
     rt_transfer *data = self->conversation.data;
     bool revoked = self->lease && self->lease->revoked;
@@ -254,7 +252,7 @@ static void step(rt_job *job)
         start_drafting(self);
     if (job->has_task)
         return;
-    keep_lease(self);
+    end_lease_if_done(self);
     speak(self);
     if (!self->ended || job->pending)
         return;
