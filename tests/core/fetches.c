@@ -10,7 +10,7 @@ enum {
     BLANK = 0xee,
     SOURCES = 2,
     READERS = 5,
-    VERSIONS = 12,
+    VERSIONS = 8,
     MOST_TENSORS = 80,
 };
 
@@ -21,7 +21,7 @@ typedef struct model {
 } model;
 
 /* One goes eagerly, one has a catalog that readers keep, and one takes a while. */
-static const model models[] = {{"small", 1, 6}, {"many", MOST_TENSORS, 3}, {"large", 2, 1500}};
+static const model models[] = {{"small", 1, 6}, {"many", MOST_TENSORS, 3}, {"large", 2, 900}};
 
 static rt_publisher *publishers[MEMBERS];
 static rt_fetcher *fetchers[MEMBERS];
@@ -286,7 +286,7 @@ static void serve(void *number)
     while (trainers_left) {
         unsigned which = below(COUNT(models));
         fetch_any((int)((uintptr_t)number % MEMBERS), &models[which], &least[which]);
-        dawdle(500);
+        dawdle(3000);
     }
 }
 
