@@ -120,7 +120,9 @@ rt_bonded *rt_stripe_choose(rt_bond *bond, uint64_t ahead, uint64_t *length)
         if (!rt_bonded_rate(each))
             continue;
         double time = time_for(each, least);
-        if ((time <= all.soonest || room_of(each, &all, ahead) >= (goes_whole ? ahead : PROBE)) &&
+        /* A slow lane's rate is too uncertain to queue more than its room on it. */
+        bool is_soonest = time <= all.soonest && !(each->in_flight && is_slow(each, &all));
+        if ((is_soonest || room_of(each, &all, ahead) >= (goes_whole ? ahead : PROBE)) &&
             (!chosen || time < time_for(chosen, least)))
             chosen = each;
     }
