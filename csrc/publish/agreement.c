@@ -69,7 +69,7 @@ const char *rt_agreement_hear(rt_fetch_job *fetch, rt_origin *source, const rt_n
     case RT_NOTE_LEASE:
         return on_lease(source, note->number, body);
     case RT_NOTE_REVOKED:
-        ask(fetch, source);
+        rt_reading_fail_for_closing(fetch, source);
         return NULL;
     }
     return "it sent a message of a fetch out of turn";

@@ -86,6 +86,7 @@ void rt_reading_begin(rt_fetch_job *fetch);
 /* As rt_agreement_hear, for a source that is being read. */
 const char *rt_reading_hear(rt_fetch_job *fetch, const rt_origin *source, const rt_note *note,
                             rt_bytes body);
+void rt_reading_fail_for_closing(rt_fetch_job *fetch, const rt_origin *source);
 /* Deals with data that has ended. Returns a source whose data has not, or NULL. */
 const rt_origin *rt_reading_advance(rt_fetch_job *fetch);
 

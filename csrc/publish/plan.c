@@ -15,8 +15,16 @@ typedef struct holder {
     const rt_holding *held;
 } holder;
 
+/* Of the tensors that are tied in the target, the first that a source lists is read for all. */
+typedef struct tie {
+    bool is_read;
+    const rt_bytes *published_as; /* the first name that it is tied to there; NULL if it is empty */
+} tie;
+
 typedef struct planner {
     rt_plan *plan;
+    tie *ties; /* by the target's positions */
+    bool is_listed;
     holder *holders;
     size_t holder_count;
     const rt_holding *wanted;
@@ -211,7 +219,7 @@ static rt_status find_holders(planner *self)
     rt_plan *plan = self->plan;
     rt_text theirs, ours;
     box common;
-    bool listed = false;
+    self->is_listed = false;
     self->holder_count = 0;
     for (size_t turn = 0; turn < plan->count; turn++) {
         size_t index = (plan->first + turn) % plan->count;
@@ -222,11 +230,11 @@ static rt_status find_holders(planner *self)
                            show(&ours, self->wanted),
                            plan->region ? "at another source" : "in out");
         }
-        listed |= held != NULL;
+        self->is_listed |= held != NULL;
         if (held && intersect(self->wanted->start, held, common))
             self->holders[self->holder_count++] = (holder){&plan->shares[index], held};
     }
-    return listed ? RT_OK : rt_fail(&plan->error, RT_MISMATCH, "is in out, but no source has it");
+    return RT_OK;
 }
 
 /* ---- The whole ---- */
@@ -248,12 +256,28 @@ static rt_status check_forms(rt_plan *plan)
     }
     plan->culprit = 0;
     if (out && form != RT_DEAD && out->form != form)
-        return rt_fail(&plan->error, RT_MISMATCH, "is %s, but out is %s", forms[form],
-                       forms[out->form]);
+        return rt_fail(&plan->error, RT_MISMATCH, "is %s, but out is %s%s", forms[form], forms[out->form],
+                       form == RT_TREE || out->form == RT_TREE ? "; use rt.Tree at both ends or at neither" : "");
     return RT_OK;
 }
 
-/* Of tensors that are tied in `out`, only the first is read. */
+static rt_status cover_once(planner *self)
+{
+    tie *tie = &self->ties[self->wanted->twin];
+    const holder *first = self->holder_count ? self->holders : NULL;
+    const rt_bytes *name = first ? &first->share->catalog->holdings[first->held->twin].name : NULL;
+    if (!tie->is_read) {
+        *tie = (struct tie){true, name};
+        return cover(self);
+    }
+    if (!name || !tie->published_as || rt_bytes_equal(*name, *tie->published_as))
+        return RT_OK;
+    self->plan->culprit = (size_t)(first->share - self->plan->shares);
+    return rt_fail(&self->plan->error, RT_MISMATCH,
+                   "is tied to another tensor in out, but not there; if they are equal, leave it out "
+                   "at either end");
+}
+
 static rt_status cover_all(planner *self)
 {
     const rt_catalog *target = self->plan->target.catalog;
@@ -261,8 +285,13 @@ static rt_status cover_all(planner *self)
     for (size_t index = 0; index < target->count && status == RT_OK; index++) {
         self->wanted = &target->holdings[target->order[index]];
         self->plan->name = self->wanted->name;
-        if ((status = find_holders(self)) == RT_OK && self->wanted->twin == target->order[index])
-            status = cover(self);
+        if ((status = find_holders(self)) == RT_OK && self->is_listed)
+            status = cover_once(self);
+    }
+    for (size_t position = 0; position < target->count && status == RT_OK; position++) {
+        self->plan->name = target->holdings[position].name;
+        if (!self->ties[target->holdings[position].twin].is_read)
+            status = rt_fail(&self->plan->error, RT_MISMATCH, "is in out, but no source has it");
     }
     return status;
 }
@@ -274,7 +303,9 @@ rt_status rt_plan_make(rt_plan *plan)
         (!plan->target.catalog && (status = rt_result_allocate(plan)) != RT_OK))
         return status;
     planner self = {.plan = plan, .holders = malloc(plan->count * sizeof(holder))};
-    status = self.holders ? cover_all(&self) : RT_NO_MEMORY;
+    self.ties = calloc(plan->target.catalog->count + 1, sizeof *self.ties);
+    status = self.holders && self.ties ? cover_all(&self) : RT_NO_MEMORY;
+    free(self.ties);
     free(self.holders);
     free(self.uncovered.items);
     return status == RT_NO_MEMORY ? rt_fail(&plan->error, status, "no memory for a plan") : status;

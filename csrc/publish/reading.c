@@ -73,11 +73,11 @@ void rt_reading_begin(rt_fetch_job *fetch)
     }
 }
 
-static void fail_for_closing(rt_fetch_job *fetch, const rt_origin *source)
+void rt_reading_fail_for_closing(rt_fetch_job *fetch, const rt_origin *source)
 {
     rt_error detail;
     rt_fail(&detail, RT_OK, "the publisher closed step %" PRIu64 " before it had been read",
-            fetch->step);
+            source->step);
     rt_fetch_fail(fetch, source, RT_WITHDRAWN, detail.text);
 }
 
@@ -92,7 +92,7 @@ const rt_origin *rt_reading_advance(rt_fetch_job *fetch)
         if (rt_is_pending(data))
             awaited = awaited ?: source;
         else if (op->status == RT_WITHDRAWN)
-            fail_for_closing(fetch, source);
+            rt_reading_fail_for_closing(fetch, source);
         else if (op->status == RT_MISMATCH || (op->status == RT_OK && op->found.length))
             refuse(fetch, source, "it sent other data than was asked for");
         else if (op->status != RT_OK)
@@ -115,6 +115,6 @@ const char *rt_reading_hear(rt_fetch_job *fetch, const rt_origin *source, const 
     else if (note->type != RT_NOTE_REVOKED)
         return "it sent a message of a fetch out of turn";
     else
-        fail_for_closing(fetch, source);
+        rt_reading_fail_for_closing(fetch, source);
     return NULL;
 }

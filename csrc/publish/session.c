@@ -210,7 +210,7 @@ static void end_lease_if_done(session *self)
         return;
     bool delivered = data && data->status == RT_OK;
     if (revoked && !delivered && !self->ended)
-        answer(self, RT_NOTE_REVOKED, 0);
+        answer(self, RT_NOTE_REVOKED, self->lease->step);
     else if (self->state == SENDING && !delivered && !self->ended)
         fail(self, data->status, data->payload.op.detail);
     if (self->state == SENDING)

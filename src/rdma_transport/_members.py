@@ -74,7 +74,8 @@ class Members:
         rank = self._ranks.get(_canonical(text) or "")
         if rank is None:
             text = hide_tokens(text)
-            close = difflib.get_close_matches(text[:200], self.names[:1000], n=1)
+            known = [*self.names[:1000], *list(self.guests.by_name)[:1000]]
+            close = difflib.get_close_matches(text[:200], known, n=1)
             advice = f" Did you mean {close[0]}?" if close else ""
             if "://" in text:
                 advice = " Give an address to connect(), which returns the peer's name."

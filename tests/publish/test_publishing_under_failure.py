@@ -67,7 +67,7 @@ def test_a_frozen_reader_holds_close_no_longer_than_its_time_out(
     outcome = reader.hear()
     if when == "with its lease":
         assert "has cut off readers" in caplog.text
-        assert outcome in ("TransferCancelledError", "TransferTimeoutError")
+        assert outcome == "TransferCancelledError"
     else:
         assert outcome in ([1], "TransferCancelledError", "PeerLostError")
 

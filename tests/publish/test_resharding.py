@@ -151,6 +151,13 @@ def test_tensors_that_are_tied_in_out_are_read_once(pair):
     pair.b.fetch("w", 0, out={"head": out[:], "embedding": out})
     assert_same(out, weight)
     assert received(pair.b)["worker:0"] < 1.05 * weight.nbytes
+    for name in ("embedding", "head"):
+        pair.a.publish("w", {name: weight + len(name)})
+        pair.b.fetch("w", 0, out={"head": out, "embedding": out})
+        assert_same(out, weight + len(name))
+    pair.a.publish("w", {"embedding": weight, "head": weight + 1})
+    with pytest.raises(rt.TensorMismatchError, match="'head' is tied to another tensor in out"):
+        pair.b.fetch("w", 0, out={"head": out, "embedding": out})
 
 
 def test_the_trees_of_pipeline_stages_are_merged(members):
@@ -164,7 +171,8 @@ def test_the_trees_of_pipeline_stages_are_merged(members):
     mine = rt.Shard(np.zeros(2, int), [1], [4])
     assert reader.fetch("w", [0, 1], out=rt.Tree({"out": mine})) == {
         "out": mine,
-        "layers": {},
+        "in": None,
+        "layers": {0: None, 1: None},
         "lr": 0.1,
     }
     assert mine.tensor.tolist() == [0, 1]
@@ -173,6 +181,10 @@ def test_the_trees_of_pipeline_stages_are_merged(members):
     first.publish("w", rt.Tree([top, top]))
     second.publish("w", rt.Tree([bottom, other]))
     assert [it.tolist() for it in reader.fetch("w", [0, 1])] == [[0, 0, 1, 1], [0, 0, 7, 7]]
+    first.publish("w", rt.Tree([[1]]))
+    second.publish("w", rt.Tree([np.ones(1)]))
+    with pytest.raises(rt.TensorMismatchError, match="one has a list where another has a ndarray"):
+        reader.fetch("w", [0, 1])
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,8 @@ def pages(a, b):
 
 def main():
     cluster = {"worker": ["127.0.0.1:5000", "127.0.0.1:5001"]}
-    settings = {"transport": "verbs", "timeout": PATIENCE, "peer_timeout": PATIENCE}
+    # A heartbeat would be counted as a tensor's work.
+    settings = {"transport": "verbs", "timeout": PATIENCE, "peer_timeout": 10**6}
     with (
         rt.Endpoint(cluster, rank=0, **settings) as a,
         rt.Endpoint(cluster, rank=1, **settings) as b,

@@ -130,6 +130,9 @@ def merge_trees(object first, object second):
             first[key] = merge_trees(first.get(key), value)
     elif type(first) in (list, tuple) and type(second) is type(first):
         return type(first)([merge_trees(*pair) for pair in itertools.zip_longest(first, second)])
+    elif first is not None and second is not None and {type(first), type(second)} & {dict, list, tuple}:
+        raise TensorMismatchError(f"the sources' trees differ: one has a {type(first).__name__} where "
+                                  f"another has a {type(second).__name__}")
     return second if first is None else first
 
 
@@ -137,11 +140,11 @@ cdef object build_fetched_tree(const rt_fetched_tree *tree, dict tensors, bint w
     """In a `whole` result, a tensor that did not travel is its twin."""
     cdef rt_reader reader
     rt_reader_open(&reader, tree.description)
-    cdef list found = [omitted] * <Py_ssize_t>reader.count
+    cdef list found = [None] * <Py_ssize_t>reader.count
     while rt_reader_next(&reader):
-        found[reader.position] = tensors.get(text_of(reader.part.name), omitted)
+        found[reader.position] = tensors.get(text_of(reader.part.name))
     for position in range(reader.count if whole else 0):
-        if found[position] is omitted:
+        if found[position] is None:
             found[position] = found[tree.twins[position]]
     return build_tree(reader.structure, found)
 
@@ -160,5 +163,4 @@ cdef object build_fetched(Transfer transfer):
         return value
     trees = [build_fetched_tree(&result.trees[index], value, transfer.out is None)
              for index in range(result.tree_count)]
-    merged = functools.reduce(merge_trees, trees)
-    return None if merged is omitted else merged
+    return functools.reduce(merge_trees, trees)

@@ -62,7 +62,8 @@ cdef class Value:
     cdef int unwrap(self, rt_form form) except -1:
         dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
         self.locals, self.boxes = [], []
-        for name, tensor in self.leaves:
+        for leaf in self.leaves:
+            name, tensor = leaf
             box = None
             if type(tensor) is shard_type:
                 tensor, box = tensor._tensor, tensor._box
@@ -71,7 +72,7 @@ cdef class Value:
                     tensor, box = _shards.split_dtensor(tensor)
                 except TypeError as error:
                     raise located(error, form, str(name)) from None
-            self.locals.append((name, tensor))
+            self.locals.append(leaf if box is None else (name, tensor))
             self.boxes.append(box)
         return 0
 

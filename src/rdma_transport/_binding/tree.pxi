@@ -19,9 +19,6 @@ cdef extern from "rdma_transport.h" nogil:
     bint rt_structure_next(rt_bytes *rest, rt_node *)
     bint rt_structure_check(rt_bytes structure, size_t parts)
 
-# What a tree's builder gives for a tensor that is left out.
-cdef object omitted = object()
-
 
 @cython.final
 cdef class Tree:
@@ -182,23 +179,27 @@ cdef class FlatTree:
         memcpy(<char *>self.structure + <Py_ssize_t>self.numbers_at[index], &number, 4)
 
 
+cdef object identity_of(const rt_part *part, object tensor, object box):
+    """What is equal for the same view of the same memory, or else for the same object."""
+    if part.rows or not all([part.shape[axis] for axis in range(part.dimensions)]):
+        return id(tensor), box
+    return (<uintptr_t>part.data, part.dtype, box, (<char *>part.shape)[:8 * part.dimensions],
+            (<char *>part.strides)[:8 * part.dimensions] if part.strides else None)
+
+
 cdef list find_twins(const rt_tensor *tensor, object items, list boxes):
     """For each part, the first that is the same object, or the same view of the same memory."""
-    cdef const rt_part *part
-    cdef dict firsts = {}
+    cdef dict by_address = {}, by_identity = {}, by_object = {}
     cdef list twins = []
+    cdef size_t index, first
     for index in range(tensor.count):
-        part = &tensor.parts[index]
-        identity = id(items[index][1])
-        if not part.rows and all([part.shape[axis] for axis in range(part.dimensions)]):
-            identity = (<uintptr_t>part.data, part.dtype,
-                        (<char *>part.shape)[:8 * part.dimensions],
-                        (<char *>part.strides)[:8 * part.dimensions] if part.strides else None)
-        if boxes is not None:
-            identity = identity, boxes[index]
+        first = by_address.setdefault(<uintptr_t>tensor.parts[index].data, index)
+        # Most parts have an address of their own, and need no closer look.
+        for it in (first, index) if first != index else ():
+            identity = identity_of(&tensor.parts[<size_t>it], items[it][1], boxes and boxes[it])
+            first = by_identity.setdefault(identity, it)
         # A tensor that had to be copied has other memory each time.
-        first = firsts.setdefault(identity, index)
-        twins.append(first if boxes is not None else firsts.setdefault(id(items[index][1]), first))
+        twins.append(by_object.setdefault(id(items[index][1]), first) if boxes is None else first)
     return twins
 
 
@@ -250,10 +251,9 @@ cdef object build_text(rt_bytes text):
 
 cdef object build_container(rt_bytes *rest, const rt_node *node, list tensors):
     if node.kind == RT_NODE_DICT:
-        pairs = [(build_node(rest, tensors), build_node(rest, tensors)) for _ in range(node.number)]
-        return {key: value for key, value in pairs if value is not omitted}
+        return dict([(build_node(rest, tensors), build_node(rest, tensors))
+                     for _ in range(node.number)])
     values = [build_node(rest, tensors) for _ in range(node.number)]
-    values = [None if value is omitted else value for value in values]
     return values if node.kind == RT_NODE_LIST else tuple(values)
 
 
