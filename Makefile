@@ -107,19 +107,19 @@ lint: tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest rdma_transport._core rdma_transport._exit_status \
-	    --ignore-missing-stub
+	    rdma_transport.ps._native --ignore-missing-stub
 	$(BIN)/python scripts/check_python_layers.py
 	$(BIN)/python scripts/check_c_layers.py
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	mkdir -p build/lint && cd build/lint && $(CC) -c -O2 -std=c11 -fopenmp-simd -D_GNU_SOURCE -Wall -Wextra \
-	    -Werror -I../../csrc -I../../csrc/include $(abspath $(filter csrc/%.c,$(C_FILES)))
+	    -Werror -I../../csrc -I../../csrc/include $(abspath $(filter csrc/%.c src/rdma_transport/ps/%.c,$(C_FILES)))
 
 format: tools
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(C_FILES)
 
 clean:
-	rm -rf build dist $(VENV) src/*/*.so src/*.egg-info
+	rm -rf build dist $(VENV) src/*/*.so src/*/*/*.so src/*.egg-info
 
 # ---- Set-up ----
 

@@ -1,4 +1,4 @@
-"""Builds the C core with its Cython binding, and the exit status."""
+"""Builds the C core and the parameter server's C with their bindings, and the exit status."""
 
 import os
 import sys
@@ -99,9 +99,21 @@ core = Extension(
     libraries=["dl", "m"],
 )
 
+PS = "src/rdma_transport/ps"
+parameter_server = Extension(
+    "rdma_transport.ps._native",
+    sources=[f"{PS}/_native.pyx", *files(f"{PS}/native", "*.c")],
+    depends=[*files(f"{PS}/native", "*.h"), *files("csrc/include", "*.h")],
+    include_dirs=[f"{PS}/native", "csrc/include", numpy.get_include()],
+    define_macros=core.define_macros,
+    extra_compile_args=[*core.extra_compile_args, "-fno-math-errno"],
+    extra_link_args=["-pthread"],
+    libraries=["m"],
+)
+
 exit_status = Extension("rdma_transport._exit_status", ["src/rdma_transport/_exit_status.c"])
 
 setup(
-    ext_modules=[core, exit_status],
+    ext_modules=[core, parameter_server, exit_status],
     cmdclass={"build_ext": BuildWithWhatIsPresent},
 )

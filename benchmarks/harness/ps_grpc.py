@@ -16,9 +16,11 @@ import grpc
 import numpy as np
 
 from rdma_transport import ps
-from rdma_transport.ps._layout import Array, Layout
-from rdma_transport.ps._replica import Replica
-from rdma_transport.ps._share import Share
+from rdma_transport.ps._gradients import Gradients
+from rdma_transport.ps._layout import Array
+from rdma_transport.ps._replica import Replica, describe
+from rdma_transport.ps._schema import Schema
+from rdma_transport.ps._share import Share, Step
 
 _METHOD = "/ps/Train"
 _PATIENCE = 120
@@ -41,16 +43,22 @@ def _keep_freed_memory() -> None:
 
 
 class _ShareWithoutBackups(Share):
-    def _divide_spare_memory(self) -> None:
+    def _divide_spare_memory(self, copies: float) -> None:
         pass
 
 
 class Server:
     def __init__(
-        self, address: str, layout: Layout, index: int, workers: int, optimizer: ps.Optimizer
+        self,
+        address: str,
+        schema: Schema,
+        index: int,
+        servers: int,
+        workers: int,
+        optimizer: ps.Optimizer,
     ) -> None:
         _keep_freed_memory()
-        self._share = _ShareWithoutBackups(layout, index, optimizer)
+        self._share = _ShareWithoutBackups(schema, index, servers, optimizer)
         for params in self._share.params.values():
             params[:] = 0
         self._inboxes = [queue.Queue[bytes | None](_READ_AHEAD) for _ in range(workers)]
@@ -91,17 +99,18 @@ class Server:
             for other in others:
                 first = np.add(first, other, out=mean)
             np.divide(first, len(messages), out=mean)
-            self._share.update(portion, mean, step)
+            self._share.update(portion, mean, Step(step, self._share.names.model, {}))
             reply = portion.params.tobytes()
             for outbox in self._outboxes:
                 outbox.put(reply)
+        self._share.updates = dict.fromkeys(self._share.updates, step + 1)
         return True
 
 
 class Worker:
     def __init__(self, addresses: list[str], rank: int, params: Mapping[str, Array]) -> None:
         _keep_freed_memory()
-        self._replica = Replica(params, len(addresses))
+        self._replica = Replica(describe(params, _PATIENCE)[0], params, len(addresses))
         self._readers = ThreadPoolExecutor(len(addresses))
         self._outboxes = [queue.SimpleQueue[list[Array] | None]() for _ in addresses]
         self._channels = [grpc.insecure_channel(address, _OPTIONS) for address in addresses]
@@ -117,18 +126,16 @@ class Worker:
             for source in sources:
                 yield source.tobytes()
 
-    def _of(self, server: int, arrays: list[Array]) -> list[Array]:
-        pieces = self._replica.pieces
-        return [it for it, piece in zip(arrays, pieces, strict=True) if piece.server == server]
-
     def _pull(self, server: int) -> None:
-        for target in self._of(server, self._replica.targets):
-            target[:] = np.frombuffer(next(self._streams[server]), target.dtype)
+        for piece in self._replica.pieces_of(self._replica.names.model):
+            if piece.server == server:
+                target = self._replica.targets[piece.index]
+                target[:] = np.frombuffer(next(self._streams[server]), target.dtype)
 
     def step(self, grads: Mapping[str, Array]) -> dict[str, Array]:
-        sources = self._replica.sources(grads)
+        sources = list(Gradients(self._replica, grads).pieces())
         for server, outbox in enumerate(self._outboxes):
-            outbox.put(self._of(server, sources))
+            outbox.put([source for piece, source in sources if piece.server == server])
         list(self._readers.map(self._pull, range(len(self._streams))))
         return self._replica.params
 

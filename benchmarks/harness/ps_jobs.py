@@ -21,7 +21,8 @@ from rdma_transport.bench._contender import LOOPBACK
 from rdma_transport.bench._errors import BenchError
 from rdma_transport.bench._pair import free_ports
 from rdma_transport.bench._resnet import resnet50_shapes
-from rdma_transport.ps._layout import Array, Layout
+from rdma_transport.ps._layout import Array
+from rdma_transport.ps._schema import Schema
 
 # Steps before any is timed, in which pages are touched and windows grow.
 _WARM_UP = 2
@@ -95,8 +96,9 @@ def _serve_both(job: Job, addresses: list[str], rank: int) -> None:
     from harness import ps_grpc
 
     optimizer = OPTIMIZERS[job.optimizer]()
-    layout = Layout({it: ["float32", list(shape)] for it, shape in job.shapes.items()}, job.servers)
-    rival = ps_grpc.Server(addresses[-job.servers :][rank], layout, rank, job.workers, optimizer)
+    model = {it: ["float32", list(shape)] for it, shape in job.shapes.items()}
+    schema, address = Schema(model=model, tables={}, keys=None), addresses[-job.servers :][rank]
+    rival = ps_grpc.Server(address, schema, rank, job.servers, job.workers, optimizer)
     serving = threading.Thread(target=rival.serve, daemon=True)
     serving.start()
     with job.endpoint(addresses[: -job.servers], rank) as endpoint:

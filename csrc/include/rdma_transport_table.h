@@ -5,7 +5,7 @@
 #include "rdma_transport.h"
 
 /* Goes up when this list, or anything that its functions take, changes. */
-#define RT_TABLE_VERSION 3
+#define RT_TABLE_VERSION 4
 
 #define RT_TABLE_FUNCTIONS(EACH)                                                                   \
     EACH(dtype_name)                                                                               \
@@ -22,11 +22,13 @@
     EACH(cancel)                                                                                   \
     EACH(cancel_stalled)                                                                           \
     EACH(transfer_status)                                                                          \
+    EACH(transfer_peer)                                                                            \
     EACH(transfer_detail)                                                                          \
     EACH(transfer_found)                                                                           \
     EACH(transfer_take)                                                                            \
     EACH(transfer_release)                                                                         \
     EACH(cq_open)                                                                                  \
+    EACH(cq_close)                                                                                 \
     EACH(cq_add)                                                                                   \
     EACH(cq_wait)                                                                                  \
     EACH(cq_wake)

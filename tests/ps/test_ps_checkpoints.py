@@ -76,7 +76,7 @@ def test_the_files_are_as_documented_and_only_the_newest_are_kept(job, tmp_path)
         with safe_open(path, "np") as file:
             metadata = file.metadata()
             description = json.loads(metadata["description"])
-            assert (metadata["format"], metadata["version"]) == ("rdma_transport.ps", "1")
+            assert (metadata["format"], metadata["version"]) == ("rdma_transport.ps", "2")
             assert int(metadata["description_crc32"]) == zlib.crc32(
                 metadata["description"].encode()
             )
@@ -154,7 +154,7 @@ DAMAGES = {
     "missing": (os.unlink, "it is missing"),
     "description": (replace(b'step\\": 3', b'step\\": 4'), "description does not match"),
     "dtype": (replace(b'"F32"', b'"I32"'), "wrong dtype"),
-    "newer": (replace(b'"version":"1"', b'"version":"2"'), "format version 2"),
+    "newer": (replace(b'"version":"1"', b'"version":"3"'), "format version 3"),
     "swapped": (
         lambda path: shutil.copy(path.with_name("part-00000.safetensors"), path),
         "it holds part 0",

@@ -21,7 +21,7 @@ from training import (
 
 import rdma_transport as rt
 from rdma_transport import ps
-from rdma_transport.ps import _exchange
+from rdma_transport.ps import _lending
 from support import SLOWNESS, eventually
 
 
@@ -29,9 +29,9 @@ class HalfAPush:
     """Stands for a scope. All goes to ps:0, only the first piece to ps:1, and then comes `end`."""
 
     def __init__(self, worker, end):
-        self._scope, self._end = worker._scope, end
+        self._scope, self._end = worker._requests.scope, end
         self._sent = []
-        worker._scope = self
+        worker._requests.scope = self
 
     def __getattr__(self, name):
         return getattr(self._scope, name)
@@ -205,11 +205,11 @@ def test_a_step_that_is_interrupted_is_taken_back_and_init_joins_again(job):
     cluster, optimizer = job(2, 1), ps.Adam(0.01)
     serving = cluster.serve(optimizer)
     worker, params = cluster.join(initial(MIXED), 0)
-    scope = worker._scope
+    scope = worker._requests.scope
     HalfAPush(worker, lambda: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):
         worker.step(constant(params, 1e6))
-    worker._scope = scope
+    worker._requests.scope = scope
     with pytest.raises(rt.ConfigError, match="call init"):
         worker.step(params)
     params = worker.step(gradient(worker.init(params), 0, 0))
@@ -228,7 +228,7 @@ def test_parameters_are_asked_for_again_if_a_server_had_no_link_just_then(job, m
     other.member("ps:0").recv("link")
     other.worker(0).close()
     failures = [rt.wait_any([gone])]
-    lend = _exchange.Exchange._lend
+    lend = _lending.Lending.lend
 
     def lend_without_a_link(exchange, portion, tickets):
         scope = exchange._scope
@@ -239,7 +239,7 @@ def test_parameters_are_asked_for_again_if_a_server_had_no_link_just_then(job, m
         lend(exchange, portion, tickets)
         exchange._scope = scope
 
-    monkeypatch.setattr(_exchange.Exchange, "_lend", lend_without_a_link)
+    monkeypatch.setattr(_lending.Lending, "lend", lend_without_a_link)
     assert_same_params(train(cluster.worker(1), initial(MIXED, seed=1), 0), initial(MIXED))
     assert not failures
     first.close()
@@ -250,8 +250,8 @@ class LosingOne:
     """Stands for a worker's scope, and cancels the first transfer of this key."""
 
     def __init__(self, worker, key):
-        self._scope, self.key = worker._scope, key
-        worker._scope = self
+        self._scope, self.key = worker._requests.scope, key
+        worker._requests.scope = self
 
     def __getattr__(self, name):
         def call(key, *arguments, **options):

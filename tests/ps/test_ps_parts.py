@@ -14,7 +14,7 @@ from training import initial, results, start
 import rdma_transport as rt
 from rdma_transport import ps
 from rdma_transport.ps._layout import DTYPES, Layout, size_of
-from rdma_transport.ps._share import Share
+from rdma_transport.ps._share import Share, Step
 
 ENTRIES = st.tuples(st.sampled_from(sorted(DTYPES)), st.lists(st.integers(0, 700), max_size=2))
 
@@ -22,7 +22,7 @@ ENTRIES = st.tuples(st.sampled_from(sorted(DTYPES)), st.lists(st.integers(0, 700
 @pytest.mark.slow
 @settings(deadline=None, max_examples=60, database=None)
 @given(st.dictionaries(st.text(max_size=3), ENTRIES, max_size=12), st.integers(1, 9))
-def test_pieces_cover_every_element_once_and_shares_are_equal(model, servers):
+def test_pieces_cover_every_element_once_and_shares_are_equal_to_a_row(model, servers):
     layout = Layout(model, servers)
     assert layout.pieces == Layout(dict(reversed(model.items())), servers).pieces
     assert sorted(layout.in_turns(), key=lambda piece: piece.index) == layout.pieces
@@ -33,12 +33,14 @@ def test_pieces_cover_every_element_once_and_shares_are_equal(model, servers):
         for name, start_at, stop in piece.runs:
             assert (start_at, piece.dtype.name) == (covered[name], model[name][0])
             assert layout.offsets[name] + start_at * piece.dtype.itemsize == end
+            assert stop % math.prod(model[name][1][1:]) == 0
             covered[name] = stop
             end += (stop - start_at) * piece.dtype.itemsize
         assert end == piece.offset + piece.size <= layout.size
         shares[piece.server] += piece.size
     assert covered == {name: math.prod(shape) for name, (_, shape) in model.items()}
-    assert max(shares) < sum(map(size_of, model.values())) / servers + 9
+    row = max((size_of([dtype, shape[1:]]) for dtype, shape in model.values()), default=0)
+    assert max(shares) < sum(map(size_of, model.values())) / servers + row + 1
 
 
 def test_a_thousand_small_tensors_travel_in_a_few_pieces():
@@ -47,13 +49,13 @@ def test_a_thousand_small_tensors_travel_in_a_few_pieces():
 
 @pytest.mark.parametrize("optimizer", [ps.SGD(momentum=0.9), ps.Adam()], ids=repr)
 def test_an_update_allocates_no_array(optimizer):
-    share = Share(Layout({"w": ["float32", [1 << 20]]}, 1), 0, optimizer)
+    share = Share({"model": {"w": ["float32", [1 << 20]]}, "tables": {}}, 0, 1, optimizer)
     share.params["w"][:] = 1
     gradients = [np.ones_like(portion.params) for portion in share.portions]
     tracemalloc.start()
     try:
         for portion, gradient in zip(share.portions, gradients, strict=True):
-            share.update(portion, gradient, 0)
+            share.update(portion, gradient, Step(0, 1, {}))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -122,6 +124,14 @@ def test_bad_arguments_are_named(job, endpoint):
         (lambda: ps.SGD(-1), rt.ConfigError, "lr must be"),
         (lambda: ps.SGD("0.1"), rt.ConfigError, "lr must be"),
         (lambda: ps.SGD(momentum=math.inf), rt.ConfigError, "momentum must be"),
+        (serve(clip_norm=0), rt.ConfigError, "clip_norm must be above 0"),
+        (serve(listen=5000), rt.ConfigError, "listen must be"),
+        (lambda: ps.SGD(nesterov=True), rt.ConfigError, "nesterov needs a momentum"),
+        (lambda: ps.AdamW(weight_decay=-1), rt.ConfigError, "weight_decay must be"),
+        (lambda: ps.Adagrad(groups=[{"lr": 1}]), rt.ConfigError, "groups must map"),
+        (lambda: ps.Adagrad(groups={"*": 0}), rt.ConfigError, "groups must map"),
+        (lambda: ps.Adam(groups={"*": {"momentum": 1}}), rt.ConfigError, "'momentum' is none of"),
+        (lambda: ps.Adam(groups={"*": {"lr": -1}}), rt.ConfigError, r"group '\*', lr must be"),
         (lambda: ps.Adam(betas=0.9), rt.ConfigError, "two numbers"),
         (lambda: ps.Adam(betas=(0.9, 1)), rt.ConfigError, r"betas\[1\].* below 1"),
         (

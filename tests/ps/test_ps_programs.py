@@ -47,6 +47,17 @@ def test_the_digits_example_passes_95_percent(run, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.framework
+def test_the_recommender_example_comes_close_to_the_noise(run):
+    printed = run(*TORCHRUN, "--nproc-per-node=4", ROOT / "examples" / "recommend.py")
+    error, guessing = map(
+        float, re.search(r"error of ([\d.]+) .* gives ([\d.]+)", printed).groups()
+    )
+    assert error < 0.4 * guessing, printed
+    assert "600/600" in printed
+
+
+@pytest.mark.slow
 def test_the_command_serves_the_cluster_of_tf_config(job, tmp_path):
     cluster = job(1, 2)
     (tmp_path / "mine.py").write_text(
@@ -104,7 +115,7 @@ def test_under_a_launcher_the_command_runs_the_script_on_the_workers_ranks(run, 
         ("--servers 1", "go together"),
         ("--servers 1 --workers 1", "start it under torchrun"),
         ("--optimizer adam --momentum 0.9", "--momentum does not apply to adam"),
-        ("--optimizer lion", "sgd, adam or MODULE:NAME"),
+        ("--optimizer lion", "sgd, adam, adamw, adagrad or MODULE:NAME"),
         ("--optimizer math:lion", "has no attribute 'lion'"),
         ("--optimizer builtins:dict", "must be a ps.Optimizer"),
         ("--lr nan", "lr must be"),
@@ -126,7 +137,7 @@ def test_the_manual_names_everything_public_and_its_optimizer_works(job):
     page = (ROOT / "docs" / "ps.md").read_text()
     assert set(ps.__all__) <= set(re.findall(r"\bps\.(\w+)", page))
     names = {"np": np, "ps": ps}
-    exec(re.search(r"```python\n(class Adagrad.*?)```", page, re.DOTALL)[1], names)
-    trained = job(2, 1).run(names["Adagrad"](), initial(), 2)
-    assert_same_params(trained, train_alone(names["Adagrad"](), initial(), [[0]] * 2))
+    exec(re.search(r"```python\n(class RMSprop.*?)```", page, re.DOTALL)[1], names)
+    trained = job(2, 1).run(names["RMSprop"](), initial(), 2)
+    assert_same_params(trained, train_alone(names["RMSprop"](), initial(), [[0]] * 2))
     assert not np.array_equal(trained["bias"], initial()["bias"])

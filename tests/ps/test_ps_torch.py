@@ -16,16 +16,11 @@ OPTIMIZERS = {
     "momentum": ("SGD", {"lr": 0.05, "momentum": 0.9}),
     "default Adam": ("Adam", {}),
     "Adam": ("Adam", {"lr": 0.01, "betas": (0.8, 0.95), "eps": 1e-4}),
+    "Nesterov": ("SGD", {"lr": 0.05, "momentum": 0.9, "nesterov": True, "weight_decay": 1e-3}),
+    "Adam with decay": ("Adam", {"eps": 1e-4, "weight_decay": 0.01}),
+    "AdamW": ("AdamW", {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}),
+    "Adagrad": ("Adagrad", {"eps": 1e-4, "weight_decay": 0.01}),
 }
-
-
-@pytest.fixture(scope="module")
-def torch():
-    torch = pytest.importorskip("torch")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield torch
-    torch.set_num_threads(threads)
 
 
 def network(torch, seed):

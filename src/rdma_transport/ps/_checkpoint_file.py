@@ -16,9 +16,9 @@ import rdma_transport as rt
 from rdma_transport.ps._layout import Array
 
 FORMAT = "rdma_transport.ps"
-VERSION = 1
+VERSION = 2
 
-_CHUNK = 1 << 20
+CHUNK = 1 << 20
 # The library maps the file, and pages once read count as this process's until it is closed.
 _MOST_MAPPED = 8 << 20
 
@@ -79,11 +79,12 @@ class Reader:
         self._file = None
         if metadata.get("format") != FORMAT:
             raise damaged(path, "it is not marked as a parameter server's checkpoint")
-        if metadata.get("version") != str(VERSION):
+        if metadata.get("version") not in ("1", str(VERSION)):
             raise CheckpointError(
                 f"{path} has format version {metadata.get('version')}, and this release of "
-                f"rdma_transport reads only {VERSION}; upgrade it"
+                f"rdma_transport reads only 1 and {VERSION}; upgrade it"
             )
+        self.version = int(metadata["version"])
         text = metadata.get("description", "")
         if str(zlib.crc32(text.encode())) != metadata.get("description_crc32"):
             raise damaged(path, "its description does not match its checksum")
@@ -104,24 +105,31 @@ class Reader:
             self._file, self._mapped = safe_open(self.path, "np"), 0
         return self._file
 
-    def read(self, key: str, start: int, stop: int, out: Array, out_start: int) -> None:
-        """`key` holds elements `start` to `stop`, and `out` those from `out_start` on."""
-        checksum, length = 0, _CHUNK // out.itemsize
+    def chunks(self, key: str, count: int, dtype: str, length: int) -> Iterator[Array]:
+        """A tensor of `count` elements, `length` at a time. Its checksum is checked at the end."""
+        checksum = 0
         with self._blaming_the_file():
-            if self._open().get_slice(key).get_shape() != [stop - start]:
+            if self._open().get_slice(key).get_shape() != [count]:
                 raise damaged(self.path, f"{key!r} has the wrong shape")
-            for begin in range(start, stop, length):
-                end = min(begin + length, stop)
-                chunk = self._open().get_slice(key)[begin - start : end - start]
-                if chunk.dtype.name != out.dtype.name:
-                    raise damaged(self.path, f"{key!r} has the wrong dtype")
-                self._mapped += chunk.nbytes
-                checksum = _checksum(chunk, checksum)
-                low, high = max(begin, out_start), min(end, out_start + len(out))
-                if low < high:
-                    out[low - out_start : high - out_start] = chunk[low - begin : high - begin]
+        for begin in range(0, count, length):
+            with self._blaming_the_file():
+                chunk = self._open().get_slice(key)[begin : min(begin + length, count)]
+            if chunk.dtype.name != dtype:
+                raise damaged(self.path, f"{key!r} has the wrong dtype")
+            self._mapped += chunk.nbytes
+            checksum = _checksum(chunk, checksum)
+            yield chunk
         if checksum != self.description["crc32"][key]:
             raise damaged(self.path, f"{key!r} does not match its checksum")
+
+    def read(self, key: str, start: int, stop: int, out: Array, out_start: int) -> None:
+        """`key` holds elements `start` to `stop`, and `out` those from `out_start` on."""
+        begin = start
+        for chunk in self.chunks(key, stop - start, out.dtype.name, CHUNK // out.itemsize):
+            low, high = max(begin, out_start), min(begin + len(chunk), out_start + len(out))
+            if low < high:
+                out[low - out_start : high - out_start] = chunk[low - begin : high - begin]
+            begin += len(chunk)
 
     def close(self) -> None:
         self._file = None

@@ -1,27 +1,39 @@
 """`python -m rdma_transport.ps`."""
 
 import argparse
+import inspect
+import json
 import logging
 import os
 import pkgutil
 import runpy
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import rdma_transport as rt
 from rdma_transport.ps._membership import MODES
-from rdma_transport.ps._optimizers import SGD, Adam, Optimizer, check_optimizer
+from rdma_transport.ps._optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, check_optimizer
 from rdma_transport.ps._server import Server
 
 _DESCRIPTION = """Runs a parameter server. With TF_CONFIG, the cluster is described already. Under
 torchrun, mpirun or srun, give --servers and --workers: the first ranks are the servers. A rank that
 is a worker runs SCRIPT, in which rt.init() returns its endpoint."""
-_BUILT_IN = {"sgd": (SGD, {"lr", "momentum"}), "adam": (Adam, {"lr", "betas", "eps"})}
+_BUILT_IN = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "adagrad": Adagrad}
+_OF_OPTIMIZER = ("lr", "momentum", "nesterov", "betas", "eps", "weight_decay", "groups")
 _OF_SERVER = (
-    *("mode", "staleness", "min_workers", "grace"),
+    *("mode", "staleness", "min_workers", "grace", "clip_norm", "listen"),
     *("checkpoint_dir", "checkpoint_every", "checkpoint_keep"),
 )
+
+
+def _groups(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        example = '{"*.bias": {"weight_decay": 0}}'
+        raise argparse.ArgumentTypeError(f"it must be JSON, such as {example}: {error}") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,12 +47,16 @@ def _parser() -> argparse.ArgumentParser:
         "--optimizer",
         default="sgd",
         metavar="NAME",
-        help="sgd (the default), adam, or MODULE:NAME of an optimizer or of what makes one",
+        help="sgd (the default), adam, adamw, adagrad, or MODULE:NAME of one or of its maker",
     )
-    add("--lr", type=float, help="the learning rate (default: 0.001)")
+    add("--lr", type=float, help="the learning rate (default: 0.001, and 0.01 for adagrad)")
     add("--momentum", type=float, help="for sgd (default: 0)")
-    add("--betas", type=float, nargs=2, metavar="BETA", help="for adam (default: 0.9 0.999)")
-    add("--eps", type=float, help="for adam (default: 1e-8)")
+    add("--nesterov", action="store_const", const=True, help="for sgd with a momentum")
+    add("--betas", type=float, nargs=2, metavar="BETA", help="for adam(w) (default: 0.9 0.999)")
+    add("--eps", type=float, help="for adam(w) and adagrad (default: 1e-8, and 1e-10)")
+    add("--weight-decay", type=float, metavar="DECAY", help="(default: 0, and 0.01 for adamw)")
+    add("--groups", type=_groups, metavar="JSON", help="options by patterns of parameters' names")
+    add("--clip-norm", type=float, metavar="NORM", help="clip the mean gradient to this norm")
     add("--mode", type=str.lower, choices=MODES, help="(default: sync)")
     add("--staleness", type=int, metavar="STEPS", help="for bounded: how far a worker may lead")
     add("--min-workers", type=int, metavar="N", help="go on with this many (default: all)")
@@ -48,6 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--checkpoint-dir", metavar="FOLDER", help="save here, and resume from here")
     add("--checkpoint-every", type=int, metavar="STEPS", help="(default: 1000)")
     add("--checkpoint-keep", type=int, metavar="N", help="(default: 2)")
+    add("--address-file", type=Path, metavar="FILE", help="admit workers by the address put here")
+    add("--listen", metavar="HOST:PORT", help="admit workers there; 0 is any port")
     add("script", nargs="?", metavar="SCRIPT", help="the workers' Python program")
     add("arguments", nargs=argparse.REMAINDER, metavar="...", help="its arguments")
     return parser
@@ -55,16 +73,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def _make_optimizer(options: argparse.Namespace) -> Optimizer:
     name = options.optimizer
-    given = {it: getattr(options, it) for it in ("lr", "momentum", "betas", "eps")}
+    given = {it: getattr(options, it) for it in _OF_OPTIMIZER}
     given = {key: value for key, value in given.items() if value is not None}
     if name.lower() in _BUILT_IN:
-        kind, takes = _BUILT_IN[name.lower()]
-        if extra := sorted(set(given) - takes):
+        kind = _BUILT_IN[name.lower()]
+        if extra := sorted(set(given).difference(inspect.signature(kind).parameters)):
             raise rt.ConfigError(f"--{extra[0]} does not apply to {name}")
         made: Optimizer = kind(**given)
         return made
     if ":" not in name:
-        raise rt.ConfigError(f"--optimizer is sgd, adam or MODULE:NAME, not {name!r}")
+        raise rt.ConfigError(f"--optimizer is {', '.join(_BUILT_IN)} or MODULE:NAME, not {name!r}")
     # As under `python -m`, also when this runs as `rdma-transport ps`.
     sys.path.append(os.getcwd())
     try:
@@ -78,7 +96,8 @@ def _make_optimizer(options: argparse.Namespace) -> Optimizer:
 
 def _join(options: argparse.Namespace) -> rt.Endpoint:
     if options.servers is not None:
-        return rt.init(jobs={"ps": options.servers, "worker": options.workers})
+        workers = {"worker": options.workers} if options.workers else {}
+        return rt.init(jobs={"ps": options.servers, **workers})
     endpoint = rt.init()
     if not any(name.startswith("ps:") for name in endpoint.members):
         raise rt.ConfigError(
@@ -91,7 +110,20 @@ def _serve(endpoint: rt.Endpoint, optimizer: Optimizer, options: argparse.Namesp
     logging.basicConfig(format="%(message)s")
     logging.getLogger("rdma_transport.ps").setLevel(logging.INFO)
     given = {it: getattr(options, it) for it in _OF_SERVER if getattr(options, it) is not None}
-    Server(endpoint, optimizer, **given).serve()
+    server = Server(endpoint, optimizer, **{"listen": bool(options.address_file), **given})
+    if options.address_file and endpoint.name == "ps:0":
+        _write_privately(options.address_file, f"{server.address}\n")
+    server.serve()
+
+
+def _write_privately(path: Path, text: str) -> None:
+    """Only its owner can read the file, and nobody finds it half written."""
+    try:
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            file.write(text)
+        os.replace(file.name, path)
+    except OSError as error:
+        raise rt.ConfigError(f"--address-file {path} cannot be written: {error}") from None
 
 
 def main(argv: list[str] | None = None) -> int:

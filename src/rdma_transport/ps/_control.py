@@ -29,6 +29,9 @@ class ControlChannel:
         self._listening: dict[rt.Transfer, str] = {}
         self._unheard = [*servers[1:], *membership.members]
         self._redial_at = 0.0
+        # The other servers' addresses, and the receive of the next guest's knock.
+        self._addresses: list[str] = []
+        self._knock: rt.Transfer | None = None
         # Whatever goes wrong from here on, this server's own thread can be told.
         self._hear(self._receive_from(servers[0]))
 
@@ -72,7 +75,7 @@ class ControlChannel:
                     self.tell(member.name, ticket, "ended", **failure)
                     self.revoke(member, failure["text"])
         self.order("stop", failure=failure)
-        _messages.withdraw(self._listening)
+        _messages.withdraw([*self._listening, *filter(None, [self._knock])])
 
     def _hear_those_waiting(self) -> None:
         """So that they too learn why the job ends."""
@@ -104,7 +107,10 @@ class ControlChannel:
         patience = min(self._quiet_wait, self._membership.next_deadline(now))
         seconds = min(patience, _REDIAL) if self._unheard else patience
         for receive in _messages.ended_within(self._queue, seconds):
-            self._hear(receive)
+            if receive is self._knock:
+                self._hear_knock(receive)
+            elif receive in self._listening:
+                self._hear(receive)
         self._mind_the_time(describe_wait)
 
     def _listen_to(self, name: str) -> None:
@@ -128,6 +134,9 @@ class ControlChannel:
         except rt.TransportError as error:
             if member is None:
                 raise _server_error(name, error) from None
+            if member.head_start is not None:
+                self._lose(member, "lost")
+                return
             if member.presence == Presence.HERE:
                 self._lose(member, "lost")
             elif isinstance(error, rt.ConfigError):
@@ -139,7 +148,8 @@ class ControlChannel:
             self._hear_worker(member, message)
         else:
             self._hear_server(name, message)
-        self._listen_to(name)
+        if member is None or name in self._membership.members:
+            self._listen_to(name)
 
     def _hear_server(self, name: str, message: Message) -> None:
         if message["kind"] == "failed":
@@ -155,6 +165,11 @@ class ControlChannel:
                 error = rt.PeerLostError("the servers have restarted", peer=self._endpoint.name)
                 failure = _messages.describe_error(error, member.name)
                 self.tell(member.name, message["ticket"], "error", **failure)
+        elif kind == "abort":
+            if member.ticket == message["aborted"]:
+                self.revoke(member, f"{member.name} gave up its request")
+        elif kind == "leave" and member.head_start is not None:
+            self._remove_guest(member, finished=True)
         elif kind == "leave":
             self._membership.part(member, Presence.LEFT)
         elif kind == "fail":
@@ -165,12 +180,54 @@ class ControlChannel:
                 # Its predecessor may have gone unnoticed.
                 self.revoke(member, f"{member.name} has joined again")
             member.ticket = message["ticket"]
-            request = Request(kind, message["ticket"], message.get("model", {}), message["basis"])
+            request = Request(kind, message["ticket"], message["basis"], message["intact"])
+            request.dense, request.sparse, request.assigned = (
+                int(it, 16) for it in message["masks"]
+            )
+            request.schema, request.untrained = message.get("schema"), message.get("untrained", ())
             self._membership.hear(member, request)
 
     def _lose(self, member: Member, trouble: str) -> None:
         self._membership.part(member, Presence.LOST, trouble)
         self.revoke(member, f"{member.name} is lost")
+        if member.head_start is not None:
+            logger.warning("%s goes on without %s", self._endpoint.name, member)
+            self._remove_guest(member, finished=False)
+
+    # ---- Guests ----
+
+    def admit_guests(self, addresses: list[str]) -> None:
+        self._addresses = addresses
+        self._knock = self._scope.irecv("knock")
+        self._queue.add(self._knock)
+
+    def _hear_knock(self, receive: rt.Transfer) -> None:
+        name = receive.peer
+        if isinstance(error := receive.exception(), rt.TransferCancelledError) and name is None:
+            raise error
+        self.admit_guests(self._addresses)
+        try:
+            number = _messages.decode(receive)["number"]
+        except rt.TransportError as error:
+            logger.warning("%s refuses %s: %s", self._endpoint.name, name, error)
+            return
+        assert name
+        if name not in self._membership.members:
+            self._membership.add_guest(name)
+            self._listen_to(name)
+        self._record_progress()
+        self.order("expect", worker=name, number=number)
+        with contextlib.suppress(rt.TransportError):
+            answer = _messages.encode({"addresses": self._addresses})
+            self._scope.send("addresses", answer, name, step=number)
+
+    def _remove_guest(self, member: Member, finished: bool) -> None:
+        self._membership.remove_guest(member, finished)
+        receives = [it for it, name in self._listening.items() if name == member.name]
+        for receive in receives:
+            del self._listening[receive]
+        _messages.withdraw(receives)
+        self.order("forget", worker=member.name)
 
     # ---- Stalls ----
 

@@ -1,8 +1,10 @@
 """Cuts a model into equal shares for the servers, and each share into the pieces that travel."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,10 +16,14 @@ Array = NDArray[Any]
 # Each tensor's dtype and shape, in the form that JSON gives back.
 Model = Mapping[str, list[Any]]
 
+# Those that can be trained, and those that a torch module's other tensors may have too.
+FLOATS = ("float64", "float32", "float16", np.dtype(ml_dtypes.bfloat16).name)
 DTYPES: dict[str, np.dtype[Any]] = {
-    dtype.name: dtype
-    for dtype in map(np.dtype, (np.float64, np.float32, np.float16, ml_dtypes.bfloat16))
+    name: np.dtype(name)
+    for name in (*FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64", "complex64")
 }
+# Tensors are cut between rows, so that they can have sparse gradients, unless a row is longer.
+LONGEST_ROW = 64 << 10
 
 # Below this, copying a tensor next to others costs less than a transfer of its own.
 _SMALL = 128 << 10
@@ -51,6 +57,8 @@ class Piece:
     packed: bool
     size: int = 0
     runs: list[Run] = field(default_factory=list)
+    # Of its tensors.
+    mask: int = 0
 
     @property
     def gradient_key(self) -> str:
@@ -73,6 +81,37 @@ def size_of(entry: list[Any]) -> int:
     return int(math.prod(shape)) * DTYPES[dtype].itemsize
 
 
+def row_length(entry: list[Any]) -> int:
+    """In elements. 0 for a tensor that is not cut between rows."""
+    dtype, shape = entry
+    length = int(math.prod(shape[1:]))
+    return length if shape and length * DTYPES[dtype].itemsize <= LONGEST_ROW else 0
+
+
+def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """16 bits are too few for a sum of gradients, or for Adam's squares."""
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+class Names:
+    """Gives each tensor a bit, so that a set of them is an integer: a mask."""
+
+    def __init__(self, model: Iterable[str], tables: Iterable[str] = ()) -> None:
+        self.bits = {name: 1 << at for at, name in enumerate((*sorted(model), *sorted(tables)))}
+        self.model, self.tables = self.mask(model), self.mask(tables)
+        self.of = functools.lru_cache(64)(self._of)
+
+    def mask(self, names: Iterable[str]) -> int:
+        return sum(map(self.bits.__getitem__, names))
+
+    def _of(self, mask: int) -> list[str]:
+        return [name for name, bit in self.bits.items() if bit & mask]
+
+
+def union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)
+
+
 class Layout:
     """It depends only on the model and the number of servers, so every member derives the same."""
 
@@ -85,6 +124,7 @@ class Layout:
         limit = aligned(self._share // _PIECES_IN_A_SHARE)
         self._limit = min(max(limit, _SMALLEST_PIECE), _LARGEST_PIECE)
         self._placed = 0
+        self._bits = Names(model).bits
         for name in sorted(model, key=lambda it: (model[it][0], size_of(model[it]) < _SMALL, it)):
             self._place(name)
 
@@ -92,6 +132,13 @@ class Layout:
         """Each server's first piece, then each one's second, so that all can start at once."""
         shares = (list(it) for _, it in itertools.groupby(self.pieces, lambda piece: piece.server))
         return [piece for turn in itertools.zip_longest(*shares) for piece in turn if piece]
+
+    def runs_of(self, server: int) -> dict[str, Run]:
+        """What that server holds of each tensor."""
+        runs: dict[str, Run] = {}
+        for run in (run for piece in self.pieces if piece.server == server for run in piece.runs):
+            runs[run.name] = runs.get(run.name, run)._replace(stop=run.stop)
+        return runs
 
     def _place(self, name: str) -> None:
         dtype, packed = DTYPES[self.model[name][0]], size_of(self.model[name]) < _SMALL
@@ -103,15 +150,17 @@ class Layout:
             if not (packed and self._last_has_room(server, dtype, size)):
                 self.pieces.append(Piece(len(self.pieces), server, dtype, self.size, packed))
             self.pieces[-1].runs.append(run)
+            self.pieces[-1].mask |= self._bits[name]
             self.pieces[-1].size += size
             self.size += size
 
     def _cut(self, name: str, itemsize: int) -> Iterator[tuple[int, Run]]:
         start, count = 0, math.prod(self.model[name][1])
+        unit = row_length(self.model[name]) or 1
         while start < count:
             server, used = divmod(self._placed, self._share)
             room = min(self._share - used, self._limit)
-            run = Run(name, start, min(count, start - (-room // itemsize)))
+            run = Run(name, start, min(count, start - (-room // (unit * itemsize)) * unit))
             self._placed += run.length * itemsize
             start = run.stop
             yield server, run

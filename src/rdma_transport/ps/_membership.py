@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rdma_transport.ps._layout import Model
+from rdma_transport.ps._schema import Schema
 
 MODES = ("sync", "async", "bounded")
 # The first worker's `join` is `asked` for its values, which then come with a `seed`.
@@ -24,6 +24,7 @@ class Policy(NamedTuple):
     staleness: int | None
     min_workers: int | None
     grace: float
+    clip_norm: float | None = None
 
 
 class Presence(enum.Enum):
@@ -39,8 +40,16 @@ class Request:
 
     kind: str
     ticket: int
-    model: Model
     basis: int
+    # Whether its values are just those, so that it needs only the later changes.
+    intact: bool = False
+    # Of a push: the masks of the tensors with a dense gradient, a sparse one, and new values.
+    dense: int = 0
+    sparse: int = 0
+    assigned: int = 0
+    # Of a join or a seed.
+    schema: Schema | None = None
+    untrained: Collection[str] = ()
 
 
 @dataclass(eq=False)
@@ -54,6 +63,8 @@ class Member:
     # Its latest, whose parameters may be on their way even after the request has been answered.
     ticket: int | None = None
     applied: int = 0
+    # For a guest, and None for a member of the cluster: the count that it started from.
+    head_start: int | None = None
 
     def asks(self, *kinds: str) -> bool:
         return self.request is not None and self.request.kind in kinds
@@ -88,6 +99,8 @@ class Membership:
     def __init__(self, workers: list[str], policy: Policy) -> None:
         self.members = {name: Member(name, rank) for rank, name in enumerate(workers)}
         self._policy = policy
+        self._ranks = itertools.count(len(workers))
+        self._guests_that_left = 0
         self._deserted_since: float | None = None
         self._counts = collections.Counter(member.presence for member in self.members.values())
         # By kind, oldest first.
@@ -106,6 +119,21 @@ class Membership:
             self._index(member)
 
     # ---- Changes ----
+
+    def add_guest(self, name: str) -> None:
+        """It starts level with the slowest, so that it holds up nobody by its staleness."""
+        level = min(self._levels, default=0)
+        self.members[name] = Member(name, next(self._ranks), applied=level, head_start=level)
+        self._counts[Presence.UNSEEN] += 1
+        self._index(self.members[name])
+
+    def remove_guest(self, member: Member, finished: bool) -> None:
+        """It cannot come back under its name, so nobody waits for it."""
+        self.part(member, Presence.LEFT)
+        self._counts[Presence.LEFT] -= 1
+        self._guests_that_left += finished
+        self._grace_ends.pop(member, None)
+        del self.members[member.name]
 
     def hear(self, member: Member, request: Request) -> None:
         self._grace_ends.pop(member, None)
@@ -251,17 +279,20 @@ class Membership:
         if self._counts[Presence.HERE]:
             self._deserted_since = None
             return False
-        left, least = self._counts[Presence.LEFT], self._policy.min_workers
+        left, least = self._counts[Presence.LEFT] + self._guests_that_left, self._policy.min_workers
+        all_left = left > 0 and self._counts[Presence.LEFT] == len(self.members)
         if self._policy.mode == "async" and not self._counts[Presence.UNSEEN]:
             least = least or 1
-        if left == len(self.members) or least is None or left < least:
-            return left == len(self.members)
+        if all_left or least is None or left < least:
+            return all_left
         if self._deserted_since is None:
             self._deserted_since = now
         return now - self._deserted_since >= self._policy.grace
 
     def describe_wait(self, step: int, seeded: bool) -> str:
         remaining, held = self.remaining(), self.asking("join", "pull")
+        if not remaining:
+            return f"step {step}: waiting for a worker to join"
         if not seeded:
             awaited = self._ahead_of_seeder()[:1] or remaining[:1]
             return f"step {step}: no values yet; waiting for {_listed(awaited)} to call init"

@@ -13,17 +13,39 @@ import json
 import logging
 import secrets
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import rdma_transport as rt
 from rdma_transport.ps._checkpoint_file import CheckpointError
 
 SCOPE = "rdma_transport.ps"
-VERSION = 1
+VERSION = 2
+# The keys of a push's assigned values and rows, and of the rows that are pulled.
+EXTRAS_KEY = "values and rows"
+ROWS_KEY = "rows"
 
 Message = dict[str, Any]
-# A worker's name, and the number of its request.
-Ticket = tuple[str, int]
+
+
+class Push(NamedTuple):
+    """The masks are of the tensors that have a dense gradient, a sparse one, and new values."""
+
+    worker: str
+    ticket: int
+    dense: int
+    sparse: int
+    assigned: int
+
+
+class Pull(NamedTuple):
+    """The masks are of the tensors that it needs whole, and by the rows changed since `basis`."""
+
+    worker: str
+    ticket: int
+    whole: int
+    rows: int
+    basis: int
+
 
 logger = logging.getLogger("rdma_transport.ps")
 
@@ -40,17 +62,30 @@ _ERRORS: dict[str, type[rt.TransportError]] = {
 
 
 def new_number() -> int:
-    return secrets.randbits(64)
+    return secrets.randbits(63)
 
 
-def roles(endpoint: rt.Endpoint, job: str) -> tuple[list[str], list[str]]:
-    """The servers and the workers. The endpoint must be of `job`."""
+def pack(entry: Push | Pull) -> list[str]:
+    """A mask may be too long for a number in JSON."""
+    return [entry.worker, *(f"{number:x}" for number in entry[1:])]
+
+
+def unpack(packed: list[str]) -> tuple[str, list[int]]:
+    return packed[0], [int(number, 16) for number in packed[1:]]
+
+
+def check_endpoint(endpoint: object) -> None:
     if not isinstance(endpoint, rt.Endpoint):
         raise TypeError(f"give an endpoint, as rt.init() returns, not {endpoint!r:.80}")
+
+
+def roles(endpoint: rt.Endpoint, job: str, listens: bool = False) -> tuple[list[str], list[str]]:
+    """The servers and the workers, of which there may be none if it `listens` for others."""
+    check_endpoint(endpoint)
     members = endpoint.members
     jobs = {it: [name for name in members if name.startswith(f"{it}:")] for it in ("ps", "worker")}
     for name, found in jobs.items():
-        if not found:
+        if not found and not (listens and name == "worker"):
             raise rt.ConfigError(
                 f'the cluster has no job "{name}"; name the ranks, as in '
                 'rt.init(jobs={"ps": 1, "worker": 2})'

@@ -1,16 +1,21 @@
-"""Optimizers that use the gradient as their only scratch space, and so allocate nothing."""
+"""The optimizers' options and definitions. Their loops are in native/."""
 
 import abc
+import fnmatch
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 import rdma_transport as rt
+from rdma_transport.ps import _native
 from rdma_transport.ps._checks import real
 from rdma_transport.ps._layout import Array
 
 LearningRate = float | Callable[[int], float]
+Groups = Mapping[str, Mapping[str, Any]]
+_Options = dict[str, Any]
 
 
 class Optimizer(abc.ABC):
@@ -30,86 +35,206 @@ class Optimizer(abc.ABC):
         """
 
 
-class _Scheduled(Optimizer):
-    def __init__(self, lr: LearningRate) -> None:
-        self._lr = lr if callable(lr) else real("lr", lr)
-        self._latest = (-1, 0.0)
+class State(dict[str, Array]):
+    """The arrays of state of a block or of some rows, and what else an update must know of them."""
 
-    def _rate(self, step: int) -> float:
-        if not callable(self._lr):
-            return self._lr
-        latest = self._latest
-        if latest[0] != step:
-            latest = self._latest = (step, real(f"lr({step})", self._lr(step)))
+    # How many steps have had a gradient for the tensor before.
+    updates = 0
+    is_sparse = False
+
+
+def _check_betas(label: str, betas: Any) -> tuple[float, float]:
+    try:
+        first, second = betas
+    except (TypeError, ValueError):
+        raise rt.ConfigError(f"{label} must be two numbers, not {betas!r:.80}") from None
+    return real(f"{label}[0]", first, below=1), real(f"{label}[1]", second, below=1)
+
+
+def _check_option(name: str, value: Any, where: str) -> Any:
+    if name == "betas":
+        return _check_betas(f"{where}betas", value)
+    if name == "nesterov":
+        if value not in (True, False):
+            raise rt.ConfigError(f"{where}nesterov must be True or False, not {value!r:.80}")
+        return bool(value)
+    return value if name == "lr" and callable(value) else real(f"{where}{name}", value)
+
+
+class _BuiltIn(Optimizer):
+    """It has options by group, and a learning rate that may be a function of the step."""
+
+    def __init__(self, groups: Groups | None, **defaults: Any) -> None:
+        self._defaults = self._check(defaults, defaults, "")
+        if not isinstance(groups, Mapping | None):
+            raise rt.ConfigError(f"groups must map patterns to options, not be {groups!r:.80}")
+        self._groups: dict[str, _Options] = {}
+        for pattern, options in (groups or {}).items():
+            if not (isinstance(pattern, str) and isinstance(options, Mapping)):
+                raise rt.ConfigError(
+                    'groups must map patterns to options, as in {"*.bias": {"weight_decay": 0}}, '
+                    f"not {pattern!r:.80} to {options!r:.80}"
+                )
+            self._groups[pattern] = self._check(options, defaults, f"in the group {pattern!r}, ")
+        self._by_name: dict[str, _Options] = {}
+        self._rates: dict[int, tuple[int, float]] = {}
+
+    @staticmethod
+    def _check(options: Mapping[str, Any], defaults: _Options, where: str) -> _Options:
+        for name in options:
+            if name not in defaults:
+                raise rt.ConfigError(f"{where}{name!r:.80} is none of {', '.join(defaults)}")
+        checked = {
+            it: _check_option(it, value, where) for it, value in {**defaults, **options}.items()
+        }
+        if checked.get("nesterov") and not checked["momentum"]:
+            raise rt.ConfigError(f"{where}nesterov needs a momentum")
+        return checked
+
+    def __repr__(self) -> str:
+        def show(options: _Options) -> _Options:
+            return {it: "<by step>" if callable(value) else value for it, value in options.items()}
+
+        shown = show(self._defaults)
+        if self._groups:
+            shown["groups"] = {pattern: show(it) for pattern, it in self._groups.items()}
+        return f"{type(self).__name__}({', '.join(f'{it}={value}' for it, value in shown.items())})"
+
+    def _options(self, name: str) -> _Options:
+        if name not in self._by_name:
+            matches = (
+                it for pattern, it in self._groups.items() if fnmatch.fnmatchcase(name, pattern)
+            )
+            self._by_name[name] = next(matches, self._defaults)
+        return self._by_name[name]
+
+    def _rate(self, lr: LearningRate, step: int) -> float:
+        if not callable(lr):
+            return lr
+        latest = self._rates.get(id(lr))
+        if latest is None or latest[0] != step:
+            latest = self._rates[id(lr)] = (step, real(f"lr({step})", lr(step)))
         return latest[1]
 
-    def _show(self, rest: str) -> str:
-        return (
-            f"{type(self).__name__}(lr={'<by step>' if callable(self._lr) else self._lr}, {rest})"
+    def update(
+        self, name: str, step: int, param: Array, grad: Array, state: Mapping[str, Array]
+    ) -> None:
+        options = self._options(name)
+        rate = self._rate(options["lr"], step)
+        if not isinstance(state, State):
+            state = State(state)
+            state.updates = step
+        self._apply(options, rate, param, np.ascontiguousarray(grad, param.dtype), state)
+
+    @abc.abstractmethod
+    def _apply(
+        self, options: _Options, rate: float, param: Array, grad: Array, state: State
+    ) -> None:
+        pass
+
+
+class SGD(_BuiltIn):
+    """As `torch.optim.SGD`."""
+
+    def __init__(
+        self,
+        lr: LearningRate = 1e-3,
+        momentum: float = 0.0,
+        *,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(
+            groups, lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov
+        )
+        if any(it["momentum"] for it in (self._defaults, *self._groups.values())):
+            self.slots = (*self.slots, "momentum_buffer")
+
+    def _apply(
+        self, options: _Options, rate: float, param: Array, grad: Array, state: State
+    ) -> None:
+        momentum = options["momentum"]
+        _native.update(
+            *("momentum" if momentum else "sgd", param, grad, state.get("momentum_buffer")),
+            rate=rate,
+            decay=options["weight_decay"],
+            beta1=momentum,
+            nesterov=options["nesterov"],
         )
 
 
-class SGD(_Scheduled):
-    """As `torch.optim.SGD`. `lr` may be a function of the step."""
-
-    def __init__(self, lr: LearningRate = 1e-3, momentum: float = 0.0) -> None:
-        super().__init__(lr)
-        self._momentum = real("momentum", momentum)
-        if self._momentum:
-            self.slots = (*self.slots, "momentum_buffer")
-
-    def __repr__(self) -> str:
-        return self._show(f"momentum={self._momentum}")
-
-    def update(
-        self, name: str, step: int, param: Array, grad: Array, state: Mapping[str, Array]
-    ) -> None:
-        direction = grad
-        if self._momentum:
-            direction = state["momentum_buffer"]
-            direction *= self._momentum
-            direction += grad
-        param -= np.multiply(direction, self._rate(step), out=grad)
-
-
-class Adam(_Scheduled):
-    """As `torch.optim.Adam`. `lr` may be a function of the step."""
+class Adam(_BuiltIn):
+    """As `torch.optim.Adam`, and for sparse gradients as `torch.optim.SparseAdam`."""
 
     slots: tuple[str, ...] = ("exp_avg", "exp_avg_sq")
+    _decouples_decay = False
 
     def __init__(
-        self, lr: LearningRate = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
+        self,
+        lr: LearningRate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        groups: Groups | None = None,
     ) -> None:
-        super().__init__(lr)
-        try:
-            first, second = betas
-        except (TypeError, ValueError):
-            raise rt.ConfigError(f"betas must be two numbers, not {betas!r:.80}") from None
-        self._betas = real("betas[0]", first, below=1), real("betas[1]", second, below=1)
-        self._eps = real("eps", eps)
+        super().__init__(groups, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def __repr__(self) -> str:
-        return self._show(f"betas={self._betas}, eps={self._eps}")
-
-    def update(
-        self, name: str, step: int, param: Array, grad: Array, state: Mapping[str, Array]
+    def _apply(
+        self, options: _Options, rate: float, param: Array, grad: Array, state: State
     ) -> None:
-        first, second = self._betas
-        average, squares = state["exp_avg"], state["exp_avg_sq"]
-        grad *= 1 - first
-        average *= first
-        average += grad
-        grad *= math.sqrt(1 - second) / (1 - first)
-        squares *= second
-        squares += np.square(grad, out=grad)
+        (first, second), decay = options["betas"], options["weight_decay"]
+        # Both bias corrections are folded into scalars. SparseAdam does not correct eps.
+        root = math.sqrt(1 - second ** (state.updates + 1))
+        _native.update(
+            *("adam", param, grad, state["exp_avg"], state["exp_avg_sq"]),
+            rate=rate * root / (1 - first ** (state.updates + 1)),
+            decay=0 if self._decouples_decay else decay,
+            shrink=1 - rate * decay if self._decouples_decay else 1,
+            beta1=first,
+            beta2=second,
+            eps=options["eps"] * (1 if state.is_sparse else root),
+        )
 
-        # Both bias corrections are folded into scalars, which saves passes over the block.
-        root_of_correction = math.sqrt(1 - second ** (step + 1))
-        np.sqrt(squares, out=grad)
-        grad += self._eps * root_of_correction
-        np.divide(average, grad, out=grad)
-        grad *= self._rate(step) * root_of_correction / (1 - first ** (step + 1))
-        param -= grad
+
+class AdamW(Adam):
+    """As `torch.optim.AdamW`."""
+
+    _decouples_decay = True
+
+    def __init__(
+        self,
+        lr: LearningRate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(lr, betas, eps, weight_decay, groups=groups)
+
+
+class Adagrad(_BuiltIn):
+    """As `torch.optim.Adagrad`."""
+
+    slots: tuple[str, ...] = ("sum",)
+
+    def __init__(
+        self,
+        lr: LearningRate = 1e-2,
+        *,
+        weight_decay: float = 0.0,
+        eps: float = 1e-10,
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(groups, lr=lr, weight_decay=weight_decay, eps=eps)
+
+    def _apply(
+        self, options: _Options, rate: float, param: Array, grad: Array, state: State
+    ) -> None:
+        decay, eps = options["weight_decay"], options["eps"]
+        _native.update("adagrad", param, grad, state["sum"], rate=rate, decay=decay, eps=eps)
 
 
 def check_optimizer(optimizer: object) -> None:
@@ -128,5 +253,24 @@ def check_optimizer(optimizer: object) -> None:
 
 def describe_optimizer(optimizer: Optimizer) -> str:
     """What can be compared between servers."""
-    kind = repr(optimizer) if isinstance(optimizer, _Scheduled) else type(optimizer).__name__
+    kind = repr(optimizer) if isinstance(optimizer, _BuiltIn) else type(optimizer).__name__
     return f"{kind} with slots {sorted(optimizer.slots)}"
+
+
+def why_not_sparse(optimizer: Optimizer, name: str) -> str:
+    """Empty if the optimizer is defined for a sparse gradient of this tensor."""
+    kind = type(optimizer).__name__
+    if not isinstance(optimizer, _BuiltIn) or type(optimizer).update is not _BuiltIn.update:
+        return f"{kind} has no definition for one; use ps.SGD, ps.Adam or ps.Adagrad"
+    for option in ("weight_decay", "momentum"):
+        if optimizer._options(name).get(option):
+            return (
+                f"{kind} with {option} changes every row at every step; "
+                f"give it a group with {option}=0"
+            )
+    return ""
+
+
+def unused_patterns(optimizer: Optimizer, names: list[str]) -> list[str]:
+    patterns = optimizer._groups if isinstance(optimizer, _BuiltIn) else ()
+    return [it for it in patterns if not fnmatch.filter(names, it)]

@@ -1,26 +1,94 @@
 """The worker's side of a `torch.nn.Module`. It imports torch only through the module."""
 
+import functools
+import itertools
+import sys
+import zlib
+from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self
 
 import rdma_transport as rt
+from rdma_transport.ps._layout import DTYPES
+from rdma_transport.ps._messages import logger
+from rdma_transport.ps._sparse import Sparse
 from rdma_transport.ps._worker import Worker
+
+# Of each tensor, about so many elements are looked at to see whether it has changed.
+_SAMPLE = 1024
+
+
+def _embeddings_of(module: Any) -> dict[int, Any]:
+    """Its TorchEmbeddings, by the ids of their weights."""
+    kind = getattr(sys.modules.get("rdma_transport.ps._torch_embedding"), "TorchEmbedding", ())
+    return {id(it.weight): it for it in module.modules() if isinstance(it, kind)}
+
+
+def _can_be_stored(tensor: Any) -> bool:
+    is_dense = tensor.layout is sys.modules["torch"].strided
+    return is_dense and str(tensor.dtype).removeprefix("torch.") in DTYPES
+
+
+def _fingerprints(tensors: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """Autograd's version misses writes through `.data`, and batch normalization's."""
+    torch, found = sys.modules["torch"], {}
+    by_device: dict[Any, dict[str, Any]] = {}
+    for name, tensor in tensors.items():
+        flat = tensor.detach().reshape(-1)
+        sample = flat[:: len(flat) // _SAMPLE | 1].clone(memory_format=torch.contiguous_format)
+        by_device.setdefault(tensor.device, {})[name] = sample.view(torch.uint8)
+    for samples in by_device.values():
+        joined, start = torch.cat(list(samples.values())).cpu().numpy(), 0
+        for name, sample in samples.items():
+            tensor, stop = tensors[name], start + sample.shape[0]
+            version = 0 if tensor.is_inference() else tensor._version
+            found[name] = version, tensor.shape, tensor.dtype, zlib.crc32(joined[start:stop])
+            start = stop
+    return found
+
+
+def _gradient_of(param: Any) -> Any:
+    grad = param.grad
+    if grad is None or not grad.is_sparse:
+        return grad
+    # An embedding's gradient has whole rows. Any other sparse layout is given as a dense tensor.
+    return Sparse(grad._indices()[0], grad._values()) if grad.sparse_dim() == 1 else grad.to_dense()
 
 
 class TorchWorker:
-    """Joins, and makes the module's trainable parameters follow the servers'."""
+    """Joins, and makes the module's parameters and buffers follow the servers'."""
 
-    def __init__(self, endpoint: rt.Endpoint, module: Any) -> None:
+    def __init__(
+        self, endpoint: rt.Endpoint, module: Any, address: str | bytes | None = None
+    ) -> None:
         if not hasattr(module, "named_parameters"):
             raise TypeError(f"give a torch.nn.Module, not a {type(module).__name__}")
-        self._params = {name: it for name, it in module.named_parameters() if it.requires_grad}
-        self._worker = Worker(endpoint)
+        for name, it in module.named_modules():
+            if getattr(it, "max_norm", None) is not None and hasattr(it, "embedding_dim"):
+                raise rt.ConfigError(
+                    f"{name or 'the module'} has max_norm, by which each worker would change other "
+                    "rows of its own copy; normalize the vectors that it returns instead"
+                )
+        self._module = module
+        tensors, keys = self._survey()
+        embeddings = _embeddings_of(module)
+        self._embeddings = {
+            name: embeddings[id(it)] for name, it in tensors.items() if id(it) in embeddings
+        }
+        self._names = list(tensors)
+        params = tensors | {name: it.table for name, it in self._embeddings.items()}
+        untrained = [name for name, it in tensors.items() if not it.requires_grad]
+        self._worker = Worker(endpoint, address)
         try:
-            pulled = self._worker.init(self._params)
+            pulled = self._worker._join(params, keys, untrained)
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
-        self._adopt(pulled)
+        for name, embedding in self._embeddings.items():
+            embedding._lookup = functools.partial(self._worker.lookup, name)
+            embedding._prefetch = functools.partial(self._worker.prefetch, name)
+        self._seen: dict[str, tuple[Any, ...]] = {}
+        self._adopt(tensors, pulled)
 
     @property
     def global_step(self) -> int:
@@ -31,19 +99,23 @@ class TorchWorker:
         return self._worker.local_step
 
     def step(self) -> None:
-        """Stands for both `optimizer.step()` and `zero_grad()`. No gradient counts as zeros."""
-        grads = {
-            name: param.new_zeros(param.shape) if param.grad is None else param.grad.to_dense()
-            for name, param in self._params.items()
+        """Stands for both `optimizer.step()` and `zero_grad()`."""
+        self._worker._joined("step")
+        tensors = self._current()
+        own = {name: it for name, it in tensors.items() if name not in self._embeddings}
+        edited = {
+            name: own[name] for name, it in _fingerprints(own).items() if it != self._seen[name]
         }
-        self._adopt(self._worker.step(grads))
-        for param in self._params.values():
-            param.grad = None
-
-    def _adopt(self, pulled: dict[str, Any]) -> None:
-        """The module then computes on the very memory that is received into."""
-        for name, param in self._params.items():
-            param.data = pulled[name]
+        for name, tensor in edited.items():
+            if tensor.requires_grad and self._worker._requests.mode != "sync":
+                raise rt.ConfigError(
+                    f"{name!r} was changed since the last step, as by load_state_dict. Outside "
+                    "sync mode, keeping that would undo other workers' steps, so nothing was pushed"
+                )
+        grads = {name: _gradient_of(it) for name, it in tensors.items()}
+        self._adopt(tensors, self._worker._push(grads, edited))
+        for tensor in tensors.values():
+            tensor.grad = None
 
     def close(self) -> None:
         self._worker.close()
@@ -58,3 +130,43 @@ class TorchWorker:
         traceback: TracebackType | None,
     ) -> None:
         self._worker.__exit__(kind, error, traceback)
+
+    def _survey(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The parameters and the state dict's buffers, and which of them each of its keys is."""
+        module, state = self._module, self._module.state_dict(keep_vars=True)
+        saved = set(map(id, state.values()))
+        buffers = ((name, it) for name, it in module.named_buffers() if id(it) in saved)
+        tensors = {
+            name: it
+            for name, it in itertools.chain(module.named_parameters(), buffers)
+            if it.requires_grad or _can_be_stored(it)
+        }
+        names = {id(it): name for name, it in tensors.items()}
+        if others := [key for key, it in state.items() if id(it) not in names]:
+            logger.warning(
+                "%s of the module's state dict stay each worker's own, and are not in checkpoints, "
+                "which hold only dense parameters and buffers of %s",
+                *(others[:5], ", ".join(DTYPES)),
+            )
+        return tensors, {key: names[id(it)] for key, it in state.items() if id(it) in names}
+
+    def _current(self) -> dict[str, Any]:
+        """The module may have replaced its tensors, as by assigning to a buffer."""
+        found = dict(itertools.chain(self._module.named_parameters(), self._module.named_buffers()))
+        tensors = {name: found.pop(name, None) for name in self._names}
+        gone = [name for name, it in tensors.items() if it is None]
+        if odd := gone or [name for name, it in found.items() if it.requires_grad]:
+            raise rt.TensorMismatchError(
+                f"nothing was pushed: {odd[0]!r} has {'left' if gone else 'joined'} the module "
+                "since the worker was made"
+            )
+        return tensors
+
+    def _adopt(self, tensors: Mapping[str, Any], pulled: dict[str, Any]) -> None:
+        """The module then computes on the very memory that is received into."""
+        for name, value in pulled.items():
+            tensors[name].data = value
+        names = self._worker._joined("step").names.of(self._worker._changed)
+        changed = {name: tensors[name] for name in names}
+        sys.modules["torch"].autograd.graph.increment_version(list(changed.values()))
+        self._seen |= _fingerprints(changed)

@@ -1,36 +1,38 @@
-"""A worker pushes gradients and pulls parameters."""
+"""A worker pushes gradients, pulls parameters, and looks up the rows of tables."""
 
 import contextlib
 import sys
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
+
 import rdma_transport as rt
 from rdma_transport import interop
-from rdma_transport.ps import _messages
+from rdma_transport.ps import _tensors
+from rdma_transport.ps._gradients import Gradients
 from rdma_transport.ps._layout import Array
-from rdma_transport.ps._messages import Message, logger
-from rdma_transport.ps._replica import Replica
-
-# Between attempts, while a link to a server is being mended.
-_PAUSE = 0.1
-# No transfer ends when a link forms, so a joining worker looks at its links this often.
-_POLL_INTERVAL = 0.01
+from rdma_transport.ps._lookups import Lookup
+from rdma_transport.ps._replica import Replica, describe
+from rdma_transport.ps._requests import Requests
+from rdma_transport.ps._sparse import check_ids
 
 
 class Worker:
-    """Every member of the job "worker" makes one. It is for one thread at a time."""
+    """Every member of the job "worker" makes one. Any other endpoint gives a server's `address`.
 
-    def __init__(self, endpoint: rt.Endpoint) -> None:
-        self._servers, _ = _messages.roles(endpoint, "worker")
+    It is for one thread at a time.
+    """
+
+    def __init__(self, endpoint: rt.Endpoint, address: str | bytes | None = None) -> None:
+        self._requests = Requests(endpoint, address)
         self._endpoint = endpoint
-        self._scope = endpoint.scope(_messages.SCOPE)
         self._replica: Replica | None = None
-        self._job: int | None = None
         self._global_step = self._local_step = 0
-        self._deadline = 0.0
+        # The mask of the tensors that the last step changed.
+        self._changed = 0
+        self._prefetched: list[tuple[str, Lookup]] = []
         self._closed = False
         # A worker that is made inside an `except` block has not failed by that exception.
         self._earlier_error = sys.exception()
@@ -49,27 +51,40 @@ class Worker:
     def init(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Joins, and returns the servers' values. If they have none, they take the first worker's.
 
-        The result is the worker's own buffers, which every step overwrites.
+        The result is the worker's own buffers, which steps overwrite. It has no tables.
         """
-        self._check_open()
-        replica = Replica(params, len(self._servers), self._endpoint.timeout)
-        self._replica = self._job = None
-        self._deadline = time.monotonic() + self._endpoint.timeout
-        self._link()
-        self._settle(replica, "join", replica.sources(params))
-        return dict(replica.params)
+        return self._join(params)
 
     def step(self, grads: Mapping[str, Any]) -> dict[str, Any]:
-        """Pushes a gradient for each parameter, and returns the new values."""
-        self._check_open()
-        replica = self._replica
-        if replica is None:
-            raise rt.ConfigError("call init before step, and again after a step that failed")
-        sources = replica.sources(grads)
-        self._replica = None
-        self._deadline = time.monotonic() + self._endpoint.timeout
-        self._settle(replica, "push", sources)
-        return dict(replica.params)
+        """Pushes a tensor, a `Sparse` or None for each parameter, and returns the new values."""
+        return self._push(grads, {})
+
+    def lookup(self, name: str, ids: Any) -> Any:
+        """A table's vector for each id, in the framework of `ids` and on its device."""
+        checked = self._check_ids(name, ids)
+        for entry in self._prefetched:
+            lookup = entry[1]
+            if (
+                entry[0] == name
+                and lookup.step <= self._global_step
+                and np.array_equal(lookup.ids, checked)
+            ):
+                self._prefetched.remove(entry)
+                rows, step = self._await(name, lookup)
+                # Outside sync mode, it may have been answered before this worker's own step.
+                if step >= self._global_step:
+                    return _tensors.like(rows, ids)
+                break
+        rows, _ = self._await(name, self._start_lookup(name, checked, self._global_step))
+        return _tensors.like(rows, ids)
+
+    def prefetch(self, name: str, ids: Any) -> None:
+        """Starts the `lookup` of these ids that will follow the next `step`.
+
+        The servers answer it as soon as they have taken that step, so its values are not stale.
+        """
+        checked = self._check_ids(name, ids)
+        self._prefetched.append((name, self._start_lookup(name, checked, self._global_step + 1)))
 
     def close(self) -> None:
         """Tells the servers that this worker has finished. It may be called again."""
@@ -90,6 +105,76 @@ class Worker:
         else:
             self._part("fail", text=f"{type(error).__name__}: {error}"[:200].removesuffix(": "))
 
+    # ---- Steps ----
+
+    def _join(
+        self,
+        params: Mapping[str, Any],
+        keys: dict[str, str] | None = None,
+        untrained: Collection[str] = (),
+    ) -> dict[str, Any]:
+        self._check_open()
+        schema, values = describe(params, self._endpoint.timeout, untrained)
+        schema["keys"] = keys
+        self._replica = None
+        self._discard_prefetched()
+        self._requests.link()
+        replica = Replica(schema, params, len(self._requests.servers), self._endpoint.timeout)
+        seed = Gradients(replica, dict.fromkeys(schema["tables"]) | values)
+        return self._settle(replica, "join", seed, untrained=list(untrained))
+
+    def _push(self, grads: Mapping[str, Any], assigned: Mapping[str, Any]) -> dict[str, Any]:
+        replica = self._joined("step")
+        gradients = Gradients(replica, grads, assigned, self._requests.no_sparse)
+        self._replica = None
+        self._discard_prefetched(keep_from=self._global_step + 1)
+        return self._settle(replica, "push", gradients)
+
+    def _settle(
+        self, replica: Replica, kind: str, gradients: Gradients, **fields: Any
+    ) -> dict[str, Any]:
+        outcome = self._requests.settle(replica, kind, gradients, self._global_step, fields)
+        self._global_step, self._local_step, self._changed = outcome
+        self._replica = replica
+        return dict(replica.params)
+
+    # ---- Tables ----
+
+    def _check_ids(self, name: str, ids: Any) -> Array:
+        tables = self._joined("a look-up").schema["tables"]
+        if not isinstance(name, str) or name not in tables:
+            known = ", ".join(map(repr, tables)) or "none"
+            raise rt.ConfigError(f"{name!r:.80} is not a table; init was given {known}")
+        return check_ids(name, ids, tables[name][0], self._endpoint.timeout)
+
+    def _start_lookup(self, name: str, ids: Array, step: int) -> Lookup:
+        requests, tables = self._requests, self._joined("a look-up").schema["tables"]
+        assert requests.job is not None
+        index = sorted(tables).index(name)
+        return Lookup(requests.scope, requests.servers, requests.job, index, ids, step)
+
+    def _await(self, name: str, lookup: Lookup) -> tuple[Array, int]:
+        width = self._joined("a look-up").schema["tables"][name][1]
+        return lookup.wait(self._endpoint, width, self._requests.watch_delay())
+
+    def _discard_prefetched(self, keep_from: float = float("inf")) -> None:
+        for _, lookup in self._prefetched:
+            if lookup.step < keep_from:
+                lookup.discard()
+        self._prefetched = [it for it in self._prefetched if it[1].step >= keep_from]
+
+    # ---- State ----
+
+    def _joined(self, call: str) -> Replica:
+        self._check_open()
+        if self._replica is None:
+            raise rt.ConfigError(f"call init before {call}, and again after a step that failed")
+        return self._replica
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise rt.ConfigError("the worker is closed; make another to join again")
+
     def _on_endpoint_close(self) -> None:
         """`finally: rt.shutdown()` closes the endpoint on the way out of an exception too."""
         error = sys.exception()
@@ -101,140 +186,6 @@ class Worker:
             return
         self._closed, self._replica = True, None
         self._endpoint.remove_close_callback(self._on_endpoint_close)
+        self._discard_prefetched()
         with contextlib.suppress(rt.TransportError):
-            message = _messages.encode({"kind": kind, "job": self._job, **fields})
-            self._scope.send("request", message, self._servers[0])
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise rt.ConfigError("the worker is closed; make another to join again")
-
-    # ---- Requests ----
-
-    def _link(self) -> None:
-        """Until then, a server could send this worker's parameters to its dead predecessor."""
-        calls = {server: self._scope.irecv("nothing", server) for server in self._servers}
-        started, warn_after = time.monotonic(), self._endpoint.stall_warning
-        queue = self._endpoint.completion_queue()
-        try:
-            for call in calls.values():
-                queue.add(call)
-            while absent := sorted(set(calls).difference(self._endpoint.alive)):
-                for failed in _messages.ended_within(queue, _POLL_INTERVAL):
-                    failed.wait()
-                status = f"waiting for a link to {', '.join(absent)}"
-                self._check_deadline(status)
-                if (waited := time.monotonic() - started) >= warn_after:
-                    warn_after = 2 * waited
-                    logger.warning("%s has waited %.3g s: %s", self._endpoint.name, waited, status)
-        finally:
-            _messages.withdraw(calls.values())
-
-    def _settle(self, replica: Replica, kind: str, sources: Sequence[Array]) -> None:
-        """Asks until the servers have taken or declined `sources`, and all their values are in."""
-        while True:
-            reply, trouble = self._attempt(replica, kind, sources)
-            if reply["kind"] == "done" and trouble is None:
-                break
-            if isinstance(trouble, rt.ConfigError | rt.TransferTimeoutError):
-                raise trouble
-            self._check_deadline(str(trouble or "the servers keep asking for it again"))
-            if isinstance(trouble, rt.PeerLostError):
-                time.sleep(_PAUSE)
-            kind = {"done": "pull", "late": "pull", "seed": "seed", "again": kind}[reply["kind"]]
-        replica.upload()
-        self._global_step, self._local_step = reply["step"], reply["applied"]
-        self._replica = replica
-
-    def _attempt(
-        self, replica: Replica, kind: str, sources: Sequence[Array]
-    ) -> tuple[Message, Exception | None]:
-        """Returns the reply, and why the tensors did not all get through."""
-        ticket = _messages.new_number()
-        request = {"kind": kind, "ticket": ticket, "job": self._job, "basis": self._global_step}
-        if kind in ("join", "seed"):
-            request["model"] = replica.model
-        transfers: list[rt.Transfer] = []
-        try:
-            # Sent first, so that the servers can start while the rest is being posted.
-            asking = self._scope.isend("request", _messages.encode(request), self._servers[0])
-            transfers.append(asking)
-            self._post(replica, ticket, sources if kind in ("push", "seed") else [], transfers)
-            reply = self._await_reply(ticket, asking, transfers)
-            if reply["kind"] == "done":
-                try:
-                    rt.wait_all(transfers)
-                    return reply, None
-                except rt.TransportError as error:
-                    self._abort(ticket)
-                    return reply, error
-        except BaseException:
-            self._abort(ticket)
-            _messages.withdraw(transfers)
-            raise
-        errors = list(filter(None, map(rt.Transfer.exception, transfers)))
-        _messages.withdraw(transfers)
-        return reply, next((it for it in errors if not isinstance(it, rt.StepAbortedError)), None)
-
-    def _post(
-        self, replica: Replica, ticket: int, sources: Sequence[Array], posted: list[rt.Transfer]
-    ) -> None:
-        scope, servers = self._scope, self._servers
-        for place, piece in enumerate(replica.pieces):
-            server, target = servers[piece.server], replica.targets[place]
-            posted.append(scope.irecv(piece.parameter_key, server, step=ticket, out=target))
-            if sources:
-                posted.append(scope.isend(piece.gradient_key, sources[place], server, step=ticket))
-
-    def _abort(self, ticket: int) -> None:
-        """Or a server would wait for tensors that will never come."""
-        with contextlib.suppress(rt.TransportError):
-            self._scope.abort(ticket, f"{self._endpoint.name} gave up its request")
-
-    def _await_reply(
-        self, ticket: int, asking: rt.Transfer, transfers: list[rt.Transfer]
-    ) -> Message:
-        coordinator = self._servers[0]
-        started, warn_after = time.monotonic(), self._endpoint.stall_warning
-        status = f"waiting for {coordinator} to answer"
-        aborted = False
-        quiet_wait = _messages.longest_quiet_wait(self._endpoint)
-        queue = self._endpoint.completion_queue()
-        receive = self._scope.irecv("reply", coordinator)
-        try:
-            for transfer in (receive, *transfers):
-                queue.add(transfer)
-            while True:
-                ended = _messages.ended_within(queue, quiet_wait)
-                if receive in ended:
-                    message = _messages.decode(receive)
-                    if message["kind"] == "ended" and message["job"] == self._job:
-                        raise _messages.error_of(message)
-                    if message["ticket"] == ticket:
-                        self._job = message["job"]
-                        if message["kind"] in ("error", "ended"):
-                            raise _messages.error_of(message)
-                        if message["kind"] != "waiting":
-                            return message
-                        status = message["text"]
-                    receive = self._scope.irecv("reply", coordinator)
-                    queue.add(receive)
-                # A reply that has come says more than the failure of the request.
-                if (error := asking.exception()) and not receive.done():
-                    raise error
-                if not aborted and any(transfer.exception() for transfer in ended):
-                    aborted = True
-                    self._abort(ticket)
-                self._check_deadline(status)
-                # Later than the servers, whose report says more.
-                if (waited := time.monotonic() - started) >= 2 * warn_after:
-                    warn_after = waited
-                    logger.warning("%s has waited %.3g s: %s", self._endpoint.name, waited, status)
-        except BaseException:
-            _messages.withdraw([receive])
-            raise
-
-    def _check_deadline(self, status: str) -> None:
-        if time.monotonic() >= self._deadline:
-            name, seconds = self._endpoint.name, self._endpoint.timeout
-            raise rt.TransferTimeoutError(f"{name} gave up after {seconds:g} s: {status}")
+            self._requests.tell(kind, **fields)

@@ -1,0 +1,38 @@
+"""Which tensors the latest steps have changed, so that a worker pulls only those."""
+
+import collections
+import itertools
+
+from rdma_transport.ps._layout import Names, union
+from rdma_transport.ps._membership import Request
+
+
+def changes_of(requests: list[Request]) -> tuple[int, int]:
+    """The masks of the tensors that these pushes change as a whole, and in some rows."""
+    return union(it.dense | it.assigned for it in requests), union(it.sparse for it in requests)
+
+
+class History:
+    def __init__(self, names: Names, step: int) -> None:
+        self._names = names
+        # The first step that is remembered, and the changes from there on.
+        self.first = step
+        self._whole: collections.deque[int] = collections.deque()
+        self._rows: collections.deque[int] = collections.deque()
+
+    def record(self, changes: tuple[int, int], most: int) -> None:
+        self._whole.append(changes[0])
+        self._rows.append(changes[1])
+        while len(self._whole) > most:
+            self._whole.popleft()
+            self._rows.popleft()
+            self.first += 1
+
+    def needs(self, request: Request, coming: tuple[int, int] = (0, 0)) -> tuple[int, int]:
+        """What a worker must pull, as a whole and by rows, after the changes that are `coming`."""
+        if not request.intact or request.basis < self.first:
+            return self._names.model, 0
+        skipped = request.basis - self.first
+        whole = coming[0] | union(itertools.islice(self._whole, skipped, None))
+        rows = coming[1] | union(itertools.islice(self._rows, skipped, None))
+        return whole, rows & self._names.model & ~whole

@@ -1,0 +1,273 @@
+"""TorchWorker gives what torch.optim gives, or raises."""
+
+import copy
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from training import index_of, results, start
+
+import rdma_transport as rt
+from rdma_transport import ps
+
+pytestmark = [pytest.mark.framework, pytest.mark.slow]
+
+WORKERS, STEPS, ROWS = 3, 12, 3000
+
+
+def alone_with(job, optimizer, **options):
+    cluster = job(2, 1)
+    return cluster.worker(0), cluster.serve(optimizer, **options)
+
+
+# ---- Two servers and three workers ----
+
+
+def recommender(torch, table):
+    """`words` spans both servers, and `rare` has a gradient only now and then, at one worker."""
+    nn = torch.nn
+    torch.manual_seed(0)
+    parts = {"words": nn.Embedding(ROWS, 40, sparse=True), "users": table}
+    return nn.ModuleDict(parts | {"head": nn.Linear(48, 3), "rare": nn.Linear(48, 3)})
+
+
+def loss_of(torch, model, step, worker):
+    random = torch.Generator().manual_seed(step * WORKERS + worker)
+    ids = (torch.rand(2, 64, generator=random) ** 4 * ROWS).long()
+    ids[0, :8] = ROWS - 1 - ids[0, :8]
+    features = torch.cat([model["words"](ids[0]), model["users"](ids[1])], 1)
+    head = model["rare" if (step % 4, worker) == (1, 2) else "head"]
+    return head(features).square().mean()
+
+
+NO_DECAY = {"words.*": {"weight_decay": 0}, "users.*": {"weight_decay": 0, "lr": 0.02}}
+PLAIN = {name: {**it, "momentum": 0, "nesterov": False} for name, it in NO_DECAY.items()}
+# Ours and torch's for the dense parameters, their options, torch's for sparse ones, and the groups.
+RECIPES = {
+    "SGD": ({"momentum": 0.9, "nesterov": True}, "SGD", PLAIN),
+    "Adam": ({"eps": 1e-5}, "SparseAdam", NO_DECAY),
+    "AdamW": ({"eps": 1e-5, "betas": (0.8, 0.9)}, "SparseAdam", NO_DECAY),
+    "Adagrad": ({"eps": 1e-5}, "Adagrad", NO_DECAY),
+}
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.5])
+@pytest.mark.parametrize("kind", RECIPES)
+def test_dense_and_sparse_with_groups_and_clipping_match_torch(
+    job, torch, tmp_path, kind, clip_norm
+):
+    options, sparse_kind, groups = RECIPES[kind]
+    groups = {**groups, "*.bias": {"weight_decay": 0, "lr": 0.03}, "head.bias": {"lr": 99}}
+    optimizer = getattr(ps, kind)(0.01, weight_decay=0.1, groups=groups, **options)
+    models = [recommender(torch, ps.TorchEmbedding(ROWS, 8)) for _ in range(WORKERS)]
+    alone = recommender(torch, torch.nn.Embedding(ROWS, 8, sparse=True))
+
+    def train(endpoint):
+        model = models[index_of(endpoint)]
+        with ps.TorchWorker(endpoint, model) as worker:
+            first = copy.deepcopy(model.state_dict())
+            first["users.weight"] = model["users"](torch.arange(ROWS)).detach()
+            for step in range(STEPS):
+                loss_of(torch, model, step, index_of(endpoint)).backward()
+                worker.step()
+        return first
+
+    cluster = job(2, WORKERS)
+    serving = cluster.serve(optimizer, clip_norm=clip_norm, checkpoint_dir=tmp_path)
+    first, *_ = results([start(train, cluster.worker(it)) for it in range(WORKERS)] + serving)
+
+    alone.load_state_dict(first)
+    heads = [alone["head"], alone["rare"]]
+    biases = {"params": [it.bias for it in heads], "weight_decay": 0, "lr": 0.03}
+    dense = [{"params": [it.weight for it in heads]}, biases]
+    sparse = [{"params": [alone["words"].weight]}, {"params": [alone["users"].weight], "lr": 0.02}]
+    shared = {it: value for it, value in options.items() if it in ("eps", "betas")}
+    references = [
+        getattr(torch.optim, kind)(dense, lr=0.01, weight_decay=0.1, **options),
+        getattr(torch.optim, sparse_kind)(sparse, lr=0.01, **shared),
+    ]
+    norms = []
+    for step in range(STEPS):
+        alone.zero_grad()
+        (sum(loss_of(torch, alone, step, it) for it in range(WORKERS)) / WORKERS).backward()
+        grads = [it.grad for it in alone.parameters() if it.grad is not None]
+        norms.append(torch.nn.utils.get_total_norm([it.to_dense() for it in grads]))
+        for grad in grads if clip_norm else ():
+            grad *= min(1, clip_norm / (norms[-1].item() + 1e-6))
+        for reference in references:
+            reference.step()
+    assert max(norms) > 0.5
+
+    expected = alone.state_dict()
+    saved = ps.load_checkpoint(tmp_path, framework="torch")
+    torch.testing.assert_close(saved, dict(expected), rtol=1.3e-6, atol=1e-5)
+    assert not torch.equal(saved["users.weight"], first["users.weight"])
+    for model in models:
+        for name, tensor in model.state_dict().items():
+            assert name == "users.weight" or torch.equal(tensor, saved[name])
+    fresh = recommender(torch, ps.TorchEmbedding(ROWS, 8))
+    fresh.load_state_dict(
+        ps.load_checkpoint(tmp_path, framework="torch", tables=False), strict=True
+    )
+
+
+# ---- One worker, beside torch.optim ----
+
+
+def unused_head(model, step, x):
+    model[int(step > 0)](x).sum().backward()
+
+
+def unfrozen_later(model, step, x):
+    model[2].requires_grad_(step >= 3)
+    model[0](model[2](x)).sum().backward()
+
+
+def loaded_meanwhile(model, step, x):
+    if step == 3:
+        model.load_state_dict({name: it * 0 + 1 for name, it in model.state_dict().items()})
+    model[0](x).sum().backward()
+
+
+def clipped_through_data(model, step, x):
+    model[0].weight.data.clamp_(-0.05, 0.05)
+    model[1](model[0](x)).sum().backward()
+
+
+def followed_by_a_frozen_copy(model, step, x):
+    model[2].weight.data.lerp_(model[0].weight.data, 0.5)
+    model[2](model[0](x)).sum().backward()
+
+
+def normalized(model, step, x):
+    model[0](model[3](x + step)).square().sum().backward()
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *(unused_head, unfrozen_later, loaded_meanwhile),
+        *(clipped_through_data, followed_by_a_frozen_copy, normalized),
+    ],
+)
+def test_a_recipe_ends_as_under_torch_optim_also_over_a_resume(job, torch, tmp_path, recipe):
+    def make(seed):
+        torch.manual_seed(seed)
+        layers = [torch.nn.Linear(4, 4) for _ in range(3)]
+        model = torch.nn.Sequential(*layers, torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4))
+        model[4].weight = model[1].weight
+        model[2].requires_grad_(False)
+        return model
+
+    alone, x = make(0), torch.randn(16, 4)
+    reference = torch.optim.Adam(alone.parameters(), 0.01, eps=1e-4)
+    for step in range(8):
+        recipe(alone, step, x)
+        reference.step()
+        reference.zero_grad()
+    for seed, steps in [(0, range(5)), (1, range(5, 8))]:
+        endpoint, serving = alone_with(job, ps.Adam(0.01, eps=1e-4), checkpoint_dir=tmp_path)
+        model = make(seed)
+        with ps.TorchWorker(endpoint, model) as worker:
+            for step in steps:
+                recipe(model, step, x)
+                worker.step()
+        results(serving)
+    torch.testing.assert_close(model.state_dict(), alone.state_dict())
+    assert model[4].weight is model[1].weight
+    loaded = make(2)
+    loaded.load_state_dict(ps.load_checkpoint(tmp_path, framework="torch"), strict=True)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_backward_on_an_older_graph_raises(job, torch):
+    endpoint, serving = alone_with(job, ps.SGD(0.1))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+    with ps.TorchWorker(endpoint, model) as worker:
+        first, second = (model(torch.ones(4)) for _ in range(2))
+        first.backward()
+        worker.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            second.backward()
+    results(serving)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_keeps_the_weights_that_it_was_forked_with(job, torch):
+    endpoint, serving = alone_with(job, ps.SGD(0.1))
+    model = torch.nn.Linear(4, 1)
+    with ps.TorchWorker(endpoint, model) as worker:
+        before, (reading, writing) = model.weight.tolist(), os.pipe()
+        if not (child := os.fork()):
+            os.read(reading, 1)
+            os._exit(model.weight.tolist() != before)
+        try:
+            model(torch.ones(4)).backward()
+            worker.step()
+        finally:
+            os.write(writing, b"x")
+        assert os.waitpid(child, 0)[1] == 0 and model.weight.tolist() != before
+    results(serving)
+
+
+def test_buffers_are_the_first_workers(job, torch):
+    def train(endpoint):
+        model = torch.nn.BatchNorm1d(2, momentum=1)
+        with ps.TorchWorker(endpoint, model) as worker:
+            model(torch.full((4, 2), 5.0 + index_of(endpoint))).sum().backward()
+            worker.step()
+        return model.running_mean.tolist(), model.num_batches_tracked.item()
+
+    cluster = job(2, 2)
+    serving = cluster.serve(ps.SGD())
+    assert results([start(train, cluster.worker(it)) for it in range(2)]) == [([5, 5], 1)] * 2
+    results(serving)
+
+
+def test_what_cannot_be_followed_raises_and_pushes_nothing(job, torch):
+    nn = torch.nn
+    endpoint, serving = alone_with(job, ps.SGD(0.1), mode="async")
+    with pytest.raises(rt.ConfigError, match="0 has max_norm"):
+        ps.TorchWorker(endpoint, nn.Sequential(nn.Embedding(3, 2, max_norm=1)))
+    model = nn.Sequential(ps.TorchEmbedding(10**7, 2), nn.Linear(2, 1)).double()
+    with pytest.raises(rt.ConfigError, match="only within a TorchWorker"):
+        model(torch.tensor([0]))
+    with ps.TorchWorker(endpoint, model) as worker:
+        model(torch.tensor([[10**7 - 1]])).backward()
+        with pytest.raises(RuntimeError, match=r"0\.weight is on the servers"):
+            model.load_state_dict({"0.weight": torch.ones(3, 2)}, strict=False)
+        model.append(nn.Linear(1, 1))
+        with pytest.raises(rt.TensorMismatchError, match=r"'2\.weight' has joined the module"):
+            worker.step()
+        model.pop(2)
+        worker.step()
+        copy.deepcopy(model)
+        model[1].reset_parameters()
+        with pytest.raises(rt.ConfigError, match=r"'1\.weight' was changed since the last step"):
+            worker.step()
+        assert worker.global_step == 1
+    results(serving)
+
+
+def test_a_module_with_buffers_resumes_from_a_checkpoint_of_version_1(job, torch, tmp_path):
+    """That version left out buffers and frozen parameters."""
+    stored = shutil.copytree(Path(__file__).with_name("checkpoint-version-1"), tmp_path / "stored")
+    before, model = ps.load_checkpoint(stored, framework="torch"), torch.nn.Module()
+    for name, tensor in before.items():
+        # One of the names is that of a method, which register_parameter refuses.
+        model._parameters[name] = torch.nn.Parameter(tensor + 100)
+    model.register_parameter("frozen", torch.nn.Parameter(torch.ones(2), requires_grad=False))
+    model.register_buffer("count", torch.tensor(7))
+    endpoint, serving = alone_with(job, ps.Adam(0.25), checkpoint_dir=stored)
+    with ps.TorchWorker(endpoint, model) as worker:
+        assert worker.global_step == 3
+        model.scale.backward()
+        worker.step()
+    results(serving)
+    expected = before | {
+        "scale": before["scale"] - 0.25,
+        "frozen": torch.ones(2),
+        "count": torch.tensor(7),
+    }
+    torch.testing.assert_close(ps.load_checkpoint(stored, framework="torch"), expected)
