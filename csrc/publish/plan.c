@@ -256,8 +256,10 @@ static rt_status check_forms(rt_plan *plan)
     }
     plan->culprit = 0;
     if (out && form != RT_DEAD && out->form != form)
-        return rt_fail(&plan->error, RT_MISMATCH, "is %s, but out is %s%s", forms[form], forms[out->form],
-                       form == RT_TREE || out->form == RT_TREE ? "; use rt.Tree at both ends or at neither" : "");
+        return rt_fail(
+            &plan->error, RT_MISMATCH, "is %s, but out is %s%s", forms[form], forms[out->form],
+            form == RT_TREE || out->form == RT_TREE ? "; use rt.Tree at both ends or at neither"
+                                                    : "");
     return RT_OK;
 }
 
@@ -273,9 +275,10 @@ static rt_status cover_once(planner *self)
     if (!name || !tie->published_as || rt_bytes_equal(*name, *tie->published_as))
         return RT_OK;
     self->plan->culprit = (size_t)(first->share - self->plan->shares);
-    return rt_fail(&self->plan->error, RT_MISMATCH,
-                   "is tied to another tensor in out, but not there; if they are equal, leave it out "
-                   "at either end");
+    return rt_fail(
+        &self->plan->error, RT_MISMATCH,
+        "is tied to another tensor in out, but not there; if they are equal, leave it out "
+        "at either end");
 }
 
 static rt_status cover_all(planner *self)
