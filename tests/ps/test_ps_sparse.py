@@ -118,6 +118,20 @@ def test_a_worker_that_lags_gets_all_that_changed_meanwhile(job, lag):
     results(serving)
 
 
+@pytest.mark.parametrize("optimizer", [ps.SGD(1), ps.Adam(1)], ids=["backed up", "deferred"])
+def test_a_whole_pull_has_the_new_rows_of_a_tensor_that_is_packed_with_a_dense_one(job, optimizer):
+    cluster, values = job(1, 2), {"dense": np.zeros(3), "words": np.zeros((4, 2))}
+    serving = cluster.serve(optimizer, "async")
+    first, second = (cluster.join(values, index)[0] for index in range(2))
+    second.step({"dense": None, "words": np.ones((4, 2))})
+    params = first.step({"dense": np.ones(3), "words": ps.Sparse([2], np.ones((1, 2)))})
+    assert params["words"][2, 0] < params["words"][1, 0] < 0
+    assert_same_params(params, second.init(values))
+    first.close()
+    second.close()
+    results(serving)
+
+
 def test_a_prefetched_lookup_has_the_values_after_the_step_and_asks_once(job):
     cluster = job(2, 1)
     serving = cluster.serve(ps.SGD(1))

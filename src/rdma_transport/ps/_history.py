@@ -30,9 +30,12 @@ class History:
 
     def needs(self, request: Request, coming: tuple[int, int] = (0, 0)) -> tuple[int, int]:
         """What a worker must pull, as a whole and by rows, after the changes that are `coming`."""
+        model = self._names.model
+        # A pack may be sent before its new rows are in, so these go with a whole tensor too.
+        new_rows = coming[1] & model
         if not request.intact or request.basis < self.first:
-            return self._names.model, 0
+            return model, new_rows
         skipped = request.basis - self.first
         whole = coming[0] | union(itertools.islice(self._whole, skipped, None))
-        rows = coming[1] | union(itertools.islice(self._rows, skipped, None))
-        return whole, rows & self._names.model & ~whole
+        rows = union(itertools.islice(self._rows, skipped, None))
+        return whole, new_rows | (rows & model & ~whole)
