@@ -1,5 +1,6 @@
 """Workers that were not in the cluster."""
 
+import concurrent.futures
 import json
 import os
 import signal
@@ -136,6 +137,69 @@ def test_a_guest_whose_step_is_interrupted_joins_again(job, endpoint):
     guest._requests.scope = scope
     assert_same_params(guest.step(constant(guest.init(params), 1)), constant(params, -1))
     guest.close()
+    results(serving)
+
+
+def test_a_guest_that_was_refused_joins_as_a_new_worker_of_the_same_endpoint(job, endpoint):
+    cluster, own = job(2, 1), endpoint(timeout=5 * SLOWNESS)
+    address, serving = serve(cluster, ps.SGD(1), "async")
+    member, _ = cluster.join(constant(initial(), 0), 0)
+    with pytest.raises(rt.TensorMismatchError), ps.Worker(own, address) as guest:
+        guest.init({"other": np.ones(1)})
+    with ps.Worker(own, address) as guest:
+        params = guest.step(constant(guest.init(initial()), 1))
+    assert_same_params(params, constant(params, -1))
+    member.close()
+    results(serving)
+
+
+def test_nobody_waits_for_a_guest_that_cannot_reach_every_server(job, endpoint, monkeypatch):
+    cluster, own = job(2, 1, timeout=5 * SLOWNESS), endpoint()
+    address, serving = serve(cluster, ps.SGD(1))
+    member, params = cluster.join(constant(initial(), 0), 0)
+
+    def connect(self, to, connect=rt.Endpoint.connect):
+        if to != address:
+            raise rt.TransferTimeoutError("no route")
+        return connect(self, to)
+
+    monkeypatch.setattr(rt.Endpoint, "connect", connect)
+    guest = ps.Worker(own, address)
+    with pytest.raises(rt.TransferTimeoutError, match="no route"):
+        guest.init(params)
+    assert_same_params(member.step(constant(params, 1)), constant(params, -1))
+    member.close()
+    results(serving)
+
+
+def test_a_guests_interrupted_push_is_dropped_when_it_knocks_again(job, endpoint, monkeypatch):
+    cluster, own = job(2, 1), endpoint()
+    address, serving = serve(cluster, ps.SGD(1))
+    member, params = cluster.join(constant(initial(), 0), 0)
+    guest = ps.Worker(own, address)
+    guest.init(params)
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(guest._requests, "_await_reply", interrupt)
+        guest.step(dict.fromkeys(params))
+    stepping = []
+
+    def connect(self, to, connect=rt.Endpoint.connect):
+        """The second server does not know the guest's name until it has been introduced again."""
+        if to != address:
+            stepping.append(start(member.step, constant(params, 2)))
+            concurrent.futures.wait(stepping, 0.3)
+        return connect(self, to)
+
+    monkeypatch.setattr(rt.Endpoint, "connect", connect)
+    guest.init(params)
+    assert_same_params(guest.step(constant(params, 4)), constant(params, -3))
+    results(stepping)
+    guest.close()
+    member.close()
     results(serving)
 
 

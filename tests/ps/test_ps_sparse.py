@@ -164,6 +164,42 @@ def test_a_prefetched_lookup_has_the_values_after_the_step_and_asks_once(job):
     results(serving)
 
 
+def vectors_at(endpoint):
+    return [it for it in endpoint._engine.subjects() if "vectors" in it.key]
+
+
+def test_a_prefetch_for_a_step_that_never_comes_ends_with_the_worker(job):
+    cluster = job(2, 1)
+    serving = cluster.serve(ps.SGD())
+    with cluster.join(model(), 0)[0] as worker:
+        worker.prefetch("users", EVERY_ID)
+        assert len(vectors_at(cluster.worker(0))) == 2
+    results(serving)
+    eventually(lambda: not vectors_at(cluster.worker(0)))
+
+
+def test_the_answer_to_a_predecessors_prefetch_is_not_kept(job, endpoint):
+    cluster = job(1, 2)
+    serving = cluster.serve(ps.SGD(), "async")
+    with pytest.raises(KeyError), endpoint(cluster.cluster, "worker:0", **cluster.settings) as old:
+        predecessor = ps.Worker(old)
+        predecessor.init(model())
+        predecessor.prefetch("users", EVERY_ID)
+        predecessor.lookup("users", [0])
+        raise KeyError
+    workers = [cluster.join(model(), index)[0] for index in range(2)]
+    workers[1].step(dict.fromkeys(model()))
+    # The server has answered the prefetch before it answers the second of these.
+    for _ in range(3):
+        workers[0].step(dict.fromkeys(model()))
+        workers[0].lookup("users", [0])
+    for member in (cluster.worker(0), cluster.member("ps:0")):
+        eventually(lambda it=member: not vectors_at(it))
+    for worker in workers:
+        worker.close()
+    results(serving)
+
+
 def test_bad_ids_and_rows_are_named_in_that_worker_and_change_nothing(job):
     cluster = job(2, 1)
     serving = cluster.serve(ps.AdamW(groups={"[uw]*": {"weight_decay": 0}}))

@@ -160,6 +160,9 @@ class ControlChannel:
 
     def _hear_worker(self, member: Member, message: Message) -> None:
         kind = message["kind"]
+        # A guest's knock may overtake the last messages of its earlier session.
+        if member.head_start is not None and message["session"] != member.session:
+            return
         if kind != "join" and message["job"] not in (None, self.job):
             if "ticket" in message:
                 error = rt.PeerLostError("the servers have restarted", peer=self._endpoint.name)
@@ -176,9 +179,8 @@ class ControlChannel:
             if member.presence in (Presence.HERE, Presence.UNSEEN):
                 self._lose(member, f"failed: {message['text']}")
         else:
-            if kind == "join" and member.presence == Presence.HERE:
-                # Its predecessor may have gone unnoticed.
-                self.revoke(member, f"{member.name} has joined again")
+            if kind == "join" and member.session != message["session"]:
+                self._start_session(member, message["session"])
             member.ticket = message["ticket"]
             request = Request(kind, message["ticket"], message["basis"], message["intact"])
             request.dense, request.sparse, request.assigned = (
@@ -186,6 +188,16 @@ class ControlChannel:
             )
             request.schema, request.untrained = message.get("schema"), message.get("untrained", ())
             self._membership.hear(member, request)
+
+    def _start_session(self, member: Member, session: int) -> None:
+        """Ends what is left of the one before, whose process may have died unnoticed."""
+        reason = f"{member.name} has joined again"
+        self.revoke(member, reason)
+        self._membership.set_request(member, None)
+        if member.session is not None:
+            with contextlib.suppress(rt.TransportError):
+                self._scope.abort(member.session, reason)
+        member.session = session
 
     def _lose(self, member: Member, trouble: str) -> None:
         self._membership.part(member, Presence.LOST, trouble)
@@ -207,7 +219,7 @@ class ControlChannel:
             raise error
         self.admit_guests(self._addresses)
         try:
-            number = _messages.decode(receive)["number"]
+            session = _messages.decode(receive)["session"]
         except rt.TransportError as error:
             logger.warning("%s refuses %s: %s", self._endpoint.name, name, error)
             return
@@ -216,10 +228,11 @@ class ControlChannel:
             self._membership.add_guest(name)
             self._listen_to(name)
         self._record_progress()
-        self.order("expect", worker=name, number=number)
+        self._start_session(self._membership.members[name], session)
+        self.order("expect", worker=name, session=session)
         with contextlib.suppress(rt.TransportError):
             answer = _messages.encode({"addresses": self._addresses})
-            self._scope.send("addresses", answer, name, step=number)
+            self._scope.send("addresses", answer, name, step=session)
 
     def _remove_guest(self, member: Member, finished: bool) -> None:
         self._membership.remove_guest(member, finished)

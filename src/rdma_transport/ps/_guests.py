@@ -1,19 +1,18 @@
 """Workers from outside the cluster: how one reaches the servers, and how they learn its names.
 
 A guest knocks at the first server, whose coordinator answers with the others' addresses. Each
-server has a name of its own for it, so it then introduces itself to each by a number.
+server has a name of its own for it, so it then introduces itself to each by its session.
 """
 
 import rdma_transport as rt
 from rdma_transport.ps import _messages
 
 
-def reach_servers(endpoint: rt.Endpoint, address: str | bytes) -> list[str]:
+def reach_servers(endpoint: rt.Endpoint, first: str, session: int) -> list[str]:
     """For the worker. Returns its names for the servers."""
-    scope, number = endpoint.scope(_messages.SCOPE), _messages.new_number()
-    servers = [endpoint.connect(address)]
-    scope.send("knock", _messages.encode({"number": number}), servers[0])
-    answer = scope.irecv("addresses", servers[0], step=number)
+    scope = endpoint.scope(_messages.SCOPE)
+    scope.send("knock", _messages.encode({"session": session}), first)
+    answer = scope.irecv("addresses", first, step=session)
     try:
         rt.wait_all([answer])
     except rt.TransferTimeoutError:
@@ -21,10 +20,10 @@ def reach_servers(endpoint: rt.Endpoint, address: str | bytes) -> list[str]:
             f"no parameter server has answered at that address within {endpoint.timeout:g} s; "
             "give the address of the first ps.Server, which must listen and be serving"
         ) from None
-    servers += map(endpoint.connect, _messages.decode(answer)["addresses"])
+    servers = [first, *map(endpoint.connect, _messages.decode(answer)["addresses"])]
     for server in servers:
-        scope.send("introduction", b"", server, step=number)
-    rt.wait_all(scope.irecv("welcome", server, step=number) for server in servers)
+        scope.send("introduction", b"", server, step=session)
+    rt.wait_all(scope.irecv("welcome", server, step=session) for server in servers)
     return servers
 
 
@@ -35,13 +34,13 @@ class GuestNames:
         self._scope = scope
         self._introductions: dict[str, rt.Transfer] = {}
 
-    def expect(self, worker: str, number: int) -> None:
+    def expect(self, worker: str, session: int) -> None:
         def welcome(introduction: rt.Transfer) -> None:
             if not introduction.exception():
-                self._scope.isend("welcome", b"", introduction.peer, step=number)
+                self._scope.isend("welcome", b"", introduction.peer, step=session)
 
         self.forget(worker)
-        self._introductions[worker] = self._scope.irecv("introduction", step=number)
+        self._introductions[worker] = self._scope.irecv("introduction", step=session)
         self._introductions[worker].add_done_callback(welcome)
 
     def forget(self, worker: str) -> None:

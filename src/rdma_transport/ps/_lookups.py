@@ -2,31 +2,35 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 import rdma_transport as rt
 from rdma_transport.ps import _messages, _native
 from rdma_transport.ps._layout import Array
+from rdma_transport.ps._requests import Requests
+
+_numbers = itertools.count()
 
 
 class Lookup:
     """Asks each server for the distinct ids that it holds, as they are at `step` or later."""
 
-    def __init__(
-        self, scope: rt.Scope, servers: Sequence[str], job: int, table: int, ids: Array, step: int
-    ) -> None:
+    def __init__(self, requests: Requests, table: int, ids: Array, step: int) -> None:
         self.ids, self.step = ids.copy(), step
+        scope, servers, session = requests.scope, requests.servers, requests.session
+        assert requests.job is not None and session is not None
         distinct, self._places, bounds = _native.deduplicate(ids, len(servers))
-        number = _messages.new_number()
+        number = next(_numbers)
+        header = requests.job, session, number, step, table
         self._transfers: list[rt.Transfer] = []
         self._receives: list[rt.Transfer] = []
         for server, (start, stop) in zip(servers, itertools.pairwise(bounds), strict=True):
             if start < stop:
-                request = np.concatenate([(job, number, step, table), distinct[start:stop]])
+                request = np.concatenate([header, distinct[start:stop]])
                 self._transfers.append(scope.isend("lookup", request, server))
-                self._receives.append(scope.irecv("vectors", server, step=number))
+                self._receives.append(scope.irecv(f"vectors {number}", server, step=session))
 
     def wait(
         self, endpoint: rt.Endpoint, width: int, on_delay: Callable[[float, str], None]

@@ -62,6 +62,7 @@ class Member:
     request: Request | None = None
     # Its latest, whose parameters may be on their way even after the request has been answered.
     ticket: int | None = None
+    session: int | None = None
     applied: int = 0
     # For a guest, and None for a member of the cluster: the count that it started from.
     head_start: int | None = None

@@ -6,6 +6,9 @@ the same orders to every server, and gets reports. Tensors go straight between w
 Each request has a ticket: a number never used before, which is the `step` of all its tensors. So
 nothing left over from an earlier attempt or process can be taken for a later one, and aborting the
 ticket frees everyone who waits for those tensors.
+
+Each `init` starts a session, whose number is in the worker's messages. It is the `step` of a
+guest's introductions and of the answers to look-ups, and is aborted when the session ends.
 """
 
 import contextlib
@@ -118,6 +121,10 @@ def describe_error(error: BaseException, member: str) -> Message:
         return {"error": type(error).__name__, "text": str(error), "peer": error.peer}
     text = f"{member} stopped on {type(error).__name__}: {error}".removesuffix(": ")
     return {"error": "PeerLostError", "text": text, "peer": member}
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:200].removesuffix(": ")
 
 
 def error_of(message: Message) -> rt.TransportError:

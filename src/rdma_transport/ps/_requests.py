@@ -24,6 +24,7 @@ class Requests:
         self.servers = _messages.roles(endpoint, "worker")[0] if address is None else []
         self.scope = endpoint.scope(_messages.SCOPE)
         self.job: int | None = None
+        self.session: int | None = None
         # What the servers have said of themselves.
         self.mode = ""
         self.no_sparse: dict[str, int] = {}
@@ -33,14 +34,20 @@ class Requests:
     def tell(self, kind: str, **fields: Any) -> None:
         """For a message that gets no reply."""
         if self.servers:
-            message = _messages.encode({"kind": kind, "job": self.job, **fields})
-            self.scope.send("request", message, self.servers[0])
+            self.scope.send("request", self._encode({"kind": kind, **fields}), self.servers[0])
+
+    def end_session(self) -> None:
+        """Drops the answers to its look-ups, also those that are yet to come."""
+        if self.session is not None:
+            with contextlib.suppress(rt.TransportError):
+                self.scope.abort(self.session, f"{self._endpoint.name} has left")
 
     def link(self) -> None:
         """Until then, a server could send this worker's parameters to its dead predecessor."""
-        self.job = None
+        self.end_session()
+        self.job, self.session = None, _messages.new_number()
         if self._address is not None:
-            self.servers = _guests.reach_servers(self._endpoint, self._address)
+            self._link_as_guest(self._address, self.session)
             return
         calls = {server: self.scope.irecv("nothing", server) for server in self.servers}
         started, mind_the_time = time.monotonic(), self._timer()
@@ -56,6 +63,20 @@ class Requests:
                 )
         finally:
             _messages.withdraw(calls.values())
+
+    def _link_as_guest(self, address: str | bytes, session: int) -> None:
+        self.servers = [self._endpoint.connect(address)]
+        try:
+            self.servers = _guests.reach_servers(self._endpoint, self.servers[0], session)
+        except BaseException as error:
+            # The job waits for a guest from its knock on.
+            with contextlib.suppress(rt.TransportError):
+                self.tell("fail", text=_messages.summary(error))
+            self.servers = []
+            raise
+
+    def _encode(self, message: Message) -> bytes:
+        return _messages.encode({**message, "job": self.job, "session": self.session})
 
     def settle(
         self,
@@ -118,13 +139,13 @@ class Requests:
         """Returns the reply, and why the tensors did not all get through."""
         ticket, kind = _messages.new_number(), request["kind"]
         masks = (gradients.dense, gradients.sparse, gradients.assigned)
-        request |= {"ticket": ticket, "job": self.job, "masks": [f"{it:x}" for it in masks]}
+        request |= {"ticket": ticket, "masks": [f"{it:x}" for it in masks]}
         # Only the pieces that are sure to come are awaited before the reply names the rest.
         early = gradients.dense if kind == "push" else 0
         transfers: list[rt.Transfer] = []
         try:
             # Sent first, so that the servers can start while the rest is being posted.
-            asking = self.scope.isend("request", _messages.encode(request), self.servers[0])
+            asking = self.scope.isend("request", self._encode(request), self.servers[0])
             transfers.append(asking)
             if kind in ("push", "seed"):
                 self._post(replica, ticket, gradients, bool(early), transfers)

@@ -213,7 +213,7 @@ class _Session:
             logger.warning("%s has waited %.3g s: %s", name, order["seconds"], order["text"])
 
     def _on_expect(self, order: Message) -> None:
-        self._guests.expect(order["worker"], order["number"])
+        self._guests.expect(order["worker"], order["session"])
 
     def _on_forget(self, order: Message) -> None:
         self._guests.forget(order["worker"])

@@ -10,7 +10,7 @@ import numpy as np
 
 import rdma_transport as rt
 from rdma_transport import interop
-from rdma_transport.ps import _tensors
+from rdma_transport.ps import _messages, _tensors
 from rdma_transport.ps._gradients import Gradients
 from rdma_transport.ps._layout import Array
 from rdma_transport.ps._lookups import Lookup
@@ -100,10 +100,10 @@ class Worker:
         traceback: TracebackType | None,
     ) -> None:
         """After an exception the worker has not finished, and the servers expect it back."""
-        if not interop.is_failure(error):
+        if error is None or not interop.is_failure(error):
             self.close()
         else:
-            self._part("fail", text=f"{type(error).__name__}: {error}"[:200].removesuffix(": "))
+            self._part("fail", text=_messages.summary(error))
 
     # ---- Steps ----
 
@@ -117,7 +117,7 @@ class Worker:
         schema, values = describe(params, self._endpoint.timeout, untrained)
         schema["keys"] = keys
         self._replica = None
-        self._discard_prefetched()
+        self._prefetched.clear()
         self._requests.link()
         replica = Replica(schema, params, len(self._requests.servers), self._endpoint.timeout)
         seed = Gradients(replica, dict.fromkeys(schema["tables"]) | values)
@@ -148,16 +148,14 @@ class Worker:
         return check_ids(name, ids, tables[name][0], self._endpoint.timeout)
 
     def _start_lookup(self, name: str, ids: Array, step: int) -> Lookup:
-        requests, tables = self._requests, self._joined("a look-up").schema["tables"]
-        assert requests.job is not None
-        index = sorted(tables).index(name)
-        return Lookup(requests.scope, requests.servers, requests.job, index, ids, step)
+        tables = self._joined("a look-up").schema["tables"]
+        return Lookup(self._requests, sorted(tables).index(name), ids, step)
 
     def _await(self, name: str, lookup: Lookup) -> tuple[Array, int]:
         width = self._joined("a look-up").schema["tables"][name][1]
         return lookup.wait(self._endpoint, width, self._requests.watch_delay())
 
-    def _discard_prefetched(self, keep_from: float = float("inf")) -> None:
+    def _discard_prefetched(self, keep_from: int) -> None:
         for _, lookup in self._prefetched:
             if lookup.step < keep_from:
                 lookup.discard()
@@ -186,6 +184,7 @@ class Worker:
             return
         self._closed, self._replica = True, None
         self._endpoint.remove_close_callback(self._on_endpoint_close)
-        self._discard_prefetched()
+        self._prefetched.clear()
+        self._requests.end_session()
         with contextlib.suppress(rt.TransportError):
             self._requests.tell(kind, **fields)

@@ -1,7 +1,9 @@
 #include "lookups.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,6 +20,7 @@ static const double retry_time = 0.05;
 
 typedef struct request {
     int64_t job;
+    int64_t session;
     int64_t number;
     int64_t least_step;
     int64_t table;
@@ -126,9 +129,11 @@ static void answer(ps_lookups *self, lookup *it, ps_table *table)
     };
     rt_tensor tensor = {
         .form = it->rows ? RT_MAPPING : RT_DEAD, .count = it->rows ? 2 : 0, .parts = parts};
-    rt_key key = key_of(self, "vectors");
+    char text[32];
+    snprintf(text, sizeof text, "vectors %" PRId64, it->asked->number);
+    rt_key key = key_of(self, text);
     key.has_step = true;
-    key.step = (uint64_t)it->asked->number;
+    key.step = (uint64_t)it->asked->session;
     rt_status status;
     rt_error error;
     int peer = self->core->transfer_peer(it->receive);

@@ -1,9 +1,10 @@
 /*
  * Answers workers' look-ups, on a thread that needs no GIL.
  *
- * A request has the key "lookup", and is int64: the job, a number, the least step, a table's index,
- * and ids. The answer has the key "vectors" and that number as its step. It is a mapping of "rows"
- * and the "step" that they are of, or DEAD for a request that does not fit this job.
+ * A request has the key "lookup", and is int64: the job, the worker's session, a number, the least
+ * step, a table's index, and ids. The answer has the key "vectors NUMBER" and the session as its
+ * step. It is a mapping of "rows" and the "step" that they are of, or DEAD for a request that does
+ * not fit this job.
  */
 #ifndef PS_LOOKUPS_H
 #define PS_LOOKUPS_H
