@@ -200,6 +200,18 @@ def test_the_answer_to_a_predecessors_prefetch_is_not_kept(job, endpoint):
     results(serving)
 
 
+def test_a_prefetch_that_a_cut_link_has_lost_is_asked_again(job):
+    cluster = job(2, 1)
+    serving, own = cluster.serve(ps.SGD(1)), cluster.worker(0)
+    with cluster.join({"users": ps.Table(4, 1, std=0)}, 0)[0] as worker:
+        worker.prefetch("users", range(4))
+        own._engine.drop(own.members.index("ps:1"), "cut")
+        eventually(lambda: len(vectors_at(own)) == 1 and "ps:1" in own.alive)
+        worker.step({"users": ps.Sparse(range(4), np.ones((4, 1), np.float32))})
+        assert worker.lookup("users", range(4)).tolist() == [[-1]] * 4
+    results(serving)
+
+
 def test_bad_ids_and_rows_are_named_in_that_worker_and_change_nothing(job):
     cluster = job(2, 1)
     serving = cluster.serve(ps.AdamW(groups={"[uw]*": {"weight_decay": 0}}))

@@ -70,10 +70,12 @@ class Worker:
                 and np.array_equal(lookup.ids, checked)
             ):
                 self._prefetched.remove(entry)
-                rows, step = self._await(name, lookup)
-                # Outside sync mode, it may have been answered before this worker's own step.
-                if step >= self._global_step:
-                    return _tensors.like(rows, ids)
+                # A link that was cut meanwhile may have been mended.
+                with contextlib.suppress(rt.PeerLostError):
+                    rows, step = self._await(name, lookup)
+                    # Outside sync mode, it may have been answered before this worker's own step.
+                    if step >= self._global_step:
+                        return _tensors.like(rows, ids)
                 break
         rows, _ = self._await(name, self._start_lookup(name, checked, self._global_step))
         return _tensors.like(rows, ids)
