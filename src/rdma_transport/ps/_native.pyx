@@ -1,5 +1,5 @@
 # cython: language_level=3
-"""The parameter server's C: updates, tables and the look-up service. All of it lets go of the GIL."""
+"""The parameter server's C: updates, tables and the look-up service."""
 
 cimport cython
 cimport numpy as cnp
