@@ -203,6 +203,16 @@ def test_a_guests_interrupted_push_is_dropped_when_it_knocks_again(job, endpoint
     results(serving)
 
 
+def test_a_guest_that_is_pulling_learns_why_a_server_failed(job, endpoint):
+    address, serving = serve(without_workers(job), ps.SGD(lambda step: 1 / step))
+    guest = ps.Worker(endpoint(timeout=5 * SLOWNESS), address)
+    guest.init({"words": np.zeros((4, 2))})
+    stepping = start(guest.step, {"words": ps.Sparse([3], np.ones((1, 2)))})
+    for member in (stepping, serving[0]):
+        with pytest.raises(rt.PeerLostError, match="ps:1 stopped on ZeroDivisionError"):
+            result(member)
+
+
 def test_guests_that_come_and_go_leave_nothing_behind(job, endpoint):
     cluster = job(2, 1)
     address, serving = serve(cluster, ps.SGD(), "async")

@@ -39,7 +39,7 @@ class Lookup:
         started, quiet_wait = time.monotonic(), _messages.longest_quiet_wait(endpoint)
         try:
             for transfer in (*self._transfers, *self._receives):
-                while not _ends_within(transfer, quiet_wait):
+                while not _messages.succeeds_within(transfer, quiet_wait):
                     on_delay(
                         time.monotonic() - started, f"waiting for {transfer.peer} to look up rows"
                     )
@@ -61,13 +61,3 @@ class Lookup:
         """The answers are still received, or they would be kept for a later receive."""
         for receive in self._receives:
             receive.add_done_callback(lambda _: None)
-
-
-def _ends_within(transfer: rt.Transfer, seconds: float) -> bool:
-    try:
-        transfer.wait(seconds)
-    except rt.TransferTimeoutError:
-        if transfer.exception():
-            raise
-        return transfer.done()
-    return True

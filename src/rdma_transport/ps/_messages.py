@@ -138,6 +138,17 @@ def ended_within(queue: rt.CompletionQueue, seconds: float) -> list[rt.Transfer]
         return []
 
 
+def succeeds_within(transfer: rt.Transfer, seconds: float) -> bool:
+    """False while it is pending. A failure is raised."""
+    try:
+        transfer.wait(seconds)
+    except rt.TransferTimeoutError:
+        if transfer.exception():
+            raise
+        return transfer.done()
+    return True
+
+
 def longest_quiet_wait(endpoint: rt.Endpoint) -> float:
     """A longer one would log keys and tickets, where this package has better things to say."""
     return min(endpoint.stall_warning / 2, 0.5)

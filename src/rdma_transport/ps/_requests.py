@@ -124,9 +124,7 @@ class Requests:
         mind_the_time = self._timer()
 
         def on_delay(waited: float, status: str) -> None:
-            receive = self.scope.irecv("reply", self.servers[0])
-            if not receive.cancel():
-                self._check_ended(_messages.decode(receive))
+            self._poll_ended()
             mind_the_time(waited, status)
 
         return on_delay
@@ -199,6 +197,12 @@ class Requests:
         for server, held in zip(self.servers, replica.masks, strict=True):
             if held & int(reply["rows"], 16):
                 posted.append(self.scope.irecv(ROWS_KEY, server, step=ticket))
+        # The coordinator's abort does not reach a guest.
+        for transfer in posted if self._address else ():
+            quiet_wait = _messages.longest_quiet_wait(self._endpoint)
+            while not _messages.succeeds_within(transfer, quiet_wait):
+                self._poll_ended()
+                self._check_deadline(f"waiting for values from {transfer.peer}")
         # Rows go in last, since a piece that was sent early may have their older values.
         for rows in rt.wait_all(posted)[first_of_rows:]:
             for name, (ids, values) in rows.items():
@@ -252,6 +256,12 @@ class Requests:
         except BaseException:
             _messages.withdraw([receive])
             raise
+
+    def _poll_ended(self) -> None:
+        """Raises if the job has failed, or the coordinator is lost. No reply may be due."""
+        receive = self.scope.irecv("reply", self.servers[0])
+        if not receive.cancel():
+            self._check_ended(_messages.decode(receive))
 
     def _check_ended(self, message: Message) -> None:
         if message["kind"] == "ended" and message["job"] == self.job:
