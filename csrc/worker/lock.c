@@ -1,9 +1,12 @@
 #include "worker/lock.h"
 
+#include <limits.h>
+#include <linux/futex.h>
 #include <math.h>
 #include <sched.h>
-#include <semaphore.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 static _Thread_local struct {
     void (*let_go)(void *);
@@ -74,35 +77,44 @@ void rt_yield_lock(rt_engine *engine)
 
 typedef struct sleeper {
     rt_list queue;
-    sem_t woken;
+    atomic_uint woken;
     const rt_transfer *only;
 } sleeper;
 
-static struct timespec moment_of(double deadline)
+/*
+ * Sleeps while `word` is `seen`, until `deadline` on the monotonic clock. It may return early.
+ * glibc 2.28 has no semaphore that waits on that clock.
+ */
+static void futex_wait(atomic_uint *word, unsigned seen, double deadline)
 {
     deadline = rt_sooner(deadline, rt_now() + 3600);
-    return (struct timespec){(time_t)deadline, (long)((deadline - floor(deadline)) * 1e9)};
+    struct timespec until = {(time_t)deadline, (long)((deadline - floor(deadline)) * 1e9)};
+    syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, seen, &until, NULL, FUTEX_BITSET_MATCH_ANY);
+}
+
+/* Changes `word`, and wakes all who sleep on it. */
+static void futex_wake(atomic_uint *word)
+{
+    ++*word;
+    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
 /* A condition variable would retake the lock unseen, and a busy poller would never yield it. */
 void rt_sleep_in(rt_engine *engine, rt_list *sleepers, const rt_transfer *only, double deadline)
 {
     sleeper self = {.only = only};
-    struct timespec until = moment_of(deadline);
     rt_expect_delay();
-    sem_init(&self.woken, 0, 0);
     rt_list_append(sleepers, &self.queue);
     rt_unlock(engine);
-    sem_clockwait(&self.woken, CLOCK_MONOTONIC, &until);
+    futex_wait(&self.woken, 0, deadline);
     rt_lock(engine);
     rt_list_remove(&self.queue);
-    sem_destroy(&self.woken);
 }
 
 static void wake(sleeper *asleep)
 {
     rt_list_remove(&asleep->queue);
-    sem_post(&asleep->woken);
+    futex_wake(&asleep->woken);
 }
 
 void rt_wake(rt_list *sleepers, const rt_transfer *ended)
@@ -129,39 +141,31 @@ void rt_wake_callers(rt_engine *engine, const rt_transfer *ended)
 /* ---- Waits that span engines, which leave all progress to the background threads ---- */
 
 static struct {
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
+    atomic_uint endings;
     atomic_int count;
-} across = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
+} across;
 
 bool rt_wait_across_engines(bool (*done)(void *), void *context, double timeout)
 {
     double deadline = rt_now() + timeout;
     rt_expect_delay();
     across.count++;
-    pthread_mutex_lock(&across.lock);
     bool over;
-    while (!(over = done(context)) && rt_now() < deadline) {
-        struct timespec until = moment_of(deadline);
-        pthread_cond_clockwait(&across.changed, &across.lock, CLOCK_MONOTONIC, &until);
-    }
-    pthread_mutex_unlock(&across.lock);
+    /* `endings` is read before each look, so that an ending after the look prevents the sleep. */
+    for (unsigned seen = across.endings; !(over = done(context)) && rt_now() < deadline;
+         seen = across.endings)
+        futex_wait(&across.endings, seen, deadline);
     across.count--;
     return over;
 }
 
 void rt_wake_across_engines(void)
 {
-    if (!across.count)
-        return;
-    pthread_mutex_lock(&across.lock);
-    pthread_cond_broadcast(&across.changed);
-    pthread_mutex_unlock(&across.lock);
+    if (across.count)
+        futex_wake(&across.endings);
 }
 
 void rt_forget_waits_across_engines(void)
 {
-    pthread_mutex_init(&across.lock, NULL);
-    pthread_cond_init(&across.changed, NULL);
     across.count = 0;
 }
