@@ -102,6 +102,29 @@ test-tensorflow-verbs: $(VENV)/frameworks.done test-packages
 	$(SOFTROCE) --guest --avx --memory 3G --env NO_GCE_CHECK=true -- \
 	    $(BIN)/python tests/tensorflow_plugin/over_verbs.py
 
+# These two need micromamba, which gives them each Python and a compiler for glibc 2.28.
+WHEEL_PYTHONS ?= 3.11 3.12 3.13 3.14 3.15
+.PHONY: wheels test-wheels test-aarch64
+wheels:
+	$(OPTIONAL)scripts/install-packages libibverbs-dev libfabric-dev
+	scripts/wheels build $(WHEEL_PYTHONS)
+
+# Tests what `make wheels` left in dist/, on the oldest Python and the newest.
+test-wheels:
+	for python in $(sort $(firstword $(WHEEL_PYTHONS)) $(lastword $(WHEEL_PYTHONS))); do \
+	    scripts/wheels install $$python && \
+	    $(MAKE) --assume-old=tools test-fast VENV=build/wheels/test-$$python || exit; \
+	done
+
+# The C tests, cross-compiled. C_EFFORT scales their numbers of seeds.
+C_EFFORT ?= 0.02
+test-aarch64: tools
+	$(OPTIONAL)scripts/install-packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+	C_TARGET=aarch64 C_EFFORT=$(C_EFFORT) $(BIN)/python -m pytest -m "not (verbs or ofi)" \
+	    tests/protocol tests/payload tests/core tests/fuzz tests/memory/test_regions.py \
+	    tests/transport/test_lane_states.py tests/transport/test_transport_interface.py \
+	    tests/collectives/test_reduction_kernels.py
+
 lint: tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
