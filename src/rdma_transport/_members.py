@@ -39,9 +39,9 @@ class Members:
     def __init__(self, names: Sequence[str], me: object) -> None:
         self.names = tuple(names)
         self._ranks = {name: rank for rank, name in enumerate(self.names)}
+        self.guests = GuestNames()
         self.rank = self.rank_of(me)
         self.name = self.names[self.rank]
-        self.guests = GuestNames()
 
     def name_of(self, rank: int) -> str:
         """Of a member or a guest."""
