@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -179,6 +180,101 @@ def test_a_recipe_ends_as_under_torch_optim_also_over_a_resume(job, torch, tmp_p
     loaded = make(2)
     loaded.load_state_dict(ps.load_checkpoint(tmp_path, framework="torch"), strict=True)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+def test_small_edits_through_data_are_kept(job, torch, tmp_path, dtype):
+    nn = torch.nn
+    model = nn.Sequential(nn.Embedding(9001, 8, sparse=True), nn.Linear(301, 99))
+    model.append(nn.BatchNorm1d(20_000)).to(getattr(torch, dtype))
+    words, weight, x = (
+        model[0].weight,
+        model[1].weight,
+        torch.zeros(2, 20_000, dtype=model[1].bias.dtype),
+    )
+    x[:, 1] = 5
+    edits = [
+        lambda: words.data[3, 1].zero_(),
+        lambda: setattr(words, "data", words.data.index_fill(0, torch.tensor(7), 1)),
+        lambda: weight.data[50, 2].zero_(),
+        lambda: weight.data[-1, -2].zero_(),
+        lambda: weight.data.neg_(),
+        lambda: weight.data.copy_(weight.data[[0, 2, 1, *range(3, 99)]]),
+        lambda: model[2](x),
+    ]
+    endpoint, serving = alone_with(job, ps.SGD(), checkpoint_dir=tmp_path, checkpoint_every=1)
+    with ps.TorchWorker(endpoint, model) as worker:
+        for edit in edits:
+            edit()
+            expected = copy.deepcopy(model.state_dict())
+            worker.step()
+            worker.step()
+            saved = ps.load_checkpoint(tmp_path, framework="torch")
+            torch.testing.assert_close(saved, dict(expected), rtol=0, atol=0)
+    results(serving)
+
+
+def test_a_tables_weight_refuses_what_needs_its_values(job, torch, tmp_path):
+    nn, ids = torch.nn, torch.arange(2)
+    model = nn.ModuleList([ps.TorchEmbedding(10**8, 4), ps.TorchEmbedding(10**8, 4)])
+    model[1].weight = model[0].weight
+    model = pickle.loads(pickle.dumps(copy.deepcopy(model)))
+    weight = model[0].weight
+    for use in [
+        lambda: nn.init.zeros_(weight),
+        lambda: weight.data.normal_(),
+        lambda: setattr(weight, "data", torch.ones(1)),
+        lambda: weight[ids],
+        lambda: torch.ones(4) @ weight.T,
+        lambda: nn.functional.embedding_bag(ids[None], weight, sparse=True),
+    ]:
+        with pytest.raises(rt.ConfigError, match="weight is on the servers"):
+            use()
+    endpoint, serving = alone_with(job, ps.SGD(1))
+    with ps.TorchWorker(endpoint, model) as worker:
+        before, older = model[0](ids), copy.deepcopy(model.state_dict())
+        (before + model[1](ids)).sum().backward()
+        worker.step()
+        torch.testing.assert_close(model[1](ids), before - 2)
+        model.load_state_dict(model.state_dict())
+        with pytest.raises(RuntimeError, match="does not hold its rows of that time"):
+            model.load_state_dict(older)
+        with pytest.raises(rt.ConfigError, match="cannot be saved here"):
+            torch.save(model.state_dict(), tmp_path / "model.pt")
+        model[0].weight = nn.Parameter(torch.ones(2, 4))
+        with pytest.raises(rt.TensorMismatchError, match="has joined the module"):
+            worker.step()
+        model[1].weight = model[0].weight
+        with pytest.raises(rt.TensorMismatchError, match="has been replaced"):
+            worker.step()
+    results(serving)
+
+
+def test_an_embedding_that_is_given_values_trains_from_them(job, torch, tmp_path):
+    model, ids = ps.TorchEmbedding(5, 2), torch.tensor([1])
+    model.load_state_dict({"weight": torch.full((5, 2), 7.0)}, strict=True)
+    endpoint, serving = alone_with(job, ps.SGD(1), checkpoint_dir=tmp_path)
+    with ps.TorchWorker(endpoint, model) as worker:
+        model(ids).sum().backward()
+        worker.step()
+    results(serving)
+    loaded = ps.TorchEmbedding(5, 2)
+    loaded.load_state_dict(ps.load_checkpoint(tmp_path, framework="torch"), strict=True)
+    assert loaded(torch.arange(3))[:, 0].tolist() == [7, 6, 7]
+    with pytest.raises(rt.ConfigError, match="is one checkpoint"):
+        ps.Server(job(1, 1).member("ps:0"), ps.SGD(), checkpoint_dir=tmp_path / "step-000000001")
+
+
+def test_a_second_worker_on_an_endpoint_ends_the_first(job, torch):
+    endpoint, serving = alone_with(job, ps.SGD())
+    first, second = (ps.TorchWorker(endpoint, torch.nn.Linear(2, 2)) for _ in range(2))
+    with pytest.raises(rt.ConfigError, match="another worker has joined as worker:0"):
+        first.step()
+    first.close()
+    with second:
+        second.step()
+    assert second.global_step == 1
+    results(serving)
 
 
 def test_backward_on_an_older_graph_raises(job, torch):

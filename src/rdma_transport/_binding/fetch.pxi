@@ -130,9 +130,11 @@ def merge_trees(object first, object second):
             first[key] = merge_trees(first.get(key), value)
     elif type(first) in (list, tuple) and type(second) is type(first):
         return type(first)([merge_trees(*pair) for pair in itertools.zip_longest(first, second)])
-    elif first is not None and second is not None and {type(first), type(second)} & {dict, list, tuple}:
-        raise TensorMismatchError(f"the sources' trees differ: one has a {type(first).__name__} where "
-                                  f"another has a {type(second).__name__}")
+    elif first is not None and second is not None:
+        if {type(first), type(second)} & {dict, list, tuple}:
+            raise TensorMismatchError(f"the sources' trees differ: one has a "
+                                      f"{type(first).__name__} where another has a "
+                                      f"{type(second).__name__}")
     return second if first is None else first
 
 

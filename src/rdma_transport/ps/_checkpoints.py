@@ -38,6 +38,10 @@ def _as_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
 
 
+def _is_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("part-*.safetensors"))
+
+
 def _newest(folder: Path) -> Checkpoint | None:
     with _using(folder):
         found = [(int(it[1]), it[0]) for it in map(_COMPLETE.fullmatch, os.listdir(folder)) if it]
@@ -60,7 +64,7 @@ def load_checkpoint(
     if framework not in ("numpy", "torch"):
         raise rt.ConfigError(f'framework must be "numpy" or "torch", not {framework!r:.80}')
     folder = _as_path(path)
-    is_one = _COMPLETE.fullmatch(folder.name) or any(folder.glob("part-*.safetensors"))
+    is_one = _COMPLETE.fullmatch(folder.name) or _is_checkpoint(folder)
     checkpoint = Checkpoint(folder) if is_one else _newest(folder)
     if checkpoint is None:
         raise CheckpointError(f"{folder} holds no complete checkpoint")
@@ -76,6 +80,11 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str], every: int, keep: int) -> None:
         self.every = every
         self._path = _as_path(path)
+        if _is_checkpoint(self._path):
+            raise rt.ConfigError(
+                f"checkpoint_dir {self._path} is one checkpoint; give the folder that holds it, "
+                "after moving away any newer one"
+            )
         self._keep = keep
         self._published: list[int] = []
         self._last_finite: int | None = None

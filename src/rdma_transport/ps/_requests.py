@@ -57,6 +57,12 @@ class Requests:
                 queue.add(call)
             while absent := sorted(set(calls).difference(self._endpoint.alive)):
                 for failed in _messages.ended_within(queue, _POLL_INTERVAL):
+                    if isinstance(error := failed.exception(), rt.PeerLostError):
+                        raise rt.PeerLostError(
+                            f"{self._endpoint.name} cannot join, since {error.peer} has ended or "
+                            "is cut off; if it failed, its log has the cause",
+                            peer=error.peer,
+                        ) from error
                     failed.wait()
                 mind_the_time(
                     time.monotonic() - started, f"waiting for a link to {', '.join(absent)}"

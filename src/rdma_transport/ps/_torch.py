@@ -1,9 +1,7 @@
-"""The worker's side of a `torch.nn.Module`. It imports torch only through the module."""
+"""The worker's side of a `torch.nn.Module`. It imports torch only once it has a module."""
 
-import functools
 import itertools
 import sys
-import zlib
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self
@@ -14,37 +12,10 @@ from rdma_transport.ps._messages import logger
 from rdma_transport.ps._sparse import Sparse
 from rdma_transport.ps._worker import Worker
 
-# Of each tensor, about so many elements are looked at to see whether it has changed.
-_SAMPLE = 1024
-
-
-def _embeddings_of(module: Any) -> dict[int, Any]:
-    """Its TorchEmbeddings, by the ids of their weights."""
-    kind = getattr(sys.modules.get("rdma_transport.ps._torch_embedding"), "TorchEmbedding", ())
-    return {id(it.weight): it for it in module.modules() if isinstance(it, kind)}
-
 
 def _can_be_stored(tensor: Any) -> bool:
     is_dense = tensor.layout is sys.modules["torch"].strided
     return is_dense and str(tensor.dtype).removeprefix("torch.") in DTYPES
-
-
-def _fingerprints(tensors: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
-    """Autograd's version misses writes through `.data`, and batch normalization's."""
-    torch, found = sys.modules["torch"], {}
-    by_device: dict[Any, dict[str, Any]] = {}
-    for name, tensor in tensors.items():
-        flat = tensor.detach().reshape(-1)
-        sample = flat[:: len(flat) // _SAMPLE | 1].clone(memory_format=torch.contiguous_format)
-        by_device.setdefault(tensor.device, {})[name] = sample.view(torch.uint8)
-    for samples in by_device.values():
-        joined, start = torch.cat(list(samples.values())).cpu().numpy(), 0
-        for name, sample in samples.items():
-            tensor, stop = tensors[name], start + sample.shape[0]
-            version = 0 if tensor.is_inference() else tensor._version
-            found[name] = version, tensor.shape, tensor.dtype, zlib.crc32(joined[start:stop])
-            start = stop
-    return found
 
 
 def _gradient_of(param: Any) -> Any:
@@ -69,14 +40,14 @@ class TorchWorker:
                     f"{name or 'the module'} has max_norm, by which each worker would change other "
                     "rows of its own copy; normalize the vectors that it returns instead"
                 )
-        self._module = module
+        from rdma_transport.ps._torch_edits import Edits
+        from rdma_transport.ps._torch_embedding import TableWeight
+
+        self._module, self._edits = module, Edits(module)
         tensors, keys = self._survey()
-        embeddings = _embeddings_of(module)
-        self._embeddings = {
-            name: embeddings[id(it)] for name, it in tensors.items() if id(it) in embeddings
-        }
+        self._tables = {name: it for name, it in tensors.items() if isinstance(it, TableWeight)}
         self._names = list(tensors)
-        params = tensors | {name: it.table for name, it in self._embeddings.items()}
+        params = tensors | {name: it.table for name, it in self._tables.items()}
         untrained = [name for name, it in tensors.items() if not it.requires_grad]
         self._worker = Worker(endpoint, address)
         try:
@@ -84,10 +55,8 @@ class TorchWorker:
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
-        for name, embedding in self._embeddings.items():
-            embedding._lookup = functools.partial(self._worker.lookup, name)
-            embedding._prefetch = functools.partial(self._worker.prefetch, name)
-        self._seen: dict[str, tuple[Any, ...]] = {}
+        for name, weight in self._tables.items():
+            weight.source = self._worker, name
         self._adopt(tensors, pulled)
 
     @property
@@ -102,10 +71,9 @@ class TorchWorker:
         """Stands for both `optimizer.step()` and `zero_grad()`."""
         self._worker._joined("step")
         tensors = self._current()
-        own = {name: it for name, it in tensors.items() if name not in self._embeddings}
-        edited = {
-            name: own[name] for name, it in _fingerprints(own).items() if it != self._seen[name]
-        }
+        edited = self._edits.among(
+            {name: it for name, it in tensors.items() if name not in self._tables}
+        )
         for name, tensor in edited.items():
             if tensor.requires_grad and self._worker._requests.mode != "sync":
                 raise rt.ConfigError(
@@ -160,13 +128,19 @@ class TorchWorker:
                 f"nothing was pushed: {odd[0]!r} has {'left' if gone else 'joined'} the module "
                 "since the worker was made"
             )
+        if odd := [name for name, it in self._tables.items() if tensors[name] is not it]:
+            raise rt.TensorMismatchError(
+                f"nothing was pushed: the table {odd[0]!r} has been replaced since the worker "
+                "was made"
+            )
         return tensors
 
     def _adopt(self, tensors: Mapping[str, Any], pulled: dict[str, Any]) -> None:
         """The module then computes on the very memory that is received into."""
         for name, value in pulled.items():
-            tensors[name].data = value
+            # The base class's setter, which leaves every tensor's version as it is.
+            sys.modules["torch"].Tensor.data.__set__(tensors[name], value)
         names = self._worker._joined("step").names.of(self._worker._changed)
-        changed = {name: tensors[name] for name in names}
-        sys.modules["torch"].autograd.graph.increment_version(list(changed.values()))
-        self._seen |= _fingerprints(changed)
+        self._edits.record({name: tensors[name] for name in names})
+        for weight in self._tables.values():
+            weight.step = self.global_step

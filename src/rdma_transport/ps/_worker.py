@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Collection, Mapping
 from types import TracebackType
 from typing import Any, Self
@@ -18,6 +19,9 @@ from rdma_transport.ps._replica import Replica, describe
 from rdma_transport.ps._requests import Requests
 from rdma_transport.ps._sparse import check_ids
 
+# The worker that has last joined, by its endpoint's id and its first server.
+_newest: "weakref.WeakValueDictionary[tuple[int, str], Worker]" = weakref.WeakValueDictionary()
+
 
 class Worker:
     """Every member of the job "worker" makes one. Any other endpoint gives a server's `address`.
@@ -33,7 +37,8 @@ class Worker:
         # The mask of the tensors that the last step changed.
         self._changed = 0
         self._prefetched: list[tuple[str, Lookup]] = []
-        self._closed = False
+        # Why it can no longer be used.
+        self._closed = ""
         # A worker that is made inside an `except` block has not failed by that exception.
         self._earlier_error = sys.exception()
         endpoint.add_close_callback(self._on_endpoint_close)
@@ -121,6 +126,7 @@ class Worker:
         self._replica = None
         self._prefetched.clear()
         self._requests.link()
+        self._replace_earlier_worker()
         replica = Replica(schema, params, len(self._requests.servers), self._endpoint.timeout)
         seed = Gradients(replica, dict.fromkeys(schema["tables"]) | values)
         return self._settle(replica, "join", seed, untrained=list(untrained))
@@ -173,7 +179,17 @@ class Worker:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise rt.ConfigError("the worker is closed; make another to join again")
+            raise rt.ConfigError(self._closed)
+
+    def _replace_earlier_worker(self) -> None:
+        """The servers know a worker by its endpoint, so they would take two for one."""
+        key = id(self._endpoint), self._requests.servers[0]
+        if (earlier := _newest.get(key, self)) is not self and not earlier._closed:
+            earlier._end(
+                f"another worker has joined as {self._endpoint.name}, and replaced this one; "
+                "give one worker all the parameters"
+            )
+        _newest[key] = self
 
     def _on_endpoint_close(self) -> None:
         """`finally: rt.shutdown()` closes the endpoint on the way out of an exception too."""
@@ -184,9 +200,12 @@ class Worker:
     def _part(self, kind: str, **fields: Any) -> None:
         if self._closed:
             return
-        self._closed, self._replica = True, None
+        self._end("the worker is closed; make another to join again, if others are still working")
+        with contextlib.suppress(rt.TransportError):
+            self._requests.tell(kind, **fields)
+
+    def _end(self, reason: str) -> None:
+        self._closed, self._replica = reason, None
         self._endpoint.remove_close_callback(self._on_endpoint_close)
         self._prefetched.clear()
         self._requests.end_session()
-        with contextlib.suppress(rt.TransportError):
-            self._requests.tell(kind, **fields)
