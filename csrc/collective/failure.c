@@ -55,6 +55,21 @@ __attribute__((format(printf, 4, 5))) static void found(rt_call *call, const cha
     rt_call_abort(call, (rt_bytes){reason, strlen(reason)});
 }
 
+rt_status rt_call_cause(const rt_call *call)
+{
+    static const struct {
+        const char *kind;
+        rt_status status;
+    } causes[] = {
+        {"lost|", RT_PEER_LOST}, {"timeout|", RT_UNREACHABLE}, {"mismatch|", RT_MISMATCH}};
+    const char *reason = call->failure == RT_ABORTED ? call->handle->payload.op.detail : NULL;
+    for (size_t index = 0; reason && index < sizeof causes / sizeof *causes; index++) {
+        if (strncmp(reason, causes[index].kind, strlen(causes[index].kind)) == 0)
+            return causes[index].status;
+    }
+    return call->failure;
+}
+
 void rt_call_fail_here(rt_call *call, rt_status status, const char *detail)
 {
     rt_error reason;

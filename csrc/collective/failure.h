@@ -14,6 +14,9 @@ void rt_call_fail_for_signature(rt_call *call, const rt_action *hearing, rt_byte
 void rt_call_fail_for_form(rt_call *call, const rt_action *receive);
 void rt_call_fail_for_time(rt_call *call, double waited);
 
+/* For a call that has ended: its status, or the one that the reason for its abort stands for. */
+rt_status rt_call_cause(const rt_call *call);
+
 /* The next transfer from action `*index` on that the call's current wait is for, or NULL. */
 const rt_action *rt_call_next_awaited(const rt_call *call, size_t *index);
 

@@ -6,6 +6,7 @@
 #include "worker/progress.h"
 #include "worker/report.h"
 #include "worker/threads.h"
+#include "worker/totals.h"
 
 enum {
     /* Less than this takes about a microsecond, which is not worth letting go of the lock. */
@@ -189,6 +190,10 @@ static void end(rt_call *call)
         if (!rt_list_empty(&group->started))
             begin(RT_OWNER(group->started.next, rt_call, of_group));
     }
+    if (call->state == RT_CALL_OPEN)
+        rt_count_begin(group->engine, RT_OPERATION_COLLECTIVE);
+    rt_count_end(group->engine, RT_OPERATION_COLLECTIVE, rt_call_cause(call),
+                 call->handle->started);
     call->state = RT_CALL_ENDED;
     call->handle->payload.op.status = call->failure;
     rt_transfer_announce(call->handle);
@@ -257,6 +262,8 @@ void rt_call_start(rt_call *call, double timeout, bool for_each_wait, bool await
         rt_list_append(&group->started, &call->of_group);
         if (group->started.next == &call->of_group)
             begin(call);
+        call->handle->started = group->engine->recent_time = call->began ?: rt_now();
+        rt_count_begin(group->engine, RT_OPERATION_COLLECTIVE);
     }
     rt_flush(group->engine);
     if (urgent)

@@ -7,6 +7,7 @@
 #include "publish/fetcher.h"
 #include "worker/ending.h"
 #include "worker/progress.h"
+#include "worker/totals.h"
 
 /* For how long after a late cancel a publisher that answers pings may leave its data unsent. */
 static const double unsent_time = 2;
@@ -172,6 +173,8 @@ static void conclude(rt_fetch_job *self)
         self->plan.region = NULL;
     }
     proxy->payload.op.key = (rt_key){0};
+    proxy->payload.op.status = self->failure;
+    rt_count_transfer_end(proxy, RT_OPERATION_FETCH);
     rt_job_end_proxy(&self->job, self->failure);
 }
 
@@ -276,6 +279,7 @@ static rt_status begin(rt_fetch_job *self, const int *sources, rt_error *error)
         return rt_fail(error, RT_INVALID, "an endpoint may have %d fetches pending",
                        RT_MAX_FETCHES);
     fetcher->fetches++;
+    rt_count_begin(fetcher->engine, RT_OPERATION_FETCH);
     uint64_t id = ++fetcher->last_id;
     self->plan.first = id % self->count;
     for (size_t index = 0; index < self->count; index++)

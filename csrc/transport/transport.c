@@ -6,16 +6,16 @@
 
 #include "transport/lane.h"
 
+const rt_transport *const rt_transports[RT_TRANSPORTS] = {&rt_shm_transport, &rt_tcp_transport,
+                                                          &rt_verbs_transport, &rt_ofi_transport};
+
 const rt_transport *rt_transport_find(const char *name)
 {
-    static const rt_transport *const all[] = {&rt_shm_transport, &rt_self_transport,
-                                              &rt_tcp_transport, &rt_verbs_transport,
-                                              &rt_ofi_transport};
-    for (size_t index = 0; index < sizeof all / sizeof *all; index++) {
-        if (strcmp(all[index]->name, name) == 0)
-            return all[index];
+    for (int index = 0; index < RT_TRANSPORTS; index++) {
+        if (strcmp(rt_transports[index]->name, name) == 0)
+            return rt_transports[index];
     }
-    return NULL;
+    return strcmp(rt_self_transport.name, name) == 0 ? &rt_self_transport : NULL;
 }
 
 void rt_rbuf_point(rt_rbuf *rbuf, const rt_mr *mr, const char *data)

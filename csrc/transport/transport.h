@@ -10,6 +10,7 @@
 
 #include "base/bytes.h"
 #include "memory/region.h"
+#include "rdma_transport_totals.h"
 #include "transport/rbuf.h"
 
 #define RT_HUNG_UP "its process ended, or it cut the link"
@@ -234,6 +235,9 @@ static inline void rt_lane_destroy(rt_lane *lane)
     lane->transport->fence(lane);
     lane->transport->free(lane);
 }
+
+/* Those that a lane can have. */
+extern const rt_transport *const rt_transports[RT_TRANSPORTS];
 
 /* NULL if there is none of that name. "self" gives a connected shm lane to this very process. */
 const rt_transport *rt_transport_find(const char *name);

@@ -7,6 +7,7 @@
 #include "worker/progress.h"
 #include "worker/report.h"
 #include "worker/threads.h"
+#include "worker/totals.h"
 
 /* In a larger cluster a receive from anyone would build a full mesh, so only senders dial. */
 enum {
@@ -157,6 +158,10 @@ void rt_transfer_begin(rt_transfer *transfer)
 {
     rt_engine *engine = transfer->engine;
     rt_list_append(&engine->pending, &transfer->queue);
+    if (!transfer->job) {
+        rt_count_begin(engine, rt_operation_of(transfer));
+        engine->recent_time = transfer->started;
+    }
     atomic_store_explicit(&engine->background.posts, engine->background.posts + 1,
                           memory_order_relaxed);
     if (engine->trace.on)

@@ -4,6 +4,7 @@
 #include "worker/job.h"
 #include "worker/progress.h"
 #include "worker/report.h"
+#include "worker/totals.h"
 
 struct rt_cq {
     rt_engine *engine;
@@ -73,6 +74,8 @@ void rt_transfer_ended(rt_mover *mover, rt_payload *payload)
     if (engine->trace.on)
         rt_trace_transfer(engine, transfer, op->status);
     if (!transfer->job) {
+        if (!transfer->unlisted)
+            rt_count_transfer_end(transfer, rt_operation_of(transfer));
         rt_transfer_announce(transfer);
         return;
     }

@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "payload/payload.h"
+#include "rdma_transport_totals.h"
 #include "transport/poller.h"
 
 typedef struct rt_job rt_job;
@@ -33,6 +34,7 @@ struct rt_transfer {
     double started;
     bool is_proxy;
     bool unlisted; /* a job's own business, which stats leave out */
+    bool overdue;  /* its caller's time is up */
     bool awaited_match;
     bool released;
     bool had_cq;            /* so it is not freed without the lock */
@@ -45,6 +47,11 @@ typedef struct rt_losses {
     size_t count;
     char first[400];
 } rt_losses;
+
+typedef struct rt_byte_counts {
+    uint64_t sent;
+    uint64_t received;
+} rt_byte_counts;
 
 typedef struct rt_peer {
     rt_link link;
@@ -69,6 +76,7 @@ typedef struct rt_peer {
     double probed_at;
     double unanswered;
 
+    rt_byte_counts counted; /* of the link's stats, in the totals */
     rt_losses undelivered;
     rt_losses discarded;
     atomic_size_t ended_transfers; /* with a guest, and not yet freed, which needs no lock */
@@ -145,6 +153,8 @@ struct rt_engine {
     rt_key served;
     uint64_t completions;
     uint64_t failures;
+    rt_totals totals;   /* the counts since they were last collected, and what is pending */
+    double recent_time; /* the clock as the lock's holder last read it, or 0 */
 
     double last_tick;
     double next_tick;

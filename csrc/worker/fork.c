@@ -3,6 +3,7 @@
 
 #include "worker/lock.h"
 #include "worker/threads.h"
+#include "worker/totals.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static rt_list engines = {&engines, &engines};
@@ -45,6 +46,7 @@ static void after_fork_in_child(void)
     RT_EACH (node, &engines)
         make_inert(RT_OWNER(node, rt_engine, of_process));
     rt_forget_waits_across_engines();
+    rt_totals_reset();
     pthread_mutex_unlock(&lock);
 }
 
@@ -53,20 +55,31 @@ static void register_handlers(void)
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
-void rt_fork_watch(rt_engine *engine)
+rt_list *rt_lock_engines(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, register_handlers);
     pthread_mutex_lock(&lock);
-    rt_list_append(&engines, &engine->of_process);
+    return &engines;
+}
+
+void rt_unlock_engines(void)
+{
     pthread_mutex_unlock(&lock);
+}
+
+void rt_fork_watch(rt_engine *engine)
+{
+    rt_list_append(rt_lock_engines(), &engine->of_process);
+    rt_unlock_engines();
 }
 
 void rt_fork_unwatch(rt_engine *engine)
 {
-    pthread_mutex_lock(&lock);
+    rt_lock_engines();
+    rt_totals_collect(engine);
     rt_list_remove(&engine->of_process);
-    pthread_mutex_unlock(&lock);
+    rt_unlock_engines();
 }
 
 bool rt_engine_inert(const rt_engine *engine)

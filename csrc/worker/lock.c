@@ -29,12 +29,13 @@ void rt_expect_delay(void)
 
 void rt_lock(rt_engine *engine)
 {
-    if (pthread_mutex_trylock(&engine->lock) == 0)
-        return;
-    rt_expect_delay();
-    engine->contenders++;
-    pthread_mutex_lock(&engine->lock);
-    engine->contenders--;
+    if (pthread_mutex_trylock(&engine->lock) != 0) {
+        rt_expect_delay();
+        engine->contenders++;
+        pthread_mutex_lock(&engine->lock);
+        engine->contenders--;
+    }
+    engine->recent_time = 0;
 }
 
 static void wake_poller(rt_engine *engine)

@@ -7,6 +7,7 @@
 
 #include "worker/lock.h"
 #include "worker/report.h"
+#include "worker/totals.h"
 
 /* A beat is skipped after other traffic, so silence lasts at most two of them. */
 enum {
@@ -52,8 +53,11 @@ rt_status rt_peer_attach(rt_engine *engine, rt_peer *peer, rt_lane *lane,
     bool guest = rt_member_of(engine, peer)->guest;
     if (terms->restarted || guest)
         rt_protocol_forget(protocol, peer->link.peer, guest);
-    if (guest)
+    rt_count_bytes(engine, peer);
+    if (guest) {
         peer->link.stats = (rt_peer_stats){0};
+        peer->counted = (rt_byte_counts){0};
+    }
     rt_link_attach(&peer->link, lane);
     peer->same_host = terms->same_host;
     peer->link.cpus = rt_cores_read_mask(&engine->mover.cores, terms->cpus);

@@ -27,6 +27,7 @@ bool rt_progress(rt_engine *engine, double now)
     if (engine->mover.closed)
         return false;
     bool active = false;
+    engine->recent_time = now;
     rt_poller_look(&engine->poller, now);
     rt_source *source;
     for (int left = engine->poller.active_count; left && (source = rt_poller_next(&engine->poller));

@@ -20,6 +20,9 @@ void rt_gpu_thread_stop(rt_engine *engine);
 /* fork.c */
 void rt_fork_watch(rt_engine *engine);
 void rt_fork_unwatch(rt_engine *engine);
+/* The process's engines, by `of_process`. This lock comes before any engine's. */
+rt_list *rt_lock_engines(void);
+void rt_unlock_engines(void);
 void rt_close_descriptors(rt_engine *engine);
 
 #endif

@@ -5,6 +5,7 @@
 #include "worker/job.h"
 #include "worker/progress.h"
 #include "worker/threads.h"
+#include "worker/totals.h"
 
 enum {
     /* A card is through with this long before the background thread would look by itself. */
@@ -57,6 +58,8 @@ bool rt_send_at_once(rt_engine *engine, int peer, const rt_key *key, const rt_te
         return false;
     rt_lock(engine);
     bool sent = rt_post_at_once(engine, peer, key, tensor);
+    if (sent)
+        rt_count_send_at_once(engine);
     rt_flush_and_unlock(engine);
     return sent;
 }

@@ -6,6 +6,7 @@ from rdma_transport._core import (
     Scope,
     Transfer,
     Tree,
+    totals,
     wait_all,
     wait_any,
 )
@@ -83,6 +84,7 @@ __all__ = [
     "send",
     "shutdown",
     "stats",
+    "totals",
     "wait_all",
     "wait_any",
 ]

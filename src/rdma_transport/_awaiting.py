@@ -66,6 +66,7 @@ async def _finish(
     while not await _ends_within(transfer, until - waited):
         if until >= timeout:
             error = diagnosis.timeout([transfer._subject()], timeout)
+            transfer._mark_overdue()
             await _withdraw(transfer)
             if transfer._was_cancelled():
                 raise error

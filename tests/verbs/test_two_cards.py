@@ -56,6 +56,7 @@ def test_losing_either_card_in_mid_transfer_costs_nothing_and_it_is_taken_back(s
             assert outage["under_way"]
             assert outage["intact"]
             assert outage["states"] == [card != outage["card"] for card in (0, 1)]
+            assert outage["lanes_down"] == [1, 2]
 
 
 @pytest.mark.parametrize("name", ["cables_pulled", "paths_silenced"])

@@ -146,6 +146,7 @@ def outage(scene, endpoint, host, card, command, undo):
     facts = cross(scene, endpoint, lambda: do(command))
     scene.until(lambda: not all(states(endpoint)))
     facts |= {"card": card, "states": states(endpoint)}
+    facts["lanes_down"] = [rt.totals()[it] for it in ("lanes_down", "lanes")]
     scene.meet()
     do(undo)
     scene.until(lambda: all(states(endpoint)))

@@ -170,6 +170,9 @@ cdef class Transfer:
         self.wakers.append((loop, fn))
         self.watch()
 
+    def _mark_overdue(self):
+        self.mark_overdue()
+
     def _urge_end(self):
         """One step of withdrawing, which does not wait."""
         self.ask_to_end()
@@ -215,6 +218,10 @@ cdef class Transfer:
     cdef rt_status ask_to_end(self) noexcept:
         with nogil:
             return rt_cancel(self.handle)
+
+    cdef void mark_overdue(self) noexcept:
+        with nogil:
+            rt_transfer_mark_overdue(self.handle)
 
     cdef void end_if_stalled(self) noexcept:
         with nogil:

@@ -146,6 +146,8 @@ cdef int abandon(tuple transfers) except -1:
 cdef int time_out(tuple transfers, double timeout) except -1:
     """Withdraws them and raises, unless they get through after all."""
     error = timeout_error(transfers, timeout)
+    for transfer in transfers:
+        (<Transfer>transfer).mark_overdue()
     withdraw(transfers)
     for transfer in transfers:
         if (<Transfer>transfer).status() == RT_CANCELLED:
