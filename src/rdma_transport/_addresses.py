@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import ifaddr
+import psutil
 
 from rdma_transport._errors import ConfigError, show
 
@@ -137,12 +137,19 @@ class Interface(NamedTuple):
 
 
 def interfaces() -> list[Interface]:
-    return [
-        Interface(adapter.name, adapter.index or 0, address, entry.network_prefix)
-        for adapter in ifaddr.get_adapters()
-        for entry in adapter.ips
-        if (address := as_ip(entry.ip if isinstance(entry.ip, str) else entry.ip[0]))
+    """In the kernel's order. An alias such as eth0:1 has the number of its interface."""
+    numbers = {name: number for number, name in socket.if_nameindex()}
+    found = [
+        Interface(name, numbers.get(name.partition(":")[0], 0), address, _ones_in(entry.netmask))
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family != psutil.AF_LINK and (address := as_ip(entry.address))
     ]
+    return sorted(found, key=lambda interface: interface.number)
+
+
+def _ones_in(netmask: str | None) -> int:
+    return int(ipaddress.ip_address(netmask or 0)).bit_count()
 
 
 def _interface_hint(wanted: str, known: Iterable[Interface]) -> str:
