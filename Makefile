@@ -13,12 +13,13 @@ AS_ON_A_REAL_CARD := $(BIN)/python tests/verbs/as_on_a_real_card.py
 
 BUILD_PACKAGES := build-essential python3-dev python3-venv libibverbs-dev ibverbs-providers libfabric-dev
 QEMU := qemu-system-$(if $(filter aarch64,$(shell uname -m)),arm,x86)
-TEST_PACKAGES := $(QEMU) busybox-static zstd git iproute2 libfabric-dev ibverbs-utils perftest python3-pyverbs
+TEST_PACKAGES := $(QEMU) busybox-static ccache zstd git iproute2 libfabric-dev ibverbs-utils perftest python3-pyverbs
 LAUNCHER_PACKAGES := openmpi-bin mpich slurmctld slurmd slurm-client munge
 
 SOURCES := $(shell find csrc src -name '*.[ch]' -o -name '*.pyx' -o -name '*.pxi')
 C_FILES := $(shell find csrc src tests benchmarks -name '*.[ch]' -type f -o -name '*.cc')
 
+.PHONY: test-core test-frameworks test-confined
 .PHONY: run test test-fast test-host test-verbs test-torch-suite test-tensorflow-verbs
 .PHONY: test-torch-2.14 test-torch-verbs
 .PHONY: test-ofi test-cuda lint format build tools clean
@@ -26,15 +27,27 @@ C_FILES := $(shell find csrc src tests benchmarks -name '*.[ch]' -type f -o -nam
 run: build
 	$(BIN)/python -m rdma_transport.bench
 
-# The guest has one processor, so the two halves run side by side.
+# The suites run side by side, longest first. Much of their time is spent waiting.
+SUITES := test-verbs test-core test-frameworks test-ofi test-confined test-cuda
 test: $(VENV)/frameworks.done test-packages
-	$(MAKE) --jobs=2 --keep-going --output-sync=target --assume-old=test-packages test-host test-verbs test-ofi test-cuda
+	$(MAKE) --jobs=3 --keep-going --output-sync=target --assume-old=test-packages $(SUITES)
+
+# Several of them compile the core with the same flags.
+test-core test-ofi test-confined: export PATH := /usr/lib/ccache:$(PATH)
+test-core test-ofi test-confined: export CCACHE_NOHASHDIR := 1
 
 test-fast: tools
 	$(PYTEST) -m "not (verbs or ofi or guest or framework or slow)"
 
-test-host: $(VENV)/frameworks.done test-packages
-	$(PYTEST) -m "not (verbs or ofi)"
+test-host: test-core test-frameworks test-confined
+
+test-core: $(VENV)/frameworks.done test-packages
+	$(PYTEST) -m "not (verbs or ofi or framework)"
+
+test-frameworks: $(VENV)/frameworks.done test-packages
+	$(PYTEST) -m "framework and not (verbs or ofi)"
+
+test-confined: $(VENV)/frameworks.done test-packages
 	$(BIN)/python tests/failure/as_in_a_container.py $(PYTEST) -k shm -m "not (verbs or guest)"
 	$(BIN)/python tests/failure/on_one_core.py $(PYTEST) -k shm -m "not (verbs or guest or framework or slow)"
 
