@@ -5,11 +5,14 @@ import json
 import math
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import rdma_transport as rt
 from rdma_transport.doctor import _cluster, _host
 from rdma_transport.doctor._cluster import Report
+from rdma_transport.doctor._verify import coordinator
+from rdma_transport.doctor._verify.report import as_text
 
 _INDENT = " " * 21
 
@@ -69,6 +72,11 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         "measures every pair of members. The exit status is 1 if there is a problem.",
     )
     parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="put every transport, card and GPU path through checked transfers",
+    )
+    parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="write JSON, by default to stdout"
     )
     parser.add_argument(
@@ -76,17 +84,25 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         type=_seconds,
         default=60.0,
         metavar="SECONDS",
-        help="how long to wait for the other members (default: 60)",
+        help="how long to wait for the other members, or with --verify for all (default: 60)",
     )
     return parser.parse_args(argv)
 
 
-def _publish(report: Report, destination: str | None) -> int:
-    report = {"version": rt.__version__, "healthy": _is_healthy(report), **report}
+def _examine(seconds: float) -> Report | None:
+    findings, members = _host.examine()
+    alone = members == 1
+    report = (
+        _cluster.report_of(None, findings, []) if alone else _cluster.examine(findings, seconds)
+    )
+    return report and {"version": rt.__version__, "healthy": _is_healthy(report), **report}
+
+
+def _publish(report: Report, show: Callable[[Report], None], destination: str | None) -> int:
     if destination == "-":
         print(json.dumps(report, indent=2))
     else:
-        _print(report)
+        show(report)
     if destination not in (None, "-"):
         try:
             Path(destination).write_text(json.dumps(report, indent=2) + "\n")
@@ -99,10 +115,8 @@ def _publish(report: Report, destination: str | None) -> int:
 def main(argv: list[str] | None = None) -> int:
     options = _parse(argv)
     try:
-        findings, members = _host.examine()
-        if members == 1:
-            return _publish(_cluster.report_of(None, findings, []), options.json)
-        report = _cluster.examine(findings, options.timeout)
+        report = (coordinator.verify if options.verify else _examine)(options.timeout)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return 0 if report is None else _publish(report, options.json)
+    show = (lambda it: print(as_text(it))) if options.verify else _print
+    return 0 if report is None else _publish(report, show, options.json)

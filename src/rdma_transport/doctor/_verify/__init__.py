@@ -1,0 +1,1 @@
+"""`--verify`: checked transfers over every path that the hardware has."""
