@@ -66,11 +66,8 @@ def test_gpudirect_prefers_the_card_nearest_the_gpu(tmp_path, monkeypatch):
         assert [it.own for it in choices] == [index < own for index in range(3)]
 
 
-def test_the_doctor_tries_each_link(monkeypatch):
-    monkeypatch.setenv("RDMA_TRANSPORT_CUDA_IPC", "on")
-    finding = _cuda.check(read_settings({}))
-    assert finding.facts["paths"]["shm"]["path"] == "ipc"
-    assert "tcp: staged (tcp carries only host memory)" in finding.summary
+def test_the_doctor_names_the_gpu():
+    assert _core.survey_gpu(0)["name"] in _cuda.check(read_settings({})).summary
 
 
 @only_on_double

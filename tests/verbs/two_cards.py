@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import os
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from scenes import (
@@ -215,7 +218,26 @@ def both_cables_pulled(scene):
         return {"error": error_of(lambda: endpoint.recv("w", OTHER, timeout=PATIENCE))}
 
 
-SCENES = [striped, narrowed, cables_pulled, paths_silenced, held_back, throttled]
+def verify(scene, *command):
+    """Runs the doctor on both hosts, as a launcher would."""
+    scene.move()
+    config = {"cluster": scene.cluster, "task": {"type": "worker", "index": HOST}}
+    before = [packets_received(card) for card in CARDS]
+    scene.meet()
+    done = subprocess.run(
+        [sys.executable, *command, "--json", "--timeout", "300"],
+        env=os.environ | {"TF_CONFIG": json.dumps(config)},
+        stdout=subprocess.PIPE,
+    )
+    packets = [packets_received(card) - before[card] for card in CARDS]
+    return {"status": done.returncode, "report": json.loads(done.stdout or "0"), "packets": packets}
+
+
+def verified(scene):
+    return verify(scene, Path(__file__).parents[1] / "doctor/planting.py", "none:")
+
+
+SCENES = [verified, striped, narrowed, cables_pulled, paths_silenced, held_back, throttled]
 SCENES += [two_ranks_on_each_host, silent_from_the_start]
 SCENES += [closed_without_the_first_cable, both_cables_pulled]
 

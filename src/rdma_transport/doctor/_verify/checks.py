@@ -24,8 +24,9 @@ _OFFSETS = (0, 1, 7, 63, 4095)
 _ALWAYS = _MIB + 1
 _AT_RECEIVER = ("cancelling a receive", "aborting a receive")
 _AT_SENDER = ("cancelling a send", "aborting a send")
-# With the default peer_timeout, a cancel that has no answer in a second cuts the link.
-_DEFAULT_PEER_TIMEOUT = 30
+# A cancel that has no answer in a thirtieth of peer_timeout cuts the link. A frozen sender is meant
+# to meet that, and one that only waits for a processor is not.
+_SHORT_PEER_TIMEOUT, _LONG_PEER_TIMEOUT = 30, 600
 _FROZEN_SECONDS = 1.6
 _SETTLING_SECONDS = 0.2
 _WRONG = "wrong bytes arrived"
@@ -55,9 +56,9 @@ class Checks:
         link = Link(self._control)
         self._prove_path(link)
         size = self._sweep(link, (time.monotonic() + deadline) / 2)
-        self._interrupt_in_every_way(link, Shape(size))
         link.prove_route()
         link.close()
+        self._interrupt_in_every_way(Shape(size))
         # Between two hosts, each has its own card to stop the late write.
         for receives in [self._leads, not self._leads][: 2 - self._control.job["one_host"]]:
             self._freeze_sender(receives, Shape(size))
@@ -121,8 +122,9 @@ class Checks:
         """Reuses the memory as its owner may, and keeps it to look at last."""
         self._given_back.append((self._parent.doing, out.fill()))
 
-    def _interrupt_in_every_way(self, link: Link, shape: Shape) -> None:
+    def _interrupt_in_every_way(self, shape: Shape) -> None:
         self._parent.begin(f"sending {shape}")
+        link = Link(self._control, peer_timeout=_LONG_PEER_TIMEOUT)
         seconds = self._control.agree(self._interrupt(link, shape, "", 0, self._leads))
         # Before the send, then as it starts, and in its middle.
         cases: list[tuple[str, float | None]] = [(how, None) for how in _AT_RECEIVER]
@@ -130,6 +132,8 @@ class Checks:
         for index, (how, delay) in enumerate(cases):
             self._parent.begin(f"{how} of {shape}")
             self._interrupt(link, shape, how, delay, receives=self._leads == index % 2)
+        link.prove_route()
+        link.close()
 
     def _interrupt(
         self, link: Link, shape: Shape, how: str, delay: float | None, receives: bool
@@ -186,7 +190,7 @@ class Checks:
     def _freeze_sender(self, receives: bool, shape: Shape) -> None:
         """The sender wakes to a request for a tensor, after the receiver has given up on it."""
         self._parent.begin("giving up on a frozen sender")
-        link = Link(self._control, peer_timeout=_DEFAULT_PEER_TIMEOUT)
+        link = Link(self._control, peer_timeout=_SHORT_PEER_TIMEOUT)
         content = pattern(shape, 2 * next(self._serials))
         buffer = link.buffer(shape, "rt.empty").fill(None if receives else content)
         if receives:

@@ -10,15 +10,13 @@ from rdma_transport.doctor._verify.buffers import Buffer, Shape
 from rdma_transport.doctor._verify.children import Absent, Failure, Parent
 from rdma_transport.doctor._verify.plan import Job
 
-# Long, since all the paths share the processors, and a slow answer to a cancel would cut the link.
-_PEER_TIMEOUT = 600
 # A smaller tensor on a GPU is always staged.
 LARGEST_EAGER = 64 << 10
 
 
 def _open(job: Job, seconds: float, settings: dict[str, Any]) -> tuple[rt.Endpoint, str]:
     """The endpoint, and the leader's address."""
-    patience = {"timeout": seconds, "connect_timeout": seconds, "peer_timeout": _PEER_TIMEOUT}
+    patience = {"timeout": seconds, "connect_timeout": seconds, "peer_timeout": max(seconds, 30)}
     name = "leader:0" if job["leads"] else "follower:0"
     endpoint = rt.Endpoint(name=name, rank=0, size=1, **patience | settings)
     at = "127.0.0.1:0" if job["one_host"] else None
@@ -64,6 +62,8 @@ def _greet(endpoint: rt.Endpoint, job: Job) -> str:
 
 
 class Link:
+    """The link over the path itself."""
+
     def __init__(self, control: Control, **settings: object) -> None:
         self._control = control
         self._job = job = control.job

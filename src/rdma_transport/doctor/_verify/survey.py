@@ -1,12 +1,12 @@
 """What one member has: versions, cards and GPUs, as plain data."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import platform
 import socket
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from rdma_transport._cluster import cards, ofi, rails, rdma
 from rdma_transport._cluster.family import LocalPort
 from rdma_transport._cluster.local_ranks import LocalRank
 from rdma_transport._settings import MOST_RAILS, Settings
-from rdma_transport.doctor import _verbs
+from rdma_transport.doctor import _cuda, _verbs
 from rdma_transport.doctor._verify.children import Absent, Child, Parent, supervise
 
 Survey = dict[str, Any]
@@ -48,7 +48,7 @@ def _describe_card(port: LocalPort) -> dict[str, Any]:
 
 def _describe_cards(ports: Sequence[LocalPort], settings: Settings) -> dict[str, Any]:
     """`rails` is how many of them a link of a lone process has."""
-    choices = cards.Chooser(settings, LocalRank()).choose(ports)
+    choices = cards.Chooser(replace(settings, gpudirect=False), LocalRank()).choose(ports)
     best = sum(choice.own and not choice.group for choice in choices)
     scarce = _core.lockable_bytes() < rails.AMPLE_MEMLOCK
     return {
@@ -83,10 +83,8 @@ def _find_ofi(settings: Settings) -> dict[str, Any]:
 
 
 def _find_gpus(settings: Settings) -> dict[str, Any]:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise Absent("there is no CUDA driver") from None
+    if not _cuda.has_driver():
+        raise Absent("there is no CUDA driver")
     first = _core.survey_gpu(0)
     devices = [_core.survey_gpu(number) for number in range(first["devices"])]
     return {"version": f"CUDA {first['driver']}", "devices": devices}
