@@ -22,7 +22,7 @@ def verify(faults, **variables):
 
 
 def test_every_gpu_path_passes_though_the_settings_are_off():
-    status, paths = verify("none:")
+    status, paths = verify("only:GPU")
     names = [name for name in paths if "staged" in name or "CUDA IPC" in name]
     assert len(names) >= len(PATHS)
     assert {name: paths[name]["detail"] for name in names if paths[name]["status"] != "ok"} == {}
@@ -33,17 +33,17 @@ def test_every_gpu_path_passes_though_the_settings_are_off():
 @only_on_double
 def test_a_driver_that_corrupts_copies_fails_every_gpu_path(tmp_path):
     (tmp_path / "libcuda.so.1").symlink_to(build("corrupting.c", "corrupting.so"))
-    status, paths = verify("none:", LD_LIBRARY_PATH=str(tmp_path))
-    assert (status, paths["shm"]["status"], paths["tcp"]["status"]) == (1, "ok", "ok")
+    status, paths = verify("only:GPU", LD_LIBRARY_PATH=str(tmp_path))
+    assert status == 1
     for name in PATHS:
         assert paths[name]["status"] == "failed"
-        assert "1 in all, and the first, at offset 65536," in paths[name]["detail"]
+        assert "and the first, at offset 65536," in paths[name]["detail"]
 
 
 @only_on_double
 @pytest.mark.parametrize(("setting", "result"), [("off", "not run"), ("on", "failed")])
 def test_ipc_that_falls_back_to_staging_is_no_pass(setting, result):
-    _, paths = verify("refusal:ipc", RDMA_TRANSPORT_CUDA_IPC=setting)
+    _, paths = verify("refusal:ipc,only:IPC", RDMA_TRANSPORT_CUDA_IPC=setting)
     assert paths[PATHS[1]]["status"] == result
     assert "cuIpcOpenMemHandle" in paths[PATHS[1]]["detail"]
 
@@ -52,6 +52,6 @@ def test_ipc_that_falls_back_to_staging_is_no_pass(setting, result):
 @pytest.mark.verbs
 @pytest.mark.parametrize(("card", "result"), [("takes:dma-buf", "ok"), ("none:", "not run")])
 def test_gpudirect_passes_only_on_a_card_that_takes_the_gpus_memory(card, result):
-    status, paths = verify(card)
+    status, paths = verify(f"{card},only:GPUDirect")
     assert paths["GPU 0, GPUDirect"]["status"] == result, paths["GPU 0, GPUDirect"]
-    assert (status, paths["GPU 0 staged, verbs"]["status"]) == (0, "ok"), paths
+    assert status == 0

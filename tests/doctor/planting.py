@@ -11,7 +11,7 @@ import numpy as np
 import rdma_transport as rt
 from rdma_transport import doctor
 from rdma_transport._cluster import rdma
-from rdma_transport.doctor._verify import checks, rate
+from rdma_transport.doctor._verify import checks, plan, rate
 
 AWKWARD_SIZE = 65537
 FAULTS = {tuple(it.split(":")) for it in sys.argv[1].split(",")}
@@ -27,10 +27,6 @@ class Faulty(rt.Endpoint):
         self.receives = []
         if "fallback" in self.faults:
             settings["transport"] = "tcp"
-        if "other card" in self.faults and settings["verbs_device"] == ["rxe1:1"]:
-            settings["verbs_device"] = "rxe0"
-        if "other card" in self.faults and settings["rails"] == 2:
-            settings["rails"] = 1
         super().__init__(**settings)
 
     def isend(self, key, tensor, dst, *, step=None):
@@ -64,7 +60,14 @@ def hang_when_measured(control, parent, measure=rate.measure):
     return measure(control, parent)
 
 
+def add_if_wanted(self, name, *arguments, add=plan.Plan._add, **options):
+    """`only:WORD` keeps a test to the paths that concern it."""
+    if all(word in name for fault, word in FAULTS if fault == "only"):
+        add(self, name, *arguments, **options)
+
+
 rt.Endpoint = Faulty
+plan.Plan._add = add_if_wanted
 rate.measure = hang_when_measured
 if ("crash", "survey") in FAULTS:
     rdma.has_device = lambda: os.kill(os.getpid(), signal.SIGBUS)

@@ -100,7 +100,7 @@ def test_paths_that_hang_and_a_member_that_is_absent_are_reported_within_the_lim
     report = report_of(start("hang:shm,hang:tcp", "--timeout", "4", **tf_configs(cluster)[0]))
     paths = {path["name"]: path for path in report["paths"]}
     for name in ("shm", "tcp"):
-        assert_failed(paths[name], "it hung, or ran out of time")
+        assert_failed(paths[name], "it hung, or needs a longer --timeout")
     assert_failed(paths["member worker:1"], f"{cluster['worker'][1]}: nothing listens there")
 
 

@@ -1,5 +1,7 @@
 """Two guests with two cards each. One boot plays all of two_cards.py."""
 
+import json
+
 import pytest
 from two_guests import play_in_two_guests
 
@@ -11,6 +13,18 @@ PATH_MTU = 4096
 @pytest.fixture(scope="module")
 def scene(tmp_path_factory):
     return play_in_two_guests("two_cards.py", tmp_path_factory, "--nics", "2")
+
+
+def test_the_doctor_verifies_each_card_and_both_together(scene):
+    first, second = scene("verified")
+    assert (first["status"], second["status"], second["output"]) == (0, 0, ""), first["output"]
+    passed = [it for it in json.loads(first["output"])["paths"] if it["status"] == "ok"]
+    between = {it["name"]: it for it in passed if it["hosts"] == ["guest0", "guest1"]}
+    assert list(between) == ["tcp", "verbs rxe0:1", "verbs rxe1:1", "verbs, 2 cards together"]
+    _, one, other, both = between.values()
+    assert [it["emulated"] for it in between.values()] == [False, True, True, True]
+    ports = [it["port_bytes_per_second"] for it in (one, other, both)]
+    assert ports[0] + ports[1] == ports[2] > 0
 
 
 def test_each_driver_carries_over_a_quarter_of_a_large_tensor(scene):

@@ -218,23 +218,18 @@ def both_cables_pulled(scene):
         return {"error": error_of(lambda: endpoint.recv("w", OTHER, timeout=PATIENCE))}
 
 
-def verify(scene, *command):
-    """Runs the doctor on both hosts, as a launcher would."""
-    scene.move()
+def verified(scene):
+    """`doctor --verify`, as a launcher would start it. planting.py only leaves most sizes out."""
     config = {"cluster": scene.cluster, "task": {"type": "worker", "index": HOST}}
-    before = [packets_received(card) for card in CARDS]
+    doctor = [sys.executable, Path(__file__).parents[1] / "doctor/planting.py", "none:"]
     scene.meet()
     done = subprocess.run(
-        [sys.executable, *command, "--json", "--timeout", "300"],
+        [*doctor, "--json", "--timeout", "300"],
         env=os.environ | {"TF_CONFIG": json.dumps(config)},
         stdout=subprocess.PIPE,
+        text=True,
     )
-    packets = [packets_received(card) - before[card] for card in CARDS]
-    return {"status": done.returncode, "report": json.loads(done.stdout or "0"), "packets": packets}
-
-
-def verified(scene):
-    return verify(scene, Path(__file__).parents[1] / "doctor/planting.py", "none:")
+    return {"status": done.returncode, "output": done.stdout}
 
 
 SCENES = [verified, striped, narrowed, cables_pulled, paths_silenced, held_back, throttled]

@@ -22,7 +22,7 @@ _GUARD = 4096
 _ROW_GAP = 61
 # A prime, so that a page or a fragment in the wrong place differs from the right one.
 _PERIOD = 262_139
-_RANDOM = default_rng(0).integers(0, _BLANK, _PERIOD, np.uint8)
+_TWO_PERIODS = np.tile(default_rng(0).integers(0, _BLANK, _PERIOD, np.uint8), 2)
 
 
 class Shape(NamedTuple):
@@ -41,7 +41,7 @@ class Shape(NamedTuple):
 
 def pattern(shape: Shape, seed: int) -> Bytes:
     start = seed * 7919 % _PERIOD
-    period = np.concatenate([_RANDOM[start:], _RANDOM[:start]])[: shape.size]
+    period = _TWO_PERIODS[start : start + min(shape.size, _PERIOD)]
     return np.resize(period, (shape.rows, shape.width))
 
 

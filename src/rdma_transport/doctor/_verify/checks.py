@@ -20,6 +20,8 @@ SIZES = sorted(
 # Rows of 4 KiB or more are written or read one by one.
 _STRIDED = [Shape(width, 17) for width in (3, 513, 4095, 4096, 4097, 65537)]
 _OFFSETS = (0, 1, 7, 63, 4095)
+# Up to here, each size is tried in each kind of memory. Above, the kinds take turns.
+_THRICE = 128 * _KIB + 1
 # Larger sizes are tried while there is time.
 _ALWAYS = _MIB + 1
 _AT_RECEIVER = ("cancelling a receive", "aborting a receive")
@@ -55,7 +57,7 @@ class Checks:
         self._parent.begin("linking")
         link = Link(self._control)
         self._prove_path(link)
-        size = self._sweep(link, (time.monotonic() + deadline) / 2)
+        size = self._sweep(link, (2 * time.monotonic() + deadline) / 3)
         link.prove_route()
         link.close()
         self._interrupt_in_every_way(Shape(size))
@@ -86,6 +88,7 @@ class Checks:
         self._parent.begin("sending the first tensor")
         self._exchange(link, Shape(_MIB), "rt.empty", "rt.empty")
         link.prove_gpu_path(2 * _MIB, first=True)
+        link.prove_route(rails=1)
         stats = link.stats()
         if stats["transport"] == "verbs" and link.gpu is None and stats["bytes_staged"] >= _MIB:
             raise Failure("it was copied in messages, and not written by RDMA; see 'ulimit -l'")
@@ -101,7 +104,7 @@ class Checks:
             if shape.width > _ALWAYS and not self._control.agree(in_time):
                 break
             started = time.monotonic()
-            for _ in range(len(KINDS) if shape.size < _MIB - 1 else 1):
+            for _ in range(len(KINDS) if shape.size <= _THRICE else 1):
                 source_kind, out_kind = next(source_kinds), next(out_kinds)
                 self._parent.begin(
                     f"sending {shape} from {source_kind} to {out_kind or 'new'} memory"

@@ -162,4 +162,5 @@ def supervise(
             if pipe in ready:
                 child.read()
         meanwhile()
-    return [child.outcome or child.give_up("it hung, or ran out of time") for child in children]
+    why = "it hung, or needs a longer --timeout"
+    return [child.outcome or child.give_up(why) for child in children]

@@ -106,9 +106,10 @@ class Link:
                 raise Absent(gpu["why"])
             raise Failure(f"a tensor did not go by {wanted}, but by {gpu['path']}: {gpu['why']}")
 
-    def prove_route(self) -> list[str]:
+    def prove_route(self, rails: int | None = None) -> list[str]:
         """Returns the devices that have carried the payload."""
         stats, settings = self.stats(), self._job["settings"]
+        rails = rails or self._job["rails"]
         if stats["transport"] != settings["transport"]:
             raise Failure(f"the link is {stats['transport']}, not {settings['transport']}")
         lanes = stats["lanes"]
@@ -120,9 +121,9 @@ class Link:
         named = [card.partition(":")[0] for card in settings.get("verbs_device", used)]
         strays = collections.Counter(used) - collections.Counter(named)
         on_cards = settings["transport"] in ("verbs", "ofi") and stats["bytes_sent"]
-        if on_cards and (strays or len(used) < self._job["rails"]):
+        if on_cards and (strays or len(used) < rails):
             raise Failure(
                 f"the payload went by {', '.join(used) or 'no card'}, and not by "
-                f"{self._job['rails']} of {', '.join(named)}"
+                f"{rails} of {', '.join(named)}"
             )
         return used
