@@ -135,7 +135,7 @@ class Checks:
         for index, (how, delay) in enumerate(cases):
             self._parent.begin(f"{how} of {shape}")
             self._interrupt(link, shape, how, delay, receives=self._leads == index % 2)
-        link.prove_route()
+        link.prove_route(rails=1)
         link.close()
 
     def _interrupt(

@@ -17,8 +17,9 @@ LARGEST_EAGER = 64 << 10
 def _open(job: Job, seconds: float, settings: dict[str, Any]) -> tuple[rt.Endpoint, str]:
     """The endpoint, and the leader's address."""
     patience = {"timeout": seconds, "connect_timeout": seconds, "peer_timeout": max(seconds, 30)}
+    settings = patience | settings
     name = "leader:0" if job["leads"] else "follower:0"
-    endpoint = rt.Endpoint(name=name, rank=0, size=1, **patience | settings)
+    endpoint = rt.Endpoint(name=name, rank=0, size=1, **settings)
     at = "127.0.0.1:0" if job["one_host"] else None
     return endpoint, endpoint.listen(at) if job["leads"] else ""
 
