@@ -1,6 +1,7 @@
 """Measures every pair of members briefly."""
 
 import contextlib
+import re
 import statistics
 import time
 from collections.abc import Iterator
@@ -26,6 +27,12 @@ def partners(rank: int, size: int) -> Iterator[int]:
             yield partner
 
 
+def why_absent(error: rt.TransportError, seconds: float) -> str:
+    """A time-out's own text gives what was left of a shared deadline, which would mislead."""
+    parts = re.split(r"timed out(?::| after \S+ s\.) ", str(error), maxsplit=1)
+    return f"no answer in {seconds:.3g} s. {parts[1]}" if parts[1:] else str(error)
+
+
 def call_the_roll(endpoint: rt.Endpoint, seconds: float) -> dict[int, str]:
     """Why each absent member is. Waiting for them one by one would make the rest seem absent."""
     scope = endpoint.scope("rdma_transport.doctor")
@@ -38,9 +45,7 @@ def call_the_roll(endpoint: rt.Endpoint, seconds: float) -> dict[int, str]:
             rt.wait_all([answer], max(0, deadline - time.monotonic()))
         except rt.TransportError as error:
             call.cancel()
-            # What is left of the deadline by now would only mislead.
-            _, timed_out, why = str(error).partition(" s. ")
-            absent[rank] = f"no answer in {seconds:g} s. {why}" if timed_out else str(error)
+            absent[rank] = why_absent(error, seconds)
     return absent
 
 

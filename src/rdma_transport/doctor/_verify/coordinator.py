@@ -10,7 +10,7 @@ from typing import Any
 
 import rdma_transport as rt
 from rdma_transport._settings import Settings
-from rdma_transport.doctor import _host
+from rdma_transport.doctor import _host, _pairs
 from rdma_transport.doctor._finding import Finding, warnings_as
 from rdma_transport.doctor._verify import survey
 from rdma_transport.doctor._verify.checks import SIZES
@@ -65,13 +65,12 @@ class _Coordinator:
 
     def _gather(self, ranks: Iterable[int], deadline: float) -> dict[int, Any]:
         others = [rank for rank in ranks if rank and rank not in self._lost]
-        answers = {}
+        answers, started = {}, time.monotonic()
         for rank, receive in [(it, self._endpoint.irecv("answer", it)) for it in others]:
             try:
                 answers[rank] = _decode(receive, deadline - time.monotonic())
             except rt.TransportError as error:
-                # What was left of the deadline would only mislead.
-                self._lost[rank] = str(error).split(" s. ", 1)[-1]
+                self._lost[rank] = _pairs.why_absent(error, time.monotonic() - started)
         return answers
 
     def _order(
@@ -113,7 +112,7 @@ class _Coordinator:
         for rank in range(1, endpoint.size):
             _send(endpoint, "order", None, rank)
         lost = [
-            Path(f"member {endpoint.members[rank]}", [], "failed", f"it gave no answer: {why}")
+            Path(f"member {endpoint.members[rank]}", [], "failed", why)
             for rank, why in sorted(self._lost.items())
         ]
         return hosts, plan.paths + lost
