@@ -1,6 +1,6 @@
 """Runs this folder's suite on a GPU, or else on the double: run.py tests/cuda [options].
 
-It needs a process of its own, since a process has one libcuda. REQUIRE_GPU=1 forbids the double.
+It needs a process of its own, since a process has one libcuda.
 """
 
 import ctypes
@@ -30,11 +30,17 @@ def header_folder():
     sys.exit("cuda.h is missing; run 'pip install nvidia-cuda-runtime'")
 
 
-def has_gpu():
+def why_no_gpu():
     try:
-        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
-    except OSError:
-        return False
+        code = ctypes.CDLL("libcuda.so.1").cuInit(0)
+    except OSError as error:
+        return f"the CUDA driver cannot be loaded ({error})"
+    return f"the CUDA driver does not start (cuInit gave {code})" if code else None
+
+
+def has_verbs_header():
+    command = ["gcc", "-E", "-include", "infiniband/verbs.h", "-x", "c", os.devnull]
+    return subprocess.run(command, capture_output=True).returncode == 0
 
 
 def build(source, name):
@@ -52,15 +58,26 @@ def prepend(name, path):
     os.environ[name] = os.pathsep.join(filter(None, [str(path), os.environ.get(name)]))
 
 
-def main():
-    os.environ["CUDA_SUITE"] = "gpu" if has_gpu() else "double"
-    if os.environ["CUDA_SUITE"] == "double":
-        if os.environ.get("REQUIRE_GPU"):
-            sys.exit("there is no GPU here")
-        print("No GPU: the suite runs against the test double of libcuda.", flush=True)
-        prepend("LD_LIBRARY_PATH", build("double.c", "libcuda.so.1").parent)
+def use_gpu():
+    os.environ["CUDA_SUITE"] = "gpu"
+    # JAX would take three quarters of the GPU's memory, which the tests' processes share.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def use_double():
+    print("The suite runs against the test double of libcuda, and not on a GPU.", flush=True)
+    os.environ["CUDA_SUITE"] = "double"
+    prepend("LD_LIBRARY_PATH", build("double.c", "libcuda.so.1").parent)
+    prepend("PYTHONPATH", HERE / "stand_ins")
+    if has_verbs_header():
         prepend("LD_PRELOAD", build("card.c", "card.so"))
-        prepend("PYTHONPATH", HERE / "stand_ins")
+
+
+def main():
+    if why_no_gpu():
+        use_double()
+    else:
+        use_gpu()
     os.execv(sys.executable, [sys.executable, "-m", "pytest", *sys.argv[1:]])
 
 

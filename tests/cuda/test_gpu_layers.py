@@ -75,7 +75,9 @@ def _rank(parent, rank, path):
     results = [
         after_a_kernel(lambda it: dist.all_reduce(it, async_op=True), rank + 1),
         after_a_kernel(lambda it: dist.irecv(it, 0) if rank else dist.isend(it, 1), rank + 5),
-        after_a_kernel(lambda it: dist.all_gather_single(as_tensor(whole), it, async_op=True), 7),
+        after_a_kernel(
+            lambda it: dist.all_gather_into_tensor(as_tensor(whole), it, async_op=True), 7
+        ),
         set(whole.get().tolist()),
     ]
     if rank:
