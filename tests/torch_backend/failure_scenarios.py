@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from renamed import all_gather_single
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -35,7 +36,7 @@ def disagreements(rank, size):
     assert not work.is_success() and "int32" in str(work.exception())
 
     with fails("the output is float32 .1,., which does not fit"):
-        dist.all_gather_single(torch.ones(1 if odd else size), torch.ones(1))
+        all_gather_single(torch.ones(1 if odd else size), torch.ones(1))
     with fails("rows do not add up to the input's 3"):
         rows = [1 + odd] * size
         dist.all_to_all_single(torch.ones(size), torch.ones(size), None, rows)
@@ -65,7 +66,10 @@ def time_outs(rank, size):
         with fails("timeout came after .* waiting for rank:1"):
             dist.all_reduce(torch.ones(1), group=hasty)
         with fails("waiting for rank:1"):
-            dist.barrier(timeout=moment)
+            if torch.__version__ >= "2.13":
+                dist.barrier(timeout=moment)
+            else:
+                dist.group.WORLD.monitored_barrier(moment)
         with fails("waiting for rank:1"):
             dist.group.WORLD.monitored_barrier(moment)
         with fails("from rank:1 timed out after 0.3 s"):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from renamed import all_gather_single, reduce_scatter_single
 from torch.distributed import ReduceOp
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -79,7 +80,7 @@ def every_operation_and_dtype(rank, size):
         every = [values((size, length), seed, dtype) for seed in range(size)]
         expected = reduced(op, every)
         tensor, part = every[rank].clone(), torch.empty(length, dtype=dtype)
-        dist.reduce_scatter_single(part, tensor, op)
+        reduce_scatter_single(part, tensor, op)
         assert_equal(part, expected[rank])
         dist.all_reduce(tensor, op)
         assert_equal(tensor, expected)
@@ -123,7 +124,7 @@ def _check_collectives(shape, lay_out, later, group=None):
     assert_equal(tensor, every[root])
     call(dist.all_gather, outs := blanks(), mine())
     assert_equal(outs, every)
-    call(dist.all_gather_single, out := blank(size), mine())
+    call(all_gather_single, out := blank(size), mine())
     assert_equal(out, torch.stack(every))
     call(dist.gather, mine(), outs := blanks() if rank == root else None, group_dst=root)
     assert_equal(outs or every, every)
@@ -131,7 +132,7 @@ def _check_collectives(shape, lay_out, later, group=None):
     assert_equal(out, grid[root][rank])
     call(dist.reduce_scatter, out := blank(), row())
     assert_equal(out, sum(column))
-    call(dist.reduce_scatter_single, out := blank(), lay_out(torch.stack(grid[rank])))
+    call(reduce_scatter_single, out := blank(), lay_out(torch.stack(grid[rank])))
     assert_equal(out, sum(column))
     call(dist.all_to_all, outs := blanks(), row())
     assert_equal(outs, column)
@@ -257,7 +258,11 @@ def sends_and_receives(rank, size):
 
 def subgroups(rank, size):
     listed = [[3, 1], [0, 2, 3], [0, 1, 2, 3], [2]]
-    groups = [dist.new_group(it, sort_ranks=False) for it in listed]
+    if torch.__version__ >= "2.13":
+        groups = [dist.new_group(it, sort_ranks=False) for it in listed]
+    else:
+        listed = [sorted(it) for it in listed]
+        groups = [dist.new_group(it) for it in listed]
     mine = [(it, group) for it, group in zip(listed, groups, strict=True) if rank in it]
     failures = []
 
@@ -420,10 +425,10 @@ def versions_as_with_gloo(rank, size):
         (False, lambda it: dist.all_to_all_single(it, torch.ones(2))),
         (False, lambda it: dist.recv(it, 0) if rank else dist.send(it, 1)),
         (True, lambda it: dist.all_gather([it, torch.ones(2)], torch.ones(2))),
-        (True, lambda it: dist.all_gather_single(it, torch.ones(1))),
+        (True, lambda it: all_gather_single(it, torch.ones(1))),
         (not rank, lambda it: dist.gather(torch.ones(2), None if rank else [it, torch.ones(2)], 0)),
         (True, lambda it: dist.reduce_scatter(it, pair())),
-        (True, lambda it: dist.reduce_scatter_single(it, torch.ones(4))),
+        (True, lambda it: reduce_scatter_single(it, torch.ones(4))),
         (True, lambda it: dist.all_to_all([it, torch.ones(2)], pair())),
     ]:
         call(tensor := torch.ones(2))

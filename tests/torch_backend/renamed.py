@@ -1,0 +1,6 @@
+"""Calls that torch 2.11 has only under the names that 2.13 deprecates."""
+
+import torch.distributed as dist
+
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
