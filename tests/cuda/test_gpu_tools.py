@@ -79,6 +79,15 @@ def test_the_doctor_says_why_the_driver_does_not_start(monkeypatch):
     assert "nvidia-smi" in text
 
 
+@only_on_double
+def test_the_check_fails_without_a_gpu(monkeypatch):
+    monkeypatch.setenv("DOUBLE_HAS_NO_DEVICE", "1")
+    command = [sys.executable, ROOT / "tests/cuda/check.py"]
+    outcome = subprocess.run(command, capture_output=True, text=True)
+    assert (outcome.returncode, outcome.stdout) == (1, "")
+    assert outcome.stderr.startswith("There is no GPU here: the CUDA driver does not start")
+
+
 def test_the_benchmark_sets_each_path_beside_its_limit(capsys):
     assert bench.main(["--device=cuda", "--sizes=1M", "--transport=shm", "--json=-"]) == 0
     report = json.loads(capsys.readouterr().out)["gpu"]
