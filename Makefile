@@ -59,15 +59,14 @@ test-ofi: tools test-packages
 
 # On a GPU if there is one, and otherwise on a double of libcuda. See docs/gpu.md.
 CUDA_SUITE := $(BIN)/python tests/cuda/run.py -p no:cacheprovider $(if $(CI),--no-skips)
-test-cuda: $(if $(REQUIRE_GPU),tools,$(VENV)/frameworks.done test-packages)
-	PYTHONDONTWRITEBYTECODE= $(CUDA_SUITE) tests/cuda -m "not verbs" -k "not ofi or staging_is_bounded"
+test-cuda: $(VENV)/frameworks.done test-packages
+	PYTHONDONTWRITEBYTECODE= $(CUDA_SUITE) tests/cuda -m "not verbs"
 	@if $(SOFTROCE) --check; then \
-	    set -x; $(SOFTROCE) -- env -u REQUIRE_GPU $(CUDA_SUITE) tests/cuda/test_gpu_verbs.py; \
+	    set -x; $(SOFTROCE) -- $(CUDA_SUITE) tests/cuda/test_gpu_verbs.py; \
 	else \
 	    echo "LEFT OUT: GPU tensors over verbs, for the reason above."; \
 	    test -z "$(CI)"; \
 	fi
-	$(if $(REQUIRE_GPU),$(BIN)/python -m rdma_transport.bench --device cuda --check)
 
 # PyTorch's own distributed tests, with more ranks than the 2 of `make test`.
 WORLD_SIZES ?= 3 4
