@@ -29,6 +29,8 @@ _AT_SENDER = ("cancelling a send", "aborting a send")
 # A cancel that has no answer in a thirtieth of peer_timeout cuts the link. A frozen sender is meant
 # to meet that, and one that only waits for a processor is not.
 _SHORT_PEER_TIMEOUT, _LONG_PEER_TIMEOUT = 30, 600
+# Enough tensors to outlast a close on the fastest card.
+_STREAM = 64
 _FROZEN_SECONDS = 1.6
 _SETTLING_SECONDS = 0.2
 _WRONG = "wrong bytes arrived"
@@ -63,6 +65,7 @@ class Checks:
         self._interrupt_in_every_way(Shape(size))
         # Between two hosts, each has its own card to stop the late write.
         for receives in [self._leads, not self._leads][: 2 - self._control.job["one_host"]]:
+            self._close_in_mid_stream(receives, Shape(size))
             self._freeze_sender(receives, Shape(size))
         for doing, buffer in self._given_back:
             self._parent.begin(doing)
@@ -189,6 +192,24 @@ class Checks:
             link.receive(again, step).wait()
             again.check(content, f"{_WRONG} at the next receive")
         return seconds
+
+    def _close_in_mid_stream(self, receives: bool, shape: Shape) -> None:
+        """Writes are on their way as the receiver closes, so only its card can stop them."""
+        self._parent.begin("closing in the middle of a stream")
+        link = Link(self._control)
+        content = pattern(shape, 2 * next(self._serials))
+        buffer = link.buffer(shape, "rt.empty").fill(None if receives else content)
+        self._control.swap()
+        stream = [(link.receive if receives else link.send)(buffer) for _ in range(_STREAM)]
+        if receives:
+            stream[0].wait()
+            link.endpoint.close(0)
+            self._give_back(buffer)
+            self._facts["cut_short"] += bool(stream[-1].exception())
+        else:
+            with contextlib.suppress(rt.PeerLostError, rt.TransferCancelledError):
+                rt.wait_all(stream)
+        link.close()
 
     def _freeze_sender(self, receives: bool, shape: Shape) -> None:
         """The sender wakes to a request for a tensor, after the receiver has given up on it."""
