@@ -83,4 +83,5 @@ if "PRETENDED_HOST" in os.environ:
     socket.gethostname = lambda: os.environ["PRETENDED_HOST"]
 # The faults need no more, and the tests are quicker.
 checks.SIZES[:] = [0, 1, AWKWARD_SIZE]
+checks._ALWAYS = 256 << 10
 sys.exit(doctor.main(["--verify", *sys.argv[2:]]))

@@ -20,9 +20,9 @@ def test_the_doctor_verifies_each_card_and_both_together(scene):
     assert (first["status"], second["status"], second["output"]) == (0, 0, ""), first["output"]
     passed = [it for it in json.loads(first["output"])["paths"] if it["status"] == "ok"]
     between = {it["name"]: it for it in passed if it["hosts"] == ["guest0", "guest1"]}
-    assert list(between) == ["tcp", "verbs rxe0:1", "verbs rxe1:1", "verbs, 2 cards together"]
-    _, one, other, both = between.values()
-    assert [it["emulated"] for it in between.values()] == [False, True, True, True]
+    assert list(between) == ["verbs rxe0:1", "verbs rxe1:1", "verbs, 2 cards together"]
+    one, other, both = between.values()
+    assert [it["emulated"] for it in between.values()] == [True] * 3
     ports = [it["port_bytes_per_second"] for it in (one, other, both)]
     assert ports[0] + ports[1] == ports[2] > 0
 

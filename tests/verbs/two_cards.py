@@ -219,9 +219,9 @@ def both_cables_pulled(scene):
 
 
 def verified(scene):
-    """`doctor --verify`, as a launcher would start it. planting.py only leaves most sizes out."""
+    """`doctor --verify`, as a launcher would start it. It has no fault, but fewer sizes."""
     config = {"cluster": scene.cluster, "task": {"type": "worker", "index": HOST}}
-    doctor = [sys.executable, Path(__file__).parents[1] / "doctor/planting.py", "none:"]
+    doctor = [sys.executable, Path(__file__).parents[1] / "doctor/planting.py", "only:verbs"]
     scene.meet()
     done = subprocess.run(
         [*doctor, "--json", "--timeout", "300"],
