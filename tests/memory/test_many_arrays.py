@@ -49,7 +49,9 @@ def keep_every_second(_, make):
         empty_the_pool()
         return (status_bytes("RssAnon") + heap_bytes()) / (COUNT * SIZE)
 
+    # The C library keeps the stacks and arenas of an endpoint's threads mapped.
     make(range(1))
+    empty_the_pool()
     before = mappings()
     arrays = make(range(COUNT))
     full = resident()
