@@ -108,9 +108,10 @@ def test_dense_and_sparse_with_groups_and_clipping_match_torch(
         for name, tensor in model.state_dict().items():
             assert name == "users.weight" or torch.equal(tensor, saved[name])
     fresh = recommender(torch, ps.TorchEmbedding(ROWS, 8))
-    fresh.load_state_dict(
-        ps.load_checkpoint(tmp_path, framework="torch", tables=False), strict=True
-    )
+    dense = ps.load_checkpoint(tmp_path, framework="torch", tables=False)
+    assert fresh.load_state_dict(dense, strict=False).missing_keys == ["users.weight"]
+    fresh.load_state_dict(saved, strict=True)
+    torch.testing.assert_close(dict(fresh.state_dict()), saved)
 
 
 # ---- One worker, beside torch.optim ----
@@ -263,6 +264,16 @@ def test_an_embedding_that_is_given_values_trains_from_them(job, torch, tmp_path
     assert loaded(torch.arange(3))[:, 0].tolist() == [7, 6, 7]
     with pytest.raises(rt.ConfigError, match="is one checkpoint"):
         ps.Server(job(1, 1).member("ps:0"), ps.SGD(), checkpoint_dir=tmp_path / "step-000000001")
+
+
+def test_an_edit_after_the_last_step_is_reported(job, torch, caplog):
+    endpoint, serving = alone_with(job, ps.SGD())
+    model = torch.nn.Linear(2, 2)
+    with ps.TorchWorker(endpoint, model) as worker:
+        worker.step()
+        model.bias.data.zero_()
+    results(serving)
+    assert "'bias' was changed after the last step" in caplog.text
 
 
 def test_a_second_worker_on_an_endpoint_ends_the_first(job, torch):

@@ -86,7 +86,10 @@ class TorchWorker:
             tensor.grad = None
 
     def close(self) -> None:
-        self._worker.close()
+        try:
+            self._report_late_edits()
+        finally:
+            self._worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -97,7 +100,23 @@ class TorchWorker:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._worker.__exit__(kind, error, traceback)
+        if error is None:
+            self.close()
+        else:
+            self._worker.__exit__(kind, error, traceback)
+
+    def _report_late_edits(self) -> None:
+        """To push them would take a step, which other workers' gradients would be averaged with."""
+        if self._worker._replica is None:
+            return
+        own = set(self._names).difference(self._tables)
+        params = {name: it for name, it in self._module.named_parameters() if name in own}
+        if edited := list(self._edits.among(params)):
+            logger.warning(
+                "%r was changed after the last step, so only this module has the change; for the "
+                "servers and their checkpoint to have it, call step() once more",
+                edited[0],
+            )
 
     def _survey(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The parameters and the state dict's buffers, and which of them each of its keys is."""

@@ -37,8 +37,8 @@ class TableWeight(torch.Tensor):  # type: ignore[misc]
     def _refuse(use: str) -> NoReturn:
         raise rt.ConfigError(
             f"a TorchEmbedding's weight is on the servers, so {use} cannot use it. Call the module "
-            "to read rows. Its std sets their initial values, and the servers' optimizer and "
-            "clip_norm update them"
+            "to read rows. Its std, or load_state_dict, sets their initial values, and the "
+            "servers' optimizer and clip_norm update them"
         )
 
     @property
@@ -139,7 +139,8 @@ class TorchEmbedding(torch.nn.Module):  # type: ignore[misc]
         return self
 
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
-        ours, theirs, errors = self.weight, state.get(f"{prefix}weight"), rest[-1]
+        ours, theirs = self.weight, state.get(f"{prefix}weight")
+        *_, missing, _, errors = rest
         if not isinstance(ours, TableWeight):
             super()._load_from_state_dict(state, prefix, *rest)
         elif isinstance(theirs, TableWeight):
@@ -149,7 +150,7 @@ class TorchEmbedding(torch.nn.Module):  # type: ignore[misc]
                     "of that time; resume the servers from a checkpoint"
                 )
         elif theirs is None:
-            pass
+            missing.append(f"{prefix}weight")
         elif ours.source and not ours.source[0]._closed:
             errors.append(
                 f"{prefix}weight is on the servers, which load only their own checkpoints; to "
