@@ -120,14 +120,14 @@ def test_resnet50_has_its_known_size():
 
 
 def test_latency_is_half_a_pass_and_bandwidth_is_over_all_passes():
-    latency = Result.of(_workloads.latency(8), [2.0] * 99 + [202.0], {})
+    latency = Result.of(_workloads.latency(8), [2.0] * 99 + [202.0])
     assert (latency.median, latency.percentile_99) == pytest.approx((1, 2))
-    assert Result.of(_workloads.stream(100, window=4), [1.0, 1.0, 4.0], {}).bytes_per_second == 200
+    assert Result.of(_workloads.stream(100, window=4), [1.0, 1.0, 4.0]).bytes_per_second == 200
 
 
 def test_a_speedup_does_not_depend_on_the_window():
-    ours = Result.of(_workloads.stream(KIB, window=8), [1.0], {})
-    theirs = Result.of(_workloads.stream(KIB, window=2), [1.0], {})
+    ours = Result.of(_workloads.stream(KIB, window=8), [1.0])
+    theirs = Result.of(_workloads.stream(KIB, window=2), [1.0])
     assert _tables.speedups([ours], [theirs]) == [(ours, 4.0)]
 
 

@@ -49,10 +49,11 @@ def test_a_custom_loop_under_torchrun(run):
 
 
 def test_the_benchmark_runs_under_tf_config(run, tmp_path):
-    briefly = f"--rows=small --links=tcp --repeats=1 --seconds=0.01 --json={tmp_path}/out.json"
-    run(sys.executable, CHECKOUT / "benchmarks/keras_step.py", *briefly.split())
-    report = json.loads((tmp_path / "out.json").read_text())
-    assert [(it["group"], it["row"]) for it in report["ratios"]] == [("tcp", "small")]
+    briefly = ["--rows=^4 variables", "--contenders=tcp|strategy", "--repeats=1", "--seconds=0.01"]
+    command = [sys.executable, "-m", "benchmarks", "keras", f"--results={tmp_path}", *briefly]
+    run(*command, PYTHONPATH=str(CHECKOUT))
+    runs = json.loads((tmp_path / "keras.json").read_text())["runs"]
+    assert list(runs) == ["strategy", "rdma_transport (tcp)"]
 
 
 def save_a_model(rank, path):

@@ -19,8 +19,8 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 def run(tf_forker, tmp_path):
     """`tf_forker` has compiled the plug-in."""
 
-    def run(program, *arguments, **variables):
-        command = [sys.executable, CHECKOUT / program, *arguments]
+    def run(*arguments, **variables):
+        command = [sys.executable, *arguments]
         with Site(tmp_path) as site:
             process = site.host("alone").start(*command, environment={**ENVIRONMENT, **variables})
             status, printed = output_of(process, 240)
@@ -31,7 +31,7 @@ def run(tf_forker, tmp_path):
 
 
 def test_the_example_trains_and_ends_cleanly(run, tmp_path):
-    printed = run("examples/tensorflow_ps.py", RDMA_TRANSPORT_TRACE=f"{tmp_path}/trace")
+    printed = run(CHECKOUT / "examples/tensorflow_ps.py", RDMA_TRANSPORT_TRACE=f"{tmp_path}/trace")
     losses = [float(it) for it in re.findall(r"epoch \d: loss (\S+)", printed)]
     assert len(losses) == 4
     assert losses[-1] < losses[0] / 10
@@ -40,8 +40,8 @@ def test_the_example_trains_and_ends_cleanly(run, tmp_path):
 
 
 def test_the_benchmark_runs(run, tmp_path):
-    briefly = "--rows=resnet50,memory --links=shm --repeats=1 --seconds=0.01 --steps=10"
-    run("benchmarks/tensorflow_pull.py", *briefly.split(), f"--json={tmp_path}/out.json")
-    report = json.loads((tmp_path / "out.json").read_text())
-    assert [(it["group"], it["row"]) for it in report["ratios"]] == [("shm", "resnet50")]
-    assert list(report["resident_bytes"]) == ["grpc", "shm"]
+    briefly = ["--rows=ResNet", "--contenders=shm", "--repeats=1", "--seconds=0.01"]
+    command = ["-m", "benchmarks", "tensorflow", f"--results={tmp_path}", *briefly]
+    run(*command, PYTHONPATH=str(CHECKOUT))
+    runs = json.loads((tmp_path / "tensorflow.json").read_text())["runs"]
+    assert list(runs) == ["rdma_transport (shm)"]

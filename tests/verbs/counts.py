@@ -1,4 +1,4 @@
-"""Runs in a guest behind the benchmarks' counting.c, and prints counts for test_counts.py.
+"""Runs in a guest behind counting.c, and prints counts for test_counts.py.
 
 Both ends are in this process, so the driver's counts are of the two together.
 """
@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 import rdma_transport as rt
-from rdma_transport.bench._resnet import resnet50_shapes
+from rdma_transport.bench import resnet50
 
 PATIENCE = 300
 LARGE = 32 << 20
@@ -38,7 +38,7 @@ def flush(sender, receiver):
 
 def state_dict(a, b):
     random = np.random.default_rng(0)
-    shapes = enumerate(resnet50_shapes())
+    shapes = enumerate(resnet50().shapes)
     sent = {f"layer{index}": random.random(shape, np.float32) for index, shape in shapes}
     facts = {}
     for name, out in (("out", {k: np.zeros_like(it) for k, it in sent.items()}), ("pool", None)):

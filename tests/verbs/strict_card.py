@@ -25,8 +25,7 @@ def build_wrapper(folder):
 
 
 def build_counter(folder):
-    source = CORE.parent / "benchmarks/harness/counting.c"
-    return _compile(folder / "counting.so", "-shared", "-fPIC", source)
+    return _compile(folder / "counting.so", "-shared", "-fPIC", HERE / "counting.c")
 
 
 def build_offender(folder):

@@ -56,10 +56,6 @@ class Contender(abc.ABC):
     def exchange(self, outgoing: list[Array], incoming: list[Array]) -> Loop:
         """Any number of tensors each way, all in flight at once."""
 
-    def counters(self) -> dict[str, int]:
-        """Running totals of this rank's work, under the same names at both ranks."""
-        return {}
-
     @abc.abstractmethod
     def close(self) -> None: ...
 

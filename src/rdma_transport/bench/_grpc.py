@@ -21,7 +21,7 @@ _OPTIONS = (
 _Replier = Callable[[Iterator[bytes]], Iterator[bytes]]
 
 
-def connect(place: Place) -> Contender:
+def connect_grpc(place: Place) -> Contender:
     return (_Server if place.rank else _Client)(place.addresses[1])
 
 

@@ -8,7 +8,7 @@ from rdma_transport.bench._measure import SECONDS
 from rdma_transport.bench._workloads import Workload
 
 JOB_FILE = "job"
-# A named pipe of JSON lines. Unlike standard output, it passes through any launcher unmixed.
+# A named pipe of JSON lines. Unlike standard output, no library writes to it.
 EVENT_PIPE = "events"
 
 

@@ -1,6 +1,5 @@
 """Runs workloads over a contender, within a time budget. Both ranks call the same functions."""
 
-import collections
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -39,7 +38,6 @@ class _Meter:
         self._said = np.zeros(1, np.int64)
         self._heard = np.zeros(1, np.int64)
         self._talk = contender.ping_pong(self._said, self._heard)
-        self._counted: collections.Counter[str] = collections.Counter()
 
     def _swap(self, number: int) -> int:
         """Returns the other rank's number. It is also a barrier."""
@@ -64,7 +62,6 @@ class _Meter:
         _payloads.fill(sent, seed)
         started = time.perf_counter()
         self._repeat(loop, seconds * _WARM_UP_SHARE)
-        self._counted.clear()
         # Where one pass uses up the budget, the last pass below is the only one timed.
         overdue = time.perf_counter() - started > 3 * seconds
         times = [] if self._decide(overdue) else self._repeat(loop, seconds)
@@ -74,9 +71,7 @@ class _Meter:
         _payloads.fill(sent, seed + 1)
         times += self._run_batch(loop, self._decide(1))
         self._check(workload, received, seed + 1)
-
-        totals = {name: count + self._swap(count) for name, count in sorted(self._counted.items())}
-        return Result.of(workload, times, totals) if self._leading else None
+        return Result.of(workload, times) if self._leading else None
 
     def _prepare(self, workload: Workload) -> tuple[Loop, list[Array], list[Array]]:
         """Returns the loop, the arrays that this rank fills, and those that it checks."""
@@ -110,11 +105,7 @@ class _Meter:
         return times
 
     def _run_batch(self, loop: Loop, count: int) -> list[float]:
-        before = self._contender.counters()
-        stamps = loop(count)
-        self._counted.update(self._contender.counters())
-        self._counted.subtract(before)
-        return [float(seconds) for seconds in np.diff(stamps)]
+        return [float(seconds) for seconds in np.diff(loop(count))]
 
     def _check(self, workload: Workload, received: list[Array], seed: int) -> None:
         damage = _payloads.find_damage(received, seed)

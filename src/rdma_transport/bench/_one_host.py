@@ -13,7 +13,7 @@ from rdma_transport.bench._pair import run_pair
 from rdma_transport.bench._report import Report
 
 # The module to import, the package that has it, and how to connect.
-_RIVALS = {"gRPC": ("grpc", "grpcio", _grpc.connect), "Gloo": ("torch", "torch", _gloo.Gloo)}
+_RIVALS = {"gRPC": ("grpc", "grpcio", _grpc.connect_grpc), "Gloo": ("torch", "torch", _gloo.Gloo)}
 
 
 def run(options: Options, report: Report) -> None:

@@ -52,7 +52,7 @@ def _hosts(text: str) -> list[str]:
     return hosts
 
 
-def output_file(text: str) -> str:
+def _output_file(text: str) -> str:
     """Refuses now what would otherwise fail after the whole run."""
     path = Path(text)
     writable = os.access(path, os.W_OK) if path.exists() else os.access(path.parent, os.W_OK)
@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--json",
-        type=output_file,
+        type=_output_file,
         metavar="FILE",
         help="also write the results there; with -, to standard output, and the tables to "
         "standard error",

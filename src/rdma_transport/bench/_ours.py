@@ -84,9 +84,5 @@ class Ours(Contender):
 
         return follow if self.rank else lead
 
-    def counters(self) -> dict[str, int]:
-        traffic = self.endpoint.stats()["peers"][self.endpoint.members[self.peer]]
-        return {"messages": sum(traffic["sent"].values()), "bytes_staged": traffic["bytes_staged"]}
-
     def close(self) -> None:
         self.endpoint.close()

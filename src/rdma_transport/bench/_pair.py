@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rdma_transport.bench._contender import LOOPBACK
@@ -19,13 +19,9 @@ from rdma_transport.bench._errors import BenchError, UnavailableError
 from rdma_transport.bench._job import EVENT_PIPE, JOB_FILE, Job
 from rdma_transport.bench._results import Result
 
-Command = list[str]
-# Turns the commands of the two ranks into those that are run.
-Launcher = Callable[[Command, Command], list[Command]]
 Process = subprocess.Popen[bytes]
 
 _TICK = 0.05
-_GRACE = 2
 # Some libraries would wait for a frozen partner forever.
 _LONGEST_SILENCE = 600
 
@@ -36,12 +32,7 @@ def free_ports(count: int) -> tuple[int, ...]:
         return tuple(listener.getsockname()[1] for listener in sockets)
 
 
-def run_pair(
-    job: Job,
-    on_result: Callable[[Result | None], object],
-    environment: Mapping[str, str] | None = None,
-    launcher: Launcher | None = None,
-) -> None:
+def run_pair(job: Job, on_result: Callable[[Result | None], object]) -> None:
     """Calls `on_result` for each workload."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rdma-bench-")))
@@ -52,36 +43,30 @@ def run_pair(
         stack.callback(os.close, events)
 
         worker = [sys.executable, "-P", "-m", f"{__package__}._worker", str(folder)]
-        commands = [[*worker, "0"], [*worker, "1"]]
         processes: list[Process] = []
         stack.callback(_stop, processes)
-        for command in launcher(*commands) if launcher else commands:
-            processes.append(_start(command, environment or {}))
+        for rank in "01":
+            processes.append(_start([*worker, rank]))
         _follow(events, processes, on_result)
 
 
-def _start(command: Command, environment: Mapping[str, str]) -> Process:
+def _start(command: list[str]) -> Process:
     return subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         # They must import what this process does.
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
         # Ctrl-C then reaches only this process, which speaks for all three.
         process_group=0,
     )
 
 
 def _stop(processes: list[Process]) -> None:
-    # Not SIGKILL at first, so that a launcher can end its own children.
     for process in processes:
-        process.terminate()
+        process.kill()
     for process in processes:
-        try:
-            process.wait(_GRACE)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+        process.wait()
 
 
 def _follow(

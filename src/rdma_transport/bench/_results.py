@@ -1,6 +1,6 @@
 """What one workload came to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,23 +21,19 @@ class Result:
     median: float
     percentile_99: float
     mean: float
-    # For each tensor that rank 0 sent, summed over both ranks.
-    counters: Mapping[str, float]
 
     @classmethod
-    def of(cls, workload: Workload, times: Sequence[float], counters: Mapping[str, int]) -> Self:
+    def of(cls, workload: Workload, times: Sequence[float]) -> Self:
         samples = np.array(times) / (2 if workload.kind == "latency" else 1)
-        tensors = len(workload.shapes)
         return cls(
             kind=workload.kind,
             name=workload.name,
-            tensors=tensors,
+            tensors=len(workload.shapes),
             size=workload.size,
             passes=len(samples),
             median=float(np.median(samples)),
             percentile_99=float(np.percentile(samples, 99)),
             mean=float(samples.mean()),
-            counters={name: total / (tensors * len(samples)) for name, total in counters.items()},
         )
 
     @property

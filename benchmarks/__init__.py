@@ -1,0 +1,1 @@
+"""Measures every figure of docs/performance.md. `python -m benchmarks --help` says how."""

@@ -1,1 +1,0 @@
-"""What the benchmarks share. It builds on the workloads and checks of rdma_transport.bench."""

@@ -1,1 +1,0 @@
-"""The cases and the contenders of benchmarks/serving.py."""

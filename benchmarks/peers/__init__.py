@@ -1,0 +1,1 @@
+"""The other libraries, each in its best idiom."""
