@@ -129,7 +129,7 @@ test-wheels:
 	done
 
 # The C tests, cross-compiled. C_EFFORT scales their numbers of seeds.
-C_EFFORT ?= 0.02
+C_EFFORT ?= 0.2
 test-aarch64: tools
 	$(OPTIONAL)scripts/install-packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 	C_TARGET=aarch64 C_EFFORT=$(C_EFFORT) $(BIN)/python -m pytest -m "not (verbs or ofi)" \
