@@ -1,6 +1,7 @@
 """The package as users get it: built from a clean tree, and run with only what it declares.
 
 Nothing is downloaded. Builds use this environment's tools, and are not optimized, to save time.
+There are three: two in one unpacked sdist, which share what they can, and one from a git URL.
 """
 
 import importlib.metadata
@@ -11,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import venv
 from pathlib import Path
 
@@ -32,17 +32,17 @@ except rt.ConfigError as error:
 """
 
 
-def run(*command, folder, cflags=""):
-    environment = {**os.environ, "CFLAGS": f"-O0 -g0 {cflags}"}
+def run(*command, folder, **variables):
+    environment = {**os.environ, "CFLAGS": "-O0 -g0 -pipe", **variables}
     environment.pop("PYTHONPATH", None)
     outcome = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
     return outcome.stdout
 
 
-def build(kind, tree, into, cflags=""):
+def build(kind, tree, into, **variables):
     command = [sys.executable, "-m", "build", "--no-isolation", kind, "--outdir", into]
-    run(*command, folder=tree, cflags=cflags)
+    run(*command, folder=tree, **variables)
     [built] = into.iterdir()
     return built
 
@@ -89,7 +89,8 @@ class Installation:
             self._link_dependencies(dependency)
 
     def python(self, *arguments):
-        return run(self.folder / "bin" / "python", *arguments, folder=self.folder)
+        """With no compiler on the PATH."""
+        return run("python", *arguments, folder=self.folder, PATH=str(self.folder / "bin"))
 
     def benchmark(self):
         command = ["-m", "rdma_transport.bench", "--sizes", "64KiB", "--json", "-"]
@@ -112,37 +113,40 @@ def tree(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def without_verbs(tree, tmp_path_factory):
-    """Built where any use of their headers fails, as without libibverbs-dev and libfabric-dev."""
+def sdist(tree, tmp_path_factory):
+    """Unpacked, as pip has it when it builds."""
+    folder = tmp_path_factory.mktemp("sdist")
+    run("tar", "--extract", "--file", build("--sdist", tree, folder / "dist"), folder=folder)
+    [unpacked] = folder.glob("rdma_transport-*")
+    return unpacked
+
+
+@pytest.fixture(scope="module")
+def without_verbs(sdist, tmp_path_factory):
+    """A wheel built where any use of RDMA's headers fails, as without the -dev packages."""
     folder = tmp_path_factory.mktemp("without_verbs")
     for header in (folder / "infiniband/verbs.h", folder / "rdma/fabric.h"):
         header.parent.mkdir()
         header.write_text("#error not installed\n")
-    wheel = build("--wheel", tree, folder / "dist", f"-I{folder}")
+    wheel = build("--wheel", sdist, folder / "dist", CPATH=str(folder))
     return Installation(f"pip install {wheel}", folder / "venv")
 
 
 @pytest.fixture(scope="module")
-def by_the_readme(tree, without_verbs, tmp_path_factory):
+def by_the_readme(sdist, without_verbs, tmp_path_factory):
     """As a user does who installs the header after a first build in the same tree."""
     lines = re.sub(r"(?m)^sudo .*\n", "", readme_block("sh", "pip install"))
-    return Installation(lines, tmp_path_factory.mktemp("readme"), tree)
+    return Installation(lines, tmp_path_factory.mktemp("readme"), sdist)
 
 
-@pytest.fixture(scope="module")
-def sdist(tree, tmp_path_factory):
-    return build("--sdist", tree, tmp_path_factory.mktemp("dist"))
-
-
-@pytest.fixture(scope="module", params=["readme", "sdist", "git"])
+@pytest.fixture(scope="module", params=["sdist", "git"])
 def installed(request, tree, tmp_path_factory):
-    if request.param == "readme":
+    if request.param == "sdist":
         return request.getfixturevalue("by_the_readme")
-    source = f"git+{tree.as_uri()}" if request.param == "git" else request.getfixturevalue("sdist")
-    return Installation(f"pip install {source}", tmp_path_factory.mktemp(request.param))
+    return Installation(f"pip install git+{tree.as_uri()}", tmp_path_factory.mktemp("git"))
 
 
-def test_the_readmes_lines_install_it_and_run_the_doctor_in_the_clone(by_the_readme):
+def test_the_readmes_lines_install_it_and_run_the_doctor(by_the_readme):
     assert "launcher" in by_the_readme.printed
 
 
@@ -168,8 +172,7 @@ if me.rank == me.size - 1:
 
 
 def test_the_sdist_has_the_changelog(sdist):
-    with tarfile.open(sdist) as archive:
-        assert "CHANGELOG.md" in {name.partition("/")[2] for name in archive.getnames()}
+    assert (sdist / "CHANGELOG.md").is_file()
 
 
 def test_it_runs_the_benchmark_outside_the_checkout(installed):
