@@ -128,11 +128,12 @@ test-wheels:
 	    $(MAKE) --assume-old=tools test-fast VENV=build/wheels/test-$$python || exit; \
 	done
 
-# The C tests, cross-compiled. C_EFFORT scales their numbers of seeds.
+# The C tests, cross-compiled. C_EFFORT scales their numbers of seeds. qemu-user drops madvise.
 C_EFFORT ?= 0.2
 test-aarch64: tools
 	$(OPTIONAL)scripts/install-packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 	C_TARGET=aarch64 C_EFFORT=$(C_EFFORT) $(BIN)/python -m pytest -m "not (verbs or ofi)" \
+	    -k "not ask_for_huge_pages" \
 	    tests/protocol tests/payload tests/core tests/fuzz tests/memory/test_regions.py \
 	    tests/transport/test_lane_states.py tests/transport/test_transport_interface.py \
 	    tests/collectives/test_reduction_kernels.py

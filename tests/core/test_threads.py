@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.c_programs import attempt, build, cases_in, core_sources, run
+from support.c_programs import TARGET, attempt, build, cases_in, core_sources, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -30,6 +30,7 @@ def test_threads(sanitizer, transport, case):
     run(threaded(sanitizer), case, transport, ROUNDS, SEED)
 
 
+@pytest.mark.skipif(bool(TARGET), reason="only UBSan is used under qemu-user")
 @pytest.mark.parametrize(
     ("sanitizer", "fault", "report"),
     [

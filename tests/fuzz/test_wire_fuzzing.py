@@ -11,6 +11,7 @@ from pathlib import Path
 import conversations as c
 import pytest
 
+from support import c_programs
 from support.c_programs import build, build_with_world, core_sources, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -49,7 +50,7 @@ def test_mutated_conversations_harm_nothing(target, runs, tmp_path):
         fuzzer = build_target(target, "libfuzzer")
         print(run(fuzzer, *limits, f"-artifact_prefix={tmp_path}/", tmp_path)[-400:])
     else:
-        run(build_target(target, "address", HERE / "mutate.c"), runs, 1, *seeds)
+        run(build_target(target, "address", HERE / "mutate.c"), c_programs.seeds(runs), 1, *seeds)
 
 
 def test_a_description_that_changes_in_the_ring_harms_nothing(tmp_path):

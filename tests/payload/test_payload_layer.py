@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.c_programs import CORE, build, cases_in, run
+from support.c_programs import CORE, build, cases_in, run, seeds
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -53,7 +53,7 @@ def test_with_two_cards(name):
 
 
 def test_random_schedules_keep_the_guarantees():
-    run(program("simulate"), 8_000)
+    run(program("simulate"), seeds(8_000))
 
 
 def test_a_seed_gives_the_same_trace_each_time():

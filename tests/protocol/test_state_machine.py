@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.c_programs import build_with_world, cases_in, run
+from support.c_programs import build_with_world, cases_in, run, seeds
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -62,7 +62,7 @@ def test_faulty_peer(scenario, name):
 
 
 def test_random_schedules_keep_the_guarantees(simulate):
-    run(simulate, 100_000)
+    run(simulate, seeds(100_000))
 
 
 def test_a_seed_gives_the_same_trace_each_time(simulate):

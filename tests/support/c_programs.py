@@ -1,6 +1,11 @@
-"""Builds C test programs with the core under sanitizers. Each source is compiled once for each."""
+"""Builds C test programs with the core under sanitizers. Each source is compiled once for each.
+
+With C_TARGET=aarch64 they are cross-compiled, and run under qemu-user with UBSan alone. C_EFFORT
+scales the numbers of seeds.
+"""
 
 import functools
+import math
 import os
 import re
 import subprocess
@@ -26,20 +31,28 @@ FLAGS = [
     ),
     *(f"-I{folder}" for folder in (CORE, CORE / "include", ROOT / "tests")),
 ]
-_ADDRESS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+TARGET = os.environ.get("C_TARGET")
+EMULATOR = [f"qemu-{TARGET}", "-L", f"/usr/{TARGET}-linux-gnu"] if TARGET else []
+_GCC = f"{TARGET}-linux-gnu-gcc" if TARGET else "gcc"
+# Under qemu-user ASan takes seconds to start. LSan's allocator has the count that the tests read.
+_ADDRESS = [f"-fsanitize={'leak' if TARGET else 'address'},undefined", "-fno-sanitize-recover=all"]
 COMPILERS = {
-    "address": ["gcc", *_ADDRESS],
+    "address": [_GCC, *_ADDRESS],
     # With the sizes at which a payload changes path 256 times smaller.
-    "scaled": ["gcc", *_ADDRESS, "-DRT_SCALE=256"],
+    "scaled": [_GCC, *_ADDRESS, "-DRT_SCALE=256"],
     # The fences that TSan cannot follow order shared memory, which it cannot follow either.
     # Nor does it see a memcpy or memset that GCC has expanded in line.
-    "thread": ["gcc", "-fsanitize=thread", "-Wno-tsan", "-fno-builtin"],
+    "thread": [_GCC, "-fsanitize=thread", "-Wno-tsan", "-fno-builtin"],
     # For libfabric's verbs provider, whose memory monitor patches the allocator.
-    "none": ["gcc"],
+    "none": [_GCC],
+    # As setup.py builds the reductions.
+    "optimized": [_GCC, "-O3", "-fno-trapping-math", "-ffp-contract=off"],
     "libfuzzer": ["clang", *_ADDRESS, "-fsanitize=fuzzer"],
 }
 OPTIONS = {
     "ASAN_OPTIONS": "abort_on_error=1:detect_leaks=1",
+    # The search for leaks needs ptrace, which qemu-user lacks.
+    **({"LSAN_OPTIONS": "detect_leaks=0"} if TARGET else {}),
     "UBSAN_OPTIONS": "abort_on_error=1:print_stacktrace=1",
     "TSAN_OPTIONS": "halt_on_error=1:second_deadlock_stack=1",
 }
@@ -61,6 +74,10 @@ def transport_sources(*libraries):
     return [path for path in core_sources(*libraries) if path.relative_to(CORE).parts[0] in layers]
 
 
+def seeds(count):
+    return math.ceil(count * float(os.environ.get("C_EFFORT", 1)))
+
+
 def cases_in(source, macro):
     """The first arguments of a macro that lists a C file's cases."""
     names = re.findall(rf"^\s+{macro}\(\s*(\w+)", source.read_text(), re.MULTILINE)
@@ -75,11 +92,11 @@ def _fixed_addresses():
     return ["setarch", "-R"] if allowed else []
 
 
-def attempt(*command):
+def _attempt(command):
     # A sanitized Python's runtime would clash with the program's own.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     return subprocess.run(
-        [*_fixed_addresses(), *map(str, command)],
+        list(map(str, command)),
         env={**environment, **OPTIONS},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -89,13 +106,25 @@ def attempt(*command):
     )
 
 
-def run(*command):
-    """Returns the output, or fails the test with it."""
-    result = attempt(*command)
+def _output(result):
     if result.returncode != 0:
-        words = " ".join(map(str, command))
+        words = " ".join(result.args)
         pytest.fail(f"{words} gave {result.returncode}:\n{result.stdout}", pytrace=False)
     return result.stdout
+
+
+def attempt(program, *arguments):
+    return _attempt([*_fixed_addresses(), *EMULATOR, program, *arguments])
+
+
+def run(program, *arguments):
+    """Returns the output, or fails the test with it."""
+    return _output(attempt(program, *arguments))
+
+
+def _compile(sanitizer, *arguments):
+    compiler, *options = COMPILERS[sanitizer]
+    _output(_attempt([compiler, *FLAGS, *options, *arguments]))
 
 
 @functools.cache
@@ -107,18 +136,20 @@ def _folder():
 def _compiled(sanitizer, source):
     name = "-".join(source.relative_to(ROOT).with_suffix(".o").parts)
     target = Path(_folder().name, f"{sanitizer}-{name}")
-    run(*COMPILERS[sanitizer], *FLAGS, "-c", source, "-o", target)
+    _compile(sanitizer, "-c", source, "-o", target)
     return target
 
 
 @functools.cache
 def build(name, sanitizer, *sources, wrap=()):
     """Returns the program. Calls to each function in `wrap` go to its __wrap_ namesake."""
+    if TARGET and sanitizer == "thread":
+        pytest.skip("TSan is not used under qemu-user")
     program = Path(_folder().name, f"{name}-{sanitizer}")
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
         objects = list(pool.map(functools.partial(_compiled, sanitizer), sources))
     wraps = [f"-Wl,--wrap={function}" for function in wrap]
-    run(*COMPILERS[sanitizer], "-pthread", *wraps, *objects, "-lm", "-ldl", "-o", program)
+    _compile(sanitizer, *wraps, *objects, "-lm", "-ldl", "-o", program)
     return program
 
 
