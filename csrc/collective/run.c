@@ -190,10 +190,10 @@ static void end(rt_call *call)
         if (!rt_list_empty(&group->started))
             begin(RT_OWNER(group->started.next, rt_call, of_group));
     }
-    if (call->state == RT_CALL_OPEN)
-        rt_count_begin(group->engine, RT_OPERATION_COLLECTIVE);
-    rt_count_end(group->engine, RT_OPERATION_COLLECTIVE, rt_call_cause(call),
-                 call->handle->started);
+    /* A call that was never started, as for a bad argument, is not counted. */
+    if (call->state != RT_CALL_OPEN)
+        rt_count_end(group->engine, RT_OPERATION_COLLECTIVE, rt_call_cause(call),
+                     call->handle->started);
     call->state = RT_CALL_ENDED;
     call->handle->payload.op.status = call->failure;
     rt_transfer_announce(call->handle);

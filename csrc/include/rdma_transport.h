@@ -44,6 +44,7 @@ typedef enum rt_status {
     RT_INVALID,
     RT_UNAVAILABLE, /* a transport cannot be had */
     RT_GPU_FAILED,  /* CUDA gave an error */
+    RT_STATUSES,    /* how many there are */
 } rt_status;
 
 typedef struct rt_error {

@@ -18,7 +18,6 @@ typedef enum rt_operation {
 } rt_operation;
 
 enum {
-    RT_STATUSES = RT_GPU_FAILED + 1,
     RT_TIME_BUCKETS = 16,
     RT_TRANSPORTS = 4,
 };
@@ -43,6 +42,7 @@ typedef struct rt_transport_totals {
 typedef struct rt_totals {
     rt_operation_totals operations[RT_OPERATIONS];
     rt_transport_totals transports[RT_TRANSPORTS];
+    uint64_t lost_peers; /* links that ended without a goodbye */
     uint64_t buffered_bytes;
     uint64_t rails; /* over all links, as rt_engine_rail_stats gives them */
     uint64_t rails_down;

@@ -268,12 +268,6 @@ static inline bool rt_same_text(const rt_key *left, const rt_key *right)
     return rt_bytes_equal(left->text, right->text) && rt_bytes_equal(left->scope, right->scope);
 }
 
-static inline bool rt_key_is_internal(const rt_key *key)
-{
-    size_t length = sizeof RT_INTERNAL_SCOPE - 1;
-    return key->scope.length >= length && memcmp(key->scope.data, RT_INTERNAL_SCOPE, length) == 0;
-}
-
 static inline bool rt_key_is_of_a_fetch(const rt_key *key)
 {
     return rt_bytes_equal(key->scope, (rt_bytes){RT_FETCH_SCOPE, sizeof RT_FETCH_SCOPE - 1});

@@ -151,6 +151,12 @@ typedef struct rt_definitions {
     size_t hand;
 } rt_definitions;
 
+static inline bool rt_key_is_internal(const rt_key *key)
+{
+    size_t length = sizeof RT_INTERNAL_SCOPE - 1;
+    return key->scope.length >= length && memcmp(key->scope.data, RT_INTERNAL_SCOPE, length) == 0;
+}
+
 /* A fetch ends with its link, so neither a tensor nor a tombstone in this scope outlives one. */
 #define RT_FETCH_SCOPE RT_INTERNAL_SCOPE "fetch"
 

@@ -158,6 +158,7 @@ void rt_transfer_begin(rt_transfer *transfer)
 {
     rt_engine *engine = transfer->engine;
     rt_list_append(&engine->pending, &transfer->queue);
+    /* Every unlisted transfer has a job at this point, so none is counted. */
     if (!transfer->job) {
         rt_count_begin(engine, rt_operation_of(transfer));
         engine->recent_time = transfer->started;

@@ -74,6 +74,7 @@ void rt_transfer_ended(rt_mover *mover, rt_payload *payload)
     if (engine->trace.on)
         rt_trace_transfer(engine, transfer, op->status);
     if (!transfer->job) {
+        /* An unlisted transfer began under a job, which has let go of it, so it was not counted. */
         if (!transfer->unlisted)
             rt_count_transfer_end(transfer, rt_operation_of(transfer));
         rt_transfer_announce(transfer);

@@ -109,11 +109,13 @@ void rt_peer_drop(rt_engine *engine, rt_peer *peer, rt_status status, const char
     rt_expect_delay();
     peer->link.lane->transport->fence(peer->link.lane);
     rt_protocol_lose(&engine->mover.protocol, index, status, reason);
-    if (member->state == RT_MEMBER_UNLINKED)
+    if (member->state == RT_MEMBER_UNLINKED) {
         rt_notify(engine, RT_NOTICE_REOPENING, index, "");
-    else if (status != RT_CLOSED && (member->dismissed || !peer->said_last) &&
-             index != engine->mover.options.rank)
+    } else if (status != RT_CLOSED && (member->dismissed || !peer->said_last) &&
+               index != engine->mover.options.rank) {
         rt_notify(engine, left ? RT_NOTICE_LEFT : RT_NOTICE_LOST, index, reason);
+        engine->totals.lost_peers += !left;
+    }
 
     /* A queued message begins with its node. */
     RT_EACH (node, &peer->outbox)

@@ -30,6 +30,18 @@ void rt_count_end(rt_engine *engine, rt_operation operation, rt_status status, d
     totals->seconds += seconds;
 }
 
+/*
+ * The library's layers keep receives posted until a peer leaves, and drop transfers that they no
+ * longer need. A peer that dies is counted in `lost_peers`.
+ */
+static bool is_routine(const rt_op *op)
+{
+    bool dropped = op->status == RT_CANCELLED || op->status == RT_WITHDRAWN ||
+                   op->status == RT_CLOSED || op->status == RT_ABORTED;
+    return (dropped || (op->status == RT_PEER_LOST && !op->sending)) &&
+           rt_key_is_internal(&op->key);
+}
+
 void rt_count_transfer_end(const rt_transfer *transfer, rt_operation operation)
 {
     const rt_op *op = &transfer->payload.op;
@@ -37,8 +49,11 @@ void rt_count_transfer_end(const rt_transfer *transfer, rt_operation operation)
     if (op->size > RT_MAX_EAGER)
         transfer->engine->recent_time = 0;
     bool timed_out = op->status == RT_CANCELLED && transfer->overdue;
-    rt_count_end(transfer->engine, operation, timed_out ? RT_UNREACHABLE : op->status,
-                 transfer->started);
+    if (!timed_out && !transfer->is_proxy && is_routine(op))
+        transfer->engine->totals.operations[operation].pending--;
+    else
+        rt_count_end(transfer->engine, operation, timed_out ? RT_UNREACHABLE : op->status,
+                     transfer->started);
 }
 
 void rt_transfer_mark_overdue(rt_transfer *transfer)
@@ -82,6 +97,8 @@ void rt_totals_collect(rt_engine *engine)
         collected.transports[index].bytes_received += own->bytes_received;
         *own = (rt_transport_totals){0};
     }
+    collected.lost_peers += engine->totals.lost_peers;
+    engine->totals.lost_peers = 0;
     for (int index = 0; index < RT_OPERATIONS; index++) {
         rt_operation_totals *own = &engine->totals.operations[index];
         rt_operation_totals *all = &collected.operations[index];

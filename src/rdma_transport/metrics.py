@@ -33,7 +33,7 @@ class Collector(registry.Collector):
 
     def collect(self) -> Iterable[Metric]:
         totals = rt.totals()
-        return [*_of_ops(totals["ops"]), *_of_transports(totals["transports"]), *_gauges(totals)]
+        return [*_of_ops(totals["ops"]), *_of_transports(totals["transports"]), *_others(totals)]
 
     def describe(self) -> Iterable[Metric]:
         """With this, every registry refuses a second collector, which would repeat each series."""
@@ -97,7 +97,12 @@ def _of_transports(transports: _Totals) -> Iterator[Metric]:
         yield _by_label(kind, name, meaning, "transport", _column(transports, field))
 
 
-def _gauges(totals: Mapping[str, Any]) -> Iterator[Metric]:
+def _others(totals: Mapping[str, Any]) -> Iterator[Metric]:
+    yield CounterMetricFamily(
+        _PREFIX + "lost_peers_total",
+        "Peers that died, froze or were cut off.",
+        totals["lost_peers"],
+    )
     for name, meaning in (
         ("buffered_bytes", "Memory held by copies of sends that nobody has asked for."),
         ("lanes", "Cards in use, counted once for each link."),

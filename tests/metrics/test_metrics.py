@@ -1,6 +1,7 @@
 """What a Prometheus server sees of a process."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import subprocess
@@ -16,9 +17,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import rdma_transport as rt
-from rdma_transport import collectives
+from rdma_transport import collectives, ps
 from rdma_transport.metrics import Collector
-from support import eventually, loopback_cluster, pattern
+from support import Remote, eventually, loopback_cluster, pattern
 
 LARGE = 1 << 20
 
@@ -227,6 +228,58 @@ def test_a_wait_that_leaves_its_transfer_pending_is_no_error(two, gains):
     assert gains("transfer_errors_total") == {}
     receive.cancel()
     assert gains("transfer_errors_total") == {"TransferCancelledError recv": 1}
+
+
+def test_a_collective_with_a_bad_argument_is_no_error(two, gains):
+    for me in two:
+        with pytest.raises(rt.ConfigError):
+            collectives.all_reduce(np.ones(3), "bad", endpoint=me)
+    assert gains("transfers_total") == gains("pending_transfers") == {}
+
+
+def test_a_healthy_job_counts_no_error_and_no_loss(gains):
+    first, *rest = loopback_cluster(3)["worker"]
+    cluster = {"ps": [first], "worker": rest}
+    workers = ["worker:0", "worker:1"]
+
+    def serve():
+        with rt.Endpoint(cluster, "ps:0", timeout=20) as me:
+            ps.Server(me, ps.SGD(lr=0.1), "sync").serve()
+
+    def work(name):
+        with rt.Endpoint(cluster, name, timeout=20) as me:
+            with me.publish("w", pattern(LARGE)):
+                me.fetch("w", workers[name == workers[0]])
+                collectives.barrier(group=workers, endpoint=me)
+            with ps.Worker(me) as worker:
+                worker.init({"w": np.ones(3), "rows": ps.Table(10, 2)})
+                worker.prefetch("rows", np.arange(3))
+                worker.step({"w": np.ones(3), "rows": None})
+
+    with ThreadPoolExecutor(3) as pool:
+        for future in [*(pool.submit(work, name) for name in workers), pool.submit(serve)]:
+            future.result()
+    assert gains("transfers_total").keys() == {"send", "recv", "fetch", "collective"}
+    assert gains("transfer_errors_total") == gains("lost_peers_total") == {}
+    assert gains("pending_transfers") == {}
+
+
+def stay(parent, cluster):
+    with rt.Endpoint(cluster, rank=1) as me:
+        me.send("link", 0, 0)
+        parent.hear()
+
+
+def test_a_peer_that_dies_counts_even_if_only_the_library_waits_for_it(endpoint, gains):
+    cluster = loopback_cluster()
+    me = endpoint(cluster, rank=0)
+    with contextlib.closing(Remote(stay, cluster)):
+        me.recv("link", 1)
+        standing = me.scope("rdma_transport.ps").irecv("request", 1)
+    with pytest.raises(rt.PeerLostError):
+        standing.wait()
+    assert gains("lost_peers_total") == {"": 1}
+    assert gains("transfer_errors_total") == gains("pending_transfers") == {}
 
 
 def test_a_collective_and_a_fetch_count_as_one_each_whatever_their_messages(two, gains):

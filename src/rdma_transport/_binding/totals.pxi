@@ -22,6 +22,7 @@ cdef extern from "rdma_transport_totals.h" nogil:
     ctypedef struct rt_totals:
         rt_operation_totals operations[RT_OPERATIONS]
         rt_transport_totals transports[RT_TRANSPORTS]
+        uint64_t lost_peers
         uint64_t buffered_bytes
         uint64_t rails
         uint64_t rails_down
@@ -87,6 +88,7 @@ def totals():
     return {
         "ops": operations,
         "transports": transports,
+        "lost_peers": counts.lost_peers,
         "buffered_bytes": counts.buffered_bytes,
         "lanes": counts.rails,
         "lanes_down": counts.rails_down,
