@@ -67,8 +67,17 @@ class Members:
         if not 0 <= rank < len(self.names):
             raise ConfigError(
                 f"a member is a name or a rank from 0 to {len(self.names) - 1}, not {show(peer)}"
+                + self._hint_if_alone()
             )
         return rank
+
+    def _hint_if_alone(self) -> str:
+        if len(self.names) > 1 or self.guests.by_name:
+            return ""
+        return (
+            "; this endpoint is alone, as it is when no launcher is found, such as torchrun, "
+            "mpirun or srun"
+        )
 
     def _rank_of_name(self, text: str) -> int:
         rank = self._ranks.get(_canonical(text) or "")
@@ -80,7 +89,8 @@ class Members:
             if "://" in text:
                 advice = " Give an address to connect(), which returns the peer's name."
             raise ConfigError(
-                f"{text!r:.200} is not a member; they are {list_names(self.names)}.{advice}",
+                f"{text!r:.200} is not a member; they are {list_names(self.names)}"
+                f"{self._hint_if_alone()}.{advice}",
                 peer=text,
             )
         return rank

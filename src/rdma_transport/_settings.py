@@ -262,9 +262,9 @@ class Settings:
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
-def suggest(name: str, known: list[str]) -> str:
+def suggest(name: str, known: list[str], prefix: str = "") -> str:
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-    return f"; did you mean {close[0]}?" if close else ""
+    return f"; did you mean {prefix}{close[0]}?" if close else ""
 
 
 def _read(name: str, source: str, value: object) -> object:
@@ -294,7 +294,7 @@ def _warn_of_misspellings(environment: Mapping[str, str]) -> None:
     for variable in environment:
         name = variable.removeprefix(PREFIX)
         if name != variable and name not in known:
-            warn_once(variable, "%s is not a setting%s", variable, suggest(name, known))
+            warn_once(variable, "%s is not a setting%s", variable, suggest(name, known, PREFIX))
 
 
 def read_settings(

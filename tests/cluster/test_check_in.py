@@ -109,6 +109,12 @@ def test_bad_arguments_name_their_cause(endpoint, arguments, cause):
         endpoint(**arguments)
 
 
+@pytest.mark.parametrize("peer", [1, "worker:1"])
+def test_an_endpoint_that_is_alone_points_to_the_launcher(endpoint, peer):
+    with pytest.raises(rt.ConfigError, match="is alone, as it is when no launcher is found"):
+        endpoint().send("w", 1, peer)
+
+
 def test_the_absent_are_named_by_everyone(start, place, caplog):
     arguments = {"jobs": {"ps": 2, "worker": 2}, "stall_warning": 0.02, **place}
     present = [start(rank, 4, **arguments) for rank in (0, 2)]

@@ -27,11 +27,11 @@ def test_the_text_and_the_json_file_tell_the_same(capsys, tmp_path):
     assert (status == 0) == report["healthy"] == text.endswith("No problems.\n")
 
 
-def test_a_file_that_cannot_be_written_loses_no_finding(capsys, tmp_path):
-    assert doctor.main(["--json", str(tmp_path / "absent/report.json")]) == 2
+def test_a_disk_that_is_full_at_the_end_loses_no_finding(capsys):
+    assert doctor.main(["--json", "/dev/full"]) == 2
     text, errors = capsys.readouterr()
     assert "launcher" in text
-    assert "absent/report.json: No such file" in errors
+    assert "/dev/full: No space left" in errors
 
 
 @pytest.mark.parametrize("seconds", ["0", "-1", "soon", "nan", "inf", ""])
@@ -56,7 +56,7 @@ def test_settings_are_shown_but_not_the_secret(capsys, monkeypatch):
     ("variable", "value", "check", "cause"),
     [
         ("RDMA_TRANSPORT_PEER_TIMEOUT", "soon", "settings", "RDMA_TRANSPORT_PEER_TIMEOUT must be"),
-        ("RDMA_TRANSPORT_INTERFASE", "lo", "settings", "did you mean INTERFACE?"),
+        ("RDMA_TRANSPORT_INTERFASE", "lo", "settings", "did you mean RDMA_TRANSPORT_INTERFACE?"),
         ("RDMA_TRANSPORT_INTERFACE", "absent0", "settings", "lo (127.0.0.1)"),
         ("TF_CONFIG", "{'cluster': {}}", "launcher", "double quotes"),
         ("WORLD_SIZE", "2", "launcher", "RANK is not"),
@@ -73,7 +73,8 @@ def test_a_bad_variable_is_a_problem(capsys, monkeypatch, variable, value, check
 @pytest.mark.parametrize(
     ("name", "variables"),
     [
-        ("torchrun", {"RANK": "2", "WORLD_SIZE": "4"}),
+        ("RANK and WORLD_SIZE", {"RANK": "2", "WORLD_SIZE": "4"}),
+        ("torchrun", {"RANK": "2", "WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "none"}),
         ("Open MPI", {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "4"}),
         ("MPICH", {"PMI_RANK": "2", "PMI_SIZE": "4"}),
         ("srun", {"SLURM_STEP_ID": "0", "SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4"}),
@@ -83,6 +84,19 @@ def test_the_launcher_is_named(monkeypatch, name, variables):
     for variable, value in variables.items():
         monkeypatch.setenv(variable, value)
     assert _host.check_launcher().summary == f"{name}, rank 2 of 4"
+
+
+def test_ports_are_shown_as_they_are_typed(monkeypatch):
+    monkeypatch.setenv("RDMA_TRANSPORT_PORTS", "30000-30001")
+    assert _host.check_settings()[1][0].facts["ports"] == "30000-30001"
+
+
+@pytest.mark.parametrize(("name", "cause"), [("no/file", "No such file"), (".", "Is a directory")])
+def test_a_file_that_cannot_be_written_is_refused_before_any_check(capsys, tmp_path, name, cause):
+    assert doctor.main(["--verify", "--json", str(tmp_path / name)]) == 2
+    output, errors = capsys.readouterr()
+    assert output == ""
+    assert f"cannot write {tmp_path / name}: {cause}" in errors
 
 
 def test_too_few_descriptors_for_the_cluster_are_a_problem(monkeypatch):

@@ -29,6 +29,18 @@ def test_each_pair_meets_once_and_nobody_waits_in_a_circle(size):
     assert sorted(met) == list(itertools.combinations(range(size), 2))
 
 
+def test_the_roll_call_names_the_member_that_alone_has_verify(endpoint):
+    cluster = loopback_cluster()
+    ends = [endpoint(cluster, rank=rank) for rank in range(2)]
+
+    def call(me):
+        return _pairs.call_the_roll(me, [1 - me.rank], 20, verifies=me.rank == 1)[1 - me.rank]
+
+    with ThreadPoolExecutor(2) as pool:
+        for why in pool.map(call, ends):
+            assert "the options differ: worker:1 has --verify, and worker:0 does not" in why
+
+
 def report_at_rank_0(results):
     (status, output), *others = results
     assert others == [(0, "")] * len(others)
@@ -76,7 +88,7 @@ def test_the_text_gives_each_pairs_figures_and_repeats_nothing():
 def test_it_checks_in_through_torchs_store():
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0]), "WORLD_SIZE": "2"}
     report = report_at_rank_0(launch([job | {"RANK": rank} for rank in "01"], "--json"))
-    assert finding_of(report, "launcher")["facts"]["name"] == "torchrun"
+    assert finding_of(report, "launcher")["facts"]["name"] == "RANK and WORLD_SIZE"
     assert_measured(report, "shm")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from consulting import COMMAND, tf_configs
 
-from support import libfabric, loopback_cluster
+from support import free_ports, libfabric, loopback_cluster
 
 pytestmark = pytest.mark.slow
 
@@ -108,6 +108,21 @@ def test_a_path_that_hangs_while_it_is_measured_fails_and_the_next_has_its_turn(
     paths = paths_of(start("late hang:shm", "--timeout", "30"))
     assert_failed(paths["shm"], "it hung")
     assert paths["tcp"]["bytes_per_second"] > 0
+
+
+def test_the_wait_for_members_has_the_whole_limit():
+    first = {"RANK": "0", "WORLD_SIZE": "2", "RDMA_TRANSPORT_ROOT": f"127.0.0.1:{free_ports(1)[0]}"}
+    paths = paths_of(start("none:", "--timeout", "2", **first))
+    assert_failed(paths["check-in"], "connect_timeout (2 s): worker:1 has not checked in")
+
+
+def test_a_member_whose_rank_0_does_not_verify_says_so():
+    plain, verifying = tf_configs(loopback_cluster(2))
+    process = start("none:", **verifying)
+    done = subprocess.run(COMMAND, env=os.environ | plain, capture_output=True, text=True)
+    why = "the options differ: worker:1 has --verify, and worker:0 does not"
+    assert_failed(paths_of(process)["check-in"], why)
+    assert why in done.stdout
 
 
 def test_a_bad_setting_is_the_one_failure():

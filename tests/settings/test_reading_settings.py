@@ -259,7 +259,7 @@ def test_a_misspelt_variable_is_warned_of_once(caplog):
     for _ in range(2):
         assert read_settings({}, {"RDMA_TRANSPORT_STALL_WARNIN": "1"}) == Settings()
     assert caplog.messages == [
-        "RDMA_TRANSPORT_STALL_WARNIN is not a setting; did you mean STALL_WARNING?"
+        "RDMA_TRANSPORT_STALL_WARNIN is not a setting; did you mean RDMA_TRANSPORT_STALL_WARNING?"
     ]
 
 

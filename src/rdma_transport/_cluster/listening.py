@@ -99,7 +99,7 @@ def listen_on_any_port(*, this_host_only: bool, ports: Sequence[int] | None) -> 
 def _bind_any(bind: Callable[[int], socket.socket], ports: Sequence[int] | None) -> socket.socket:
     if ports is None:
         return bind(0)
-    cause = "all are in use; it needs one for each member on this host"
+    cause = "all are in use; each member, root and listen() on this host needs one"
     # Twice, since two processes that listen on one port at the same instant can both fail.
     for port in 2 * _probing_order(ports):
         try:

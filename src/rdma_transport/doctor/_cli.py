@@ -5,6 +5,7 @@ import json
 import math
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -84,7 +85,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         type=_seconds,
         default=60.0,
         metavar="SECONDS",
-        help="how long to wait for the other members, or with --verify for all (default: 60)",
+        help="how long to wait for the other members; --verify then has as long for its checks "
+        "(default: 60)",
     )
     return parser.parse_args(argv)
 
@@ -98,6 +100,19 @@ def _examine(seconds: float) -> Report | None:
     return report and {"version": rt.__version__, "healthy": _is_healthy(report), **report}
 
 
+def _cannot_write(destination: str, error: OSError) -> int:
+    print(f"cannot write {destination}: {error.strerror}", file=sys.stderr)
+    return 2
+
+
+def _try_to_write(path: Path) -> None:
+    """Changes nothing. A pipe is not tried, since closing it would end its reader."""
+    if not path.exists():
+        tempfile.TemporaryFile(dir=path.parent).close()
+    elif not path.is_fifo():
+        path.open("a").close()
+
+
 def _publish(report: Report, show: Callable[[Report], None], destination: str | None) -> int:
     if destination == "-":
         print(json.dumps(report, indent=2))
@@ -107,13 +122,18 @@ def _publish(report: Report, show: Callable[[Report], None], destination: str | 
         try:
             Path(destination).write_text(json.dumps(report, indent=2) + "\n")
         except OSError as error:
-            print(f"cannot write {destination}: {error.strerror}", file=sys.stderr)
-            return 2
+            return _cannot_write(destination, error)
     return 0 if report["healthy"] else 1
 
 
 def main(argv: list[str] | None = None) -> int:
     options = _parse(argv)
+    # The folder need not exist on the hosts of the other ranks.
+    if options.json not in (None, "-") and _host.check_launcher().facts["rank"] == 0:
+        try:
+            _try_to_write(Path(options.json))
+        except OSError as error:
+            return _cannot_write(options.json, error)
     try:
         report = (coordinator.verify if options.verify else _examine)(options.timeout)
     except KeyboardInterrupt:

@@ -12,8 +12,9 @@ from rdma_transport.doctor._finding import Finding, warnings_as
 Report = dict[str, Any]
 
 _UNREACHED = (
-    "check that both were started, with the same cluster and secret, and that no firewall is "
-    "between them; RDMA_TRANSPORT_INTERFACE chooses the network, and --timeout waits longer"
+    "check that both were started, with the same options, cluster and secret, and that no "
+    "firewall is between them; RDMA_TRANSPORT_INTERFACE chooses the network, and --timeout "
+    "waits longer"
 )
 _FELL_BACK = (
     "both have RDMA ports, and their 'log' lines say why those were not used; "
@@ -94,7 +95,8 @@ def examine(findings: list[Finding], seconds: float) -> Report | None:
             problem = Finding("check-in", "problem", str(error), fix)
             return report_of(None, [*findings, *logged, problem], [])
         try:
-            absent = _pairs.call_the_roll(endpoint, seconds)
+            others = _pairs.partners(endpoint.rank, endpoint.size)
+            absent = _pairs.call_the_roll(endpoint, others, seconds, verifies=False)
             pairs = _pairs.measure(endpoint, absent)
             report = _gather(endpoint, report_of(endpoint.name, findings + logged, pairs), absent)
             endpoint.close(seconds)

@@ -34,6 +34,10 @@ print(ctypes.get_errno() if failed else 0)
 """
 
 
+def _as_typed(value: object) -> str:
+    return f"{value[0]}-{value[-1]}" if isinstance(value, range) else str(value)
+
+
 def check_settings() -> tuple[Settings, list[Finding]]:
     try:
         with warnings_as("settings", "problem", "correct its spelling, or unset it") as misspelt:
@@ -44,7 +48,7 @@ def check_settings() -> tuple[Settings, list[Finding]]:
         problem = Finding("settings", "problem", str(error), "correct that variable, or unset it")
         return Settings(), [problem, *misspelt]
     changed = {
-        name: "(set)" if name == "secret" else str(value)
+        name: "(set)" if name == "secret" else _as_typed(value)
         for name, value in vars(settings).items()
         if value != getattr(Settings, name)
     }
@@ -100,6 +104,9 @@ def check_launcher() -> Finding:
         name, rank, size = "TF_CONFIG", layout.members.rank, len(layout.members.names)
     elif launch:
         name, rank, size = launch.launcher, launch.rank, launch.size
+        # torchrun also names its run.
+        if name == "torchrun" and not launch.job:
+            name = "RANK and WORLD_SIZE"
     else:
         summary = "none; run this under yours to check every pair of members"
         return Finding("launcher", "ok", summary, facts={"name": None, "rank": 0, "size": 1})

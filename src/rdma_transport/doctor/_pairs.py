@@ -4,7 +4,7 @@ import contextlib
 import re
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,19 +33,27 @@ def why_absent(error: rt.TransportError, seconds: float) -> str:
     return f"no answer in {seconds:.3g} s. {parts[1]}" if parts[1:] else str(error)
 
 
-def call_the_roll(endpoint: rt.Endpoint, seconds: float) -> dict[int, str]:
+def call_the_roll(
+    endpoint: rt.Endpoint, others: Iterable[int], seconds: float, *, verifies: bool
+) -> dict[int, str]:
     """Why each absent member is. Waiting for them one by one would make the rest seem absent."""
     scope = endpoint.scope("rdma_transport.doctor")
     deadline = time.monotonic() + seconds
-    others = partners(endpoint.rank, endpoint.size)
-    calls = {rank: [scope.irecv("here", rank), scope.isend("here", True, rank)] for rank in others}
+    calls = {it: [scope.irecv("here", it), scope.isend("here", verifies, it)] for it in others}
     absent = {}
     for rank, (answer, call) in calls.items():
         try:
-            rt.wait_all([answer], max(0, deadline - time.monotonic()))
+            (theirs,) = rt.wait_all([answer], max(0, deadline - time.monotonic()))
         except rt.TransportError as error:
             call.cancel()
             absent[rank] = why_absent(error, seconds)
+            continue
+        if bool(theirs) != verifies:
+            names = [endpoint.members[rank], endpoint.name]
+            absent[rank] = (
+                f"the options differ: {names[verifies]} has --verify, and {names[not verifies]} "
+                "does not; give it to every member or to none"
+            )
     return absent
 
 

@@ -19,10 +19,10 @@ from rdma_transport.doctor._verify.member import Member
 from rdma_transport.doctor._verify.plan import Host, Job, Path, Plan, hosts_of
 from rdma_transport.doctor._verify.report import Report, describe_host
 
-# By when each stage ends, as a part of the time limit.
-_SURVEYED, _CHECKED_IN, _CHECKED, _MEASURED = 0.25, 0.45, 0.72, 0.93
-# The parts of it that one measurement may take, and by which a member's answer may be late.
-_TURN, _GRACE = 0.1, 0.03
+# By when each stage ends, as a part of the time limit, which starts once the members are there.
+_CHECKED, _MEASURED = 0.72, 0.93
+# The parts of it that a survey and one measurement may take, and by which an answer may be late.
+_SURVEY, _TURN, _GRACE = 0.25, 0.1, 0.03
 
 
 class _Clock:
@@ -47,21 +47,23 @@ def _decode(receive: rt.Transfer, seconds: float) -> Any:
     return json.loads(rt.wait_all([receive], max(seconds, 0))[0].tobytes())
 
 
-def _serve(scope: rt.Scope, member: Member, mine: survey.Survey, clock: _Clock) -> None:
-    _send(scope, "answer", mine, 0)
-    # The first order may be as late as rank 0 started. The others follow within its time limit.
-    seconds = clock.until(_MEASURED)
-    while order := _decode(scope.irecv("order", 0), seconds):
-        _send(scope, "answer", member.obey(*order), 0)
-        seconds = clock.limit
+def _serve(endpoint: rt.Endpoint, member: Member, mine: survey.Survey, limit: float) -> None:
+    if absent := _pairs.call_the_roll(endpoint, [0], limit, verifies=True):
+        endpoint.close(_GRACE * limit)
+        raise rt.TransportError(absent[0])
+    _send(endpoint, "answer", mine, 0)
+    # Rank 0 may take the limit once for the other members, and once for its work.
+    while order := _decode(endpoint.irecv("order", 0), 2 * limit):
+        _send(endpoint, "answer", member.obey(*order), 0)
 
 
 class _Coordinator:
-    def __init__(self, endpoint: rt.Endpoint, member: Member, clock: _Clock) -> None:
+    def __init__(self, endpoint: rt.Endpoint, member: Member, limit: float) -> None:
+        """Waits for the other members."""
         self._endpoint = endpoint
         self._member = member
-        self._clock = clock
-        self._lost: dict[int, str] = {}
+        self._lost = _pairs.call_the_roll(endpoint, range(1, endpoint.size), limit, verifies=True)
+        self._clock = _Clock(limit)
 
     def _gather(self, ranks: Iterable[int], deadline: float) -> dict[int, Any]:
         others = [rank for rank in ranks if rank and rank not in self._lost]
@@ -93,7 +95,7 @@ class _Coordinator:
 
     def run(self, mine: survey.Survey, settings: Settings) -> tuple[list[Host], list[Path]]:
         clock, endpoint = self._clock, self._endpoint
-        hosts = hosts_of({0: mine} | self._gather(range(endpoint.size), clock.at(_CHECKED_IN)))
+        hosts = hosts_of({0: mine} | self._gather(range(endpoint.size), clock.at(_SURVEY)))
         plan = Plan(hosts, settings)
         passed = []
         for number, ends in self._order("check", plan, plan.jobs, clock.until(_CHECKED)).items():
@@ -133,6 +135,8 @@ def _judge(plan: Plan, number: int, ends: list[Outcome], settings: Settings) -> 
             asked = {"ipc": settings.cuda_ipc, "gpudirect": settings.gpudirect}.get(gpu_path)
             path.status = "not run" if status == "absent" and not asked else "failed"
             path.detail = "\n".join(dict.fromkeys(causes))
+            if "(RDMA_TRANSPORT_PORTS) is free" in path.detail:
+                path.notes.append("--verify needs two more ports for each path that it tries")
             return False
     path.status = "ok"
     return True
@@ -143,7 +147,7 @@ def _summarise(path: Path, ends: list[dict[str, int]]) -> None:
     largest = ends[0]["largest"]
     path.detail = f"{transfers} transfers of 0 to {largest} bytes, and {cut_short} cut short"
     if largest < SIZES[-1]:
-        path.notes.append("no time was left for larger sizes")
+        path.notes.append("larger sizes need a longer --timeout, since sizes get a quarter of it")
 
 
 def _note_rate(plan: Plan, number: int, facts: dict[str, Any]) -> None:
@@ -164,12 +168,12 @@ def _note_rate(plan: Plan, number: int, facts: dict[str, Any]) -> None:
         path.detail += f", on {', '.join(devices)}"
 
 
-def _report(hosts: list[Host], paths: list[Path], findings: list[Finding], clock: _Clock) -> Report:
+def _report(hosts: list[Host], paths: list[Path], findings: list[Finding], start: float) -> Report:
     paths += [Path(it.check, [], "failed", it.summary) for it in findings if it.status == "problem"]
     return {
         "version": rt.__version__,
         "healthy": all(path.status != "failed" for path in paths),
-        "seconds": time.monotonic() - clock.start,
+        "seconds": time.monotonic() - start,
         **{it.check: it.summary for it in findings if it.status == "ok"},
         "hosts": list(map(describe_host, hosts)),
         "paths": list(map(dataclasses.asdict, paths)),
@@ -178,25 +182,24 @@ def _report(hosts: list[Host], paths: list[Path], findings: list[Finding], clock
 
 def verify(limit: float) -> Report | None:
     """None on the members whose results rank 0 reports."""
-    clock = _Clock(limit)
+    start = time.monotonic()
     settings, findings = _host.check_settings()
     findings.append(_host.check_launcher())
-    mine = survey.take(settings, clock.at(_SURVEYED))
+    mine = survey.take(settings, start + _SURVEY * limit)
     hosts, paths = hosts_of({0: mine}), list[Path]()
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings_as("log", "note"))
         try:
-            endpoint = rt.Endpoint(
-                transport="tcp", connect_timeout=clock.until(_CHECKED_IN), stall_warning=limit
-            )
+            endpoint = rt.Endpoint(transport="tcp", connect_timeout=limit, stall_warning=2 * limit)
             stack.callback(endpoint.close, 0)
             member = stack.enter_context(contextlib.closing(Member(endpoint)))
             if endpoint.rank:
-                _serve(endpoint, member, mine, clock)
+                _serve(endpoint, member, mine, limit)
                 return None
-            hosts, paths = _Coordinator(endpoint, member, clock).run(mine, settings)
+            hosts, paths = _Coordinator(endpoint, member, limit).run(mine, settings)
             endpoint.close(_GRACE * limit)
         except rt.TransportError as error:
             if all(str(error) != it.summary for it in findings):
-                paths.append(Path("check-in", [], "failed", str(error)))
-    return _report(hosts, paths, findings, clock)
+                notes = ["--timeout waits longer"] * isinstance(error, rt.TransferTimeoutError)
+                paths.append(Path("check-in", [], "failed", str(error), notes))
+    return _report(hosts, paths, findings, start)
