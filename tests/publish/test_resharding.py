@@ -218,6 +218,7 @@ def test_sources_that_disagree_are_named(members):
         reader.fetch("w", [0, 1])
 
 
+@pytest.mark.framework
 def test_a_dtype_that_the_framework_lacks_is_a_mismatch(endpoint):
     torch, me = pytest.importorskip("torch"), endpoint()
     me.publish("w", {"w": np.ones(2, np.longdouble)})

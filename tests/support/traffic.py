@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from rdma_transport import _core
 from support.patience import eventually
 
 SMALL = 100
@@ -46,3 +47,8 @@ def assert_idle(*endpoints):
 
 def reads_are_refused():
     return ctypes.CDLL(None).process_vm_readv(os.getpid(), None, 0, None, 0, 0) != 0
+
+
+def lacks_locked_memory(link):
+    """Under a low 'ulimit -l', what cannot be registered is rightly staged."""
+    return link == "verbs" and _core.lockable_bytes() < 64 << 20

@@ -50,6 +50,7 @@ def test_rows_are_an_ordinary_tensor_to_the_other_end_also_in_a_mapping(pair):
     assert_same(out[:, 0], cache(50_000, 1)[:, 0])
 
 
+@pytest.mark.framework
 def test_indices_are_taken_in_any_usual_form_and_copied(me, torch):
     listed, array, tensor = [4, 2], np.array([4, 2]), torch.tensor([4, 2])
     others = [(4, 2), range(4, 0, -2), iter([4, 2]), list(array), list(tensor), tensor.int()]
@@ -135,6 +136,7 @@ def test_a_transfer_keeps_the_cache_alive_until_it_ends(me):
     assert alive() is None
 
 
+@pytest.mark.framework
 def test_a_torch_cache_is_held_in_place_and_autograd_hears_of_the_write(me, torch):
     out = torch.zeros(9, 4)
     receive = me.irecv("kv", out=rt.Rows(out, [5, 1]))
@@ -148,6 +150,7 @@ def test_a_torch_cache_is_held_in_place_and_autograd_hears_of_the_write(me, torc
         loss.backward()
 
 
+@pytest.mark.framework
 def test_interop_copies_rows(torch):
     out = torch.zeros(9, 2, 5, dtype=torch.uint8)
     interop.copy_from_numpy(interop.to_numpy(rt.Rows(cache(10), SENT)), rt.Rows(out, FILLED))
