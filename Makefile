@@ -62,7 +62,7 @@ CUDA_SUITE := $(BIN)/python tests/cuda/run.py -p no:cacheprovider $(if $(CI),--n
 test-cuda: $(VENV)/frameworks.done test-packages
 	PYTHONDONTWRITEBYTECODE= $(CUDA_SUITE) tests/cuda -m "not verbs"
 	@if $(SOFTROCE) --check; then \
-	    set -x; $(SOFTROCE) -- $(CUDA_SUITE) tests/cuda/test_gpu_verbs.py; \
+	    set -x; $(SOFTROCE) -- $(CUDA_SUITE) -m verbs tests/cuda/test_gpu_ver*.py; \
 	else \
 	    echo "LEFT OUT: GPU tensors over verbs, for the reason above."; \
 	    test -z "$(CI)"; \
@@ -94,13 +94,20 @@ test-torch-verbs: $(VENV)/frameworks.done test-packages
 	@$(BIN)/python -m compileall -q src
 	$(SOFTROCE) --guest --avx --memory 3G -- $(BIN)/python tests/torch_backend/ddp_over_verbs.py
 
+# Every verbs test runs as on a real card. These also run as root, with no limit on locked memory.
+VERBS_TESTS ?= tests/memory tests/transport tests/publish/test_unstaged.py \
+    $(addprefix tests/transfers/test_,scattered.py stats.py withdrawing.py) \
+    $(addprefix tests/failure/test_,fork.py frozen_payloads.py) \
+    tests/verbs/test_memlock.py tests/verbs/test_verbs_settings.py tests/doctor/test_doctor_verbs.py
+
 # The guest reads bytecode but cannot write it, and compiling there is slow.
 test-verbs: tools test-packages
 	@$(BIN)/python -m compileall -q src tests
 	@PYTHONDONTWRITEBYTECODE= $(PYTEST) -m verbs --collect-only -qq >/dev/null
 	@$(BIN)/python tests/transport/verbs_suite.py
 	@if $(SOFTROCE) --check; then \
-	    set -x; $(SOFTROCE) --timeout 4000 -- sh -c '$(VERBS_SUITE) && $(AS_ON_A_REAL_CARD) $(VERBS_SUITE)'; \
+	    set -x; $(SOFTROCE) --timeout 4000 -- \
+	        sh -c '$(VERBS_SUITE) $(VERBS_TESTS) && $(AS_ON_A_REAL_CARD) $(VERBS_SUITE)'; \
 	else \
 	    echo "LEFT OUT: every test of the verbs link. This machine has no RDMA device and" \
 	        "cannot boot the soft-RoCE guest, for the reason above."; \
