@@ -145,6 +145,19 @@ test-aarch64: tools
 	    tests/transport/test_lane_states.py tests/transport/test_transport_interface.py \
 	    tests/collectives/test_reduction_kernels.py
 
+# The peers have a venv of their own, which takes every other package from the first.
+PEERS_VENV ?= build/peers
+.PHONY: benchmarks
+benchmarks: $(VENV)/frameworks.done $(PEERS_VENV)/peers.done test-packages
+	$(PEERS_VENV)/bin/python -m benchmarks $(ARGS)
+
+$(PEERS_VENV)/peers.done: requirements-benchmarks.txt | $(VENV)/frameworks.done
+	$(BIN)/python -m venv $(PEERS_VENV)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+	    > "$$($(PEERS_VENV)/bin/python $(SITE_PACKAGES))/project.pth"
+	$(PEERS_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
 lint: tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
