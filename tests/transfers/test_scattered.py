@@ -47,8 +47,6 @@ def dense(make, count, _):
     ("source", "target"), [(pages, pages), (pages, columns), (columns, dense), (dense, pages)]
 )
 def test_long_runs_go_from_their_memory_to_their_memory(pair, link, source, target, memory):
-    if link == "shm" and reads_are_refused():
-        pytest.skip("this host refuses process_vm_readv")
     # From 16 MiB on, shm reads the sender's memory.
     count = 1100 if link == "shm" else 150
     values = pattern(count * PAGE).reshape(count, PAGE)
@@ -60,7 +58,7 @@ def test_long_runs_go_from_their_memory_to_their_memory(pair, link, source, targ
     assert_same(whole[chosen], values)
     whole[chosen] = 7
     assert (whole == 7).all()
-    if lacks_locked_memory(link):
+    if lacks_locked_memory(link) or (link == "shm" and reads_are_refused()):
         return
     assert at_sender == 0
     # On tcp, up to 68 KiB are read with the header, and a little of each chunk with its head.
