@@ -48,7 +48,9 @@ def test_disconnect_delivers_what_was_sent(linked, caplog):
             assert_same(server.recv("x", to_client), pattern(size, seed))
         leaving.result()
     assert client.recv("kept", to_server) == 4
-    assert [type(it.exception()) for it in (waiting, late)] == [rt.PeerLostError] * 2
+    for receive in (waiting, late):
+        with pytest.raises(rt.PeerLostError):
+            receive.wait()
     client.disconnect(to_server)
     assert [it for it in caplog.records if it.levelno >= logging.WARNING] == []
 
