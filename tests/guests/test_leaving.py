@@ -225,6 +225,9 @@ def come_and_go(parent, link, count):
             visit(client, address, x=index)
             server.recv("x")
 
+    # Python's table of interned strings doubles once as strings come and go, as pathlib's do.
+    for index in range(200_000):
+        sys.intern(str(index))
     footprints = []
     for total in (count // 10, count):
         with ThreadPoolExecutor(4) as threads:
