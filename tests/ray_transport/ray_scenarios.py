@@ -1,6 +1,7 @@
 """What the driver does for each test. Actors are shared, since each takes seconds to start."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import re
@@ -270,6 +271,8 @@ def a_tensor_is_freed_with_its_reference(actors, transport):
 def snapshots_are_freed(actors):
     def resident(actor):
         wait_tensor_freed(actor.kept, 20)
+        # The heap keeps the pages of torch's freed tensors.
+        ctypes.CDLL(None).malloc_trim(0)
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
     sizes = []
