@@ -132,10 +132,14 @@ def test_a_wait_that_times_out_leaves_the_call_running(members):
 
 @on_shm
 def test_a_call_that_nobody_waits_for_times_out_by_itself(members):
-    first, second = groups_of(members())
+    early, late = members()
+    first, second = groups_of([early, late])
     ended = threading.Event()
     start(first, "barrier", timeout=0.05).add_done_callback(lambda _: ended.set())
     assert ended.wait(5 * SLOWNESS)
+    # This follows the abort. Until that arrives, the late member could still pass the barrier.
+    early.send("after", 1)
+    late.recv("after")
     with pytest.raises(rt.TransferTimeoutError, match="waiting for worker:1"):
         start(second, "barrier").wait()
 
