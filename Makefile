@@ -52,10 +52,12 @@ test-confined: $(VENV)/frameworks.done test-packages
 	$(BIN)/python tests/failure/on_one_core.py $(PYTEST) -k shm -m "not (verbs or guest or framework or slow)"
 
 # The second pass leaves out what runs on its own libfabric, and what measures an idle or long run.
+# The provider under its wrapper leaks 2 KB for each endpoint in libfabric 1.17.
 test-ofi: tools test-packages
 	$(PYTEST) -m ofi
 	$(BIN)/python tests/ofi/as_on_efa.py $(PYTEST) -m ofi --ignore tests/ofi --ignore tests/bench \
-	    --ignore tests/failure/test_footprint.py -k "not an_idle_lane_lets_its_thread_sleep"
+	    --ignore tests/failure/test_footprint.py \
+	    -k "not (an_idle_lane_lets_its_thread_sleep or guests_that_come_and_go)"
 
 # On a GPU if there is one, and otherwise on a double of libcuda. See docs/gpu.md.
 CUDA_SUITE := $(BIN)/python tests/cuda/run.py -p no:cacheprovider $(if $(CI),--no-skips)
