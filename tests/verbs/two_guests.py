@@ -11,7 +11,13 @@ def play_in_two_guests(script, tmp_path_factory, *options):
     out = tmp_path_factory.mktemp(Path(script).stem)
     softroce = [sys.executable, "-m", "rdma_transport.softroce", "--timeout", "600", "--out", out]
     command = [sys.executable, Path(__file__).with_name(script)]
-    subprocess.run([*softroce, "--hosts", "2", *options, "--", *command], check=True)
+    done = subprocess.run(
+        [*softroce, "--hosts", "2", *options, "--", *command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode == 0, f"status {done.returncode}: {done.stdout[-6000:]}"
 
     def read(name):
         hosts = [json.loads((out / f"{name}-{host}.json").read_text()) for host in (0, 1)]
