@@ -101,6 +101,14 @@ static uint64_t room_of(const rt_bonded *bonded, const totals *all, uint64_t ahe
     return share - rt_min(share, bonded->in_flight);
 }
 
+/* On the same card it is as fast while idle, and its messages carry the credit for its puts. */
+static bool control_can_stand_in(const rt_bonded *bonded)
+{
+    const rt_bonded *control = bonded->bond->control;
+    return control->rail == bonded->rail && rt_bonded_is_usable(control) && !control->refused &&
+           !control->in_flight;
+}
+
 rt_bonded *rt_stripe_choose(rt_bond *bond, uint64_t ahead, uint64_t *length)
 {
     bool goes_whole = ahead < 2 * SHORTEST;
@@ -132,5 +140,5 @@ rt_bonded *rt_stripe_choose(rt_bond *bond, uint64_t ahead, uint64_t *length)
     uint64_t room = rt_min(room_of(chosen, &all, ahead), chosen->window - chosen->in_flight);
     room = rt_max(room / ALIGNMENT * ALIGNMENT, is_slow(chosen, &all) ? PROBE : least);
     *length = rt_min(room + SHORTEST > ahead ? ahead : room, bond->lane.can.max_put);
-    return chosen;
+    return goes_whole && control_can_stand_in(chosen) ? bond->control : chosen;
 }
