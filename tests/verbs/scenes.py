@@ -51,8 +51,9 @@ def error_of(call):
 class Scene:
     """What one scene's two halves share. They meet through files, as the cable may be down."""
 
-    def __init__(self, name, cleanup):
+    def __init__(self, name, cleanup, warnings):
         self.name = name
+        self.warnings = warnings
         self.cleanup = cleanup
         self.meetings = itertools.count()
         self.move()
@@ -111,7 +112,7 @@ def play(script):
         with contextlib.ExitStack() as cleanup:
             logger.addHandler(warnings)
             cleanup.callback(logger.removeHandler, warnings)
-            facts = script(Scene(script.__name__, cleanup))
+            facts = script(Scene(script.__name__, cleanup, warnings.buffer))
     except Exception:
         (OUT / f"{script.__name__}.failed").touch()
         facts = {"failure": traceback.format_exc()}

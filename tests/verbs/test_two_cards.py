@@ -76,8 +76,8 @@ def test_losing_either_card_in_mid_transfer_costs_nothing_and_it_is_taken_back(s
 @pytest.mark.parametrize("name", ["cables_pulled", "paths_silenced"])
 def test_each_loss_is_logged_once(scene, name):
     for host in scene(name):
-        assert len(host["warnings"]) == len(host["outages"])
-        for warning, outage in zip(host["warnings"], host["outages"], strict=True):
+        for outage in host["outages"]:
+            [warning] = outage["warnings"]
             assert f"rxe{outage['card']} is down" in warning
 
 

@@ -146,14 +146,21 @@ def outage(scene, endpoint, host, card, command, undo):
     def do(text):
         return host == HOST and run(text.format(f"eth{card}"))
 
-    facts = cross(scene, endpoint, lambda: do(command))
+    def interrupt():
+        # Soft-RoCE can fail a queue pair by itself, which is a loss but not this one.
+        scene.until(lambda: all(states(endpoint)))
+        scene.warnings.clear()
+        scene.meet()
+        do(command)
+
+    facts = cross(scene, endpoint, interrupt)
     scene.until(lambda: not all(states(endpoint)))
     facts |= {"card": card, "states": states(endpoint)}
     facts["lanes_down"] = [rt.totals()[it] for it in ("lanes_down", "lanes")]
     scene.meet()
     do(undo)
     scene.until(lambda: all(states(endpoint)))
-    return facts
+    return facts | {"warnings": [record.getMessage() for record in scene.warnings]}
 
 
 def cables_pulled(scene):
