@@ -101,12 +101,15 @@ static uint64_t room_of(const rt_bonded *bonded, const totals *all, uint64_t ahe
     return share - rt_min(share, bonded->in_flight);
 }
 
-/* On the same card it is as fast while idle, and its messages carry the credit for its puts. */
-static bool control_can_stand_in(const rt_bonded *bonded)
+/*
+ * Whether the control lane is on the same card, has no put under way and is about as fast. The
+ * peer's messages usually bring that lane's credit, while any other's takes a post of its own.
+ */
+static bool control_can_stand_in(const rt_bonded *bonded, const totals *all)
 {
     const rt_bonded *control = bonded->bond->control;
     return control->rail == bonded->rail && rt_bonded_is_usable(control) && !control->refused &&
-           !control->in_flight;
+           !control->in_flight && !is_slow(control, all);
 }
 
 rt_bonded *rt_stripe_choose(rt_bond *bond, uint64_t ahead, uint64_t *length)
@@ -140,5 +143,5 @@ rt_bonded *rt_stripe_choose(rt_bond *bond, uint64_t ahead, uint64_t *length)
     uint64_t room = rt_min(room_of(chosen, &all, ahead), chosen->window - chosen->in_flight);
     room = rt_max(room / ALIGNMENT * ALIGNMENT, is_slow(chosen, &all) ? PROBE : least);
     *length = rt_min(room + SHORTEST > ahead ? ahead : room, bond->lane.can.max_put);
-    return goes_whole && control_can_stand_in(chosen) ? bond->control : chosen;
+    return goes_whole && control_can_stand_in(chosen, &all) ? bond->control : chosen;
 }
