@@ -10,7 +10,7 @@ def play_in_two_guests(script, tmp_path_factory, *options):
     """Returns a function that gives, for a scene's name, what each of the two hosts saw."""
     out = tmp_path_factory.mktemp(Path(script).stem)
     softroce = [sys.executable, "-m", "rdma_transport.softroce", "--timeout", "600", "--out", out]
-    command = [sys.executable, Path(__file__).with_name(script)]
+    command = [sys.executable, "-X", "faulthandler", Path(__file__).with_name(script)]
     done = subprocess.run(
         [*softroce, "--hosts", "2", *options, "--", *command],
         stdout=subprocess.PIPE,
