@@ -77,20 +77,24 @@ test-torch-suite: $(VENV)/frameworks.done
 	    TORCH_SUITE_RANKS=$$size $(PYTEST) tests/torch_backend/test_pytorch_suite.py || exit; \
 	done
 
-# That torch has a venv of its own, which takes every other package from the first.
-TORCH_VENV ?= build/torch-2.14
+# Installs $(1) into a venv in the target's folder, which takes other packages from the first.
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+define second_venv
+$(BIN)/python -m venv $(@D)
+echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+    > "$$($(@D)/bin/python $(SITE_PACKAGES))/project.pth"
+$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(1)
+touch $@
+endef
+
+TORCH_VENV ?= build/torch-2.14
 test-torch-2.14: $(VENV)/frameworks.done $(TORCH_VENV)/torch.done
 	$(TORCH_VENV)/bin/python -c 'import torch; assert torch.__version__.startswith("2.14.")'
 	$(TORCH_VENV)/bin/python -m pytest --no-skips tests/torch_backend \
 	    tests/packaging/test_torch_entry_point.py
 
 $(TORCH_VENV)/torch.done: | $(BIN)/python
-	$(BIN)/python -m venv $(TORCH_VENV)
-	$(TORCH_VENV)/bin/python -m pip install --quiet --disable-pip-version-check 'torch==2.14.*'
-	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
-	    > "$$($(TORCH_VENV)/bin/python $(SITE_PACKAGES))/project.pth"
-	touch $@
+	$(call second_venv,'torch==2.14.*')
 
 test-torch-verbs: $(VENV)/frameworks.done test-packages
 	@$(BIN)/python -m compileall -q src
@@ -147,18 +151,13 @@ test-aarch64: tools
 	    tests/transport/test_lane_states.py tests/transport/test_transport_interface.py \
 	    tests/collectives/test_reduction_kernels.py
 
-# The peers have a venv of their own, which takes every other package from the first.
 PEERS_VENV ?= build/peers
 .PHONY: benchmarks
 benchmarks: $(VENV)/frameworks.done $(PEERS_VENV)/peers.done test-packages
 	$(PEERS_VENV)/bin/python -m benchmarks $(ARGS)
 
 $(PEERS_VENV)/peers.done: requirements-benchmarks.txt | $(VENV)/frameworks.done
-	$(BIN)/python -m venv $(PEERS_VENV)
-	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
-	    > "$$($(PEERS_VENV)/bin/python $(SITE_PACKAGES))/project.pth"
-	$(PEERS_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
-	touch $@
+	$(call second_venv,--requirement $<)
 
 lint: tools
 	$(BIN)/ruff check .
