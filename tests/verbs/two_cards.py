@@ -147,7 +147,7 @@ def outage(scene, endpoint, host, card, command, undo):
         return host == HOST and run(text.format(f"eth{card}"))
 
     def interrupt():
-        # Soft-RoCE can fail a queue pair by itself, which is a loss but not this one.
+        # A card that was lost and taken back before now does not count for this outage.
         scene.until(lambda: all(states(endpoint)))
         scene.warnings.clear()
         scene.meet()
