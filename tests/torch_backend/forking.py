@@ -16,12 +16,24 @@ _place = []
 _backends = []
 
 
+def _destroy():
+    """Gloo fails a rank that is still connecting when another closes, so its ranks meet first."""
+    import torch.distributed as dist
+
+    rank, size, folder = _place
+    if "gloo" in _backends[-1]:
+        store = dist.FileStore(f"{folder}/leaving{len(_backends)}", -1)
+        store.set(str(rank), "")
+        store.wait([str(it) for it in range(size)], datetime.timedelta(seconds=60))
+    dist.destroy_process_group()
+
+
 def start_again(backend, **keywords):
     """Replaces this rank's default group with one of `backend`."""
     import torch.distributed as dist
 
     if dist.is_initialized():
-        dist.destroy_process_group()
+        _destroy()
     rank, size, folder = _place
     _backends.append(backend)
     store = dist.FileStore(f"{folder}/store{len(_backends)}", -1)
@@ -35,14 +47,12 @@ def shared_folder():
 
 
 def _be_rank(scenario, rank, size, folder, arguments):
-    import torch.distributed as dist
-
     signal.alarm(LONGEST_RUN)
     try:
         _place[:] = rank, size, folder
         start_again("rdma")
         scenario(rank, size, *arguments)
-        dist.destroy_process_group()
+        _destroy()
     except BaseException:
         Path(folder, f"{rank}.txt").write_text(f"rank {rank}: {traceback.format_exc()}")
         sys.exit(1)

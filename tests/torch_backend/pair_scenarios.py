@@ -1,5 +1,7 @@
 """The backend as half of a pair. Gloo stands in for NCCL, and all tensors are in host memory."""
 
+import time
+
 import forking
 import pytest
 import torch
@@ -22,6 +24,24 @@ def _check_halves(group, pair, total):
         assert tensor == total
 
 
+def _check_refusal_beside_a_slow_rank(rank):
+    """No rank gives up its Gloo half before the last has made its own."""
+    made = forking.shared_folder()
+    make_gloo = dist.distributed_c10d.ProcessGroupGloo
+
+    class SlowGloo(make_gloo):
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
+            if rank == 0:
+                time.sleep(0.5)
+                made.touch()
+
+    dist.distributed_c10d.ProcessGroupGloo = SlowGloo
+    with pytest.raises(ValueError, match=r"needs torch 2\.14"):
+        dist.new_group(backend="cpu:gloo,cuda:rdma")
+    assert made.exists()
+
+
 def both_halves(rank, size, pair):
     if torch.__version__ < "2.14":
         with pytest.raises(ValueError, match=f'"{pair}" needs torch 2.14 or later'):
@@ -30,6 +50,8 @@ def both_halves(rank, size, pair):
         forking.start_again("cpu:rdma")
         with pytest.raises(ValueError, match=r"needs torch 2\.14"):
             dist.new_group(backend=pair)
+        if pair.startswith("cpu:gloo"):
+            _check_refusal_beside_a_slow_rank(rank)
         return
 
     forking.start_again(pair)

@@ -1,5 +1,6 @@
 """Makes what torch asks for under the name "rdma": a whole process group, or half of a pair."""
 
+import contextlib
 import sys
 import traceback
 from typing import Any
@@ -33,10 +34,21 @@ def _links_of_default_group() -> Links | None:
     return None
 
 
+def _wait_for_other_ranks(options: Any) -> None:
+    """An error destroys the half that torch has made, to which they may still be connecting."""
+    keys = [f"refused/{rank}" for rank in range(options.group_size)]
+    # The store goes with the first process that exits.
+    with contextlib.suppress(dist.DistError):
+        options.store.set(keys[options.group_rank], "")
+        options.store.wait(keys, options.timeout)
+
+
 def create(options: Any) -> Communicator:
     asked = _backends_asked_for()
     paired = any(name != "rdma" for name in asked.values())
     if paired and not can_be_half():
+        if next(iter(asked.values())) != "rdma":
+            _wait_for_other_ranks(options)
         pair = ",".join(f"{device}:{name}" for device, name in asked.items())
         raise rt.ConfigError(
             f'"{pair}" needs torch 2.14 or later, and this is {torch.__version__}, where a backend '
