@@ -7,7 +7,6 @@ from rdma_transport._core import (
     Transfer,
     Tree,
     totals,
-    wait_all,
     wait_any,
 )
 from rdma_transport._default import (
@@ -43,6 +42,7 @@ from rdma_transport._memory import Registration, empty, register
 from rdma_transport._rows import Rows
 from rdma_transport._shards import Shard
 from rdma_transport._tensors import DEAD
+from rdma_transport._wait_all import wait_all
 
 __version__ = "0.1.0"
 

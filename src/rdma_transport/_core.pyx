@@ -28,7 +28,16 @@ from time import monotonic
 
 import numpy as np
 
-from rdma_transport import _arguments, _awaiting, _call_failures, _exit, _frameworks, _gpu, _tensors
+from rdma_transport import (
+    _arguments,
+    _awaiting,
+    _call_failures,
+    _delivery,
+    _exit,
+    _frameworks,
+    _gpu,
+    _tensors,
+)
 from rdma_transport._diagnosis import Diagnosis, Ending, Subject, TreeOutline
 from rdma_transport._errors import (
     ConfigError,
@@ -61,6 +70,7 @@ include "_binding/links.pxi"
 include "_binding/engine.pxi"
 include "_binding/totals.pxi"
 include "_binding/transfer.pxi"
+include "_binding/delivery.pxi"
 include "_binding/waiting.pxi"
 include "_binding/completion_queue.pxi"
 include "_binding/scope.pxi"

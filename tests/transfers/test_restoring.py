@@ -273,6 +273,68 @@ def test_a_kept_transfer_has_its_tensor_whenever_a_handler_raises(remote, into):
     remote(be_interrupted_at_random, into).hear()
 
 
+def by_recv(me, out):
+    return me.recv("w", 0, out=out, timeout=0)
+
+
+def by_wait(me, out):
+    return me.irecv("w", 0).wait(0)
+
+
+def by_wait_all(me, out):
+    return rt.wait_all([me.irecv("w", 0)], 0)[0]
+
+
+def be_interrupted_around_the_return(parent, receive, into):
+    signal.signal(signal.SIGALRM, interrupt)
+    me, delays = rt.Endpoint(), random.Random(0)
+    outcomes, delay = [], 1e-5
+    for seed in range(4000 // SLOWNESS):
+        me.send("w", pattern(SMALL, seed), dst=0)
+        out, got = out_for(into, SMALL), None
+        with contextlib.suppress(Interrupt):
+            signal.setitimer(signal.ITIMER_REAL, delay * delays.uniform(0.9, 1.1) + 1e-6)
+            got = receive(me, out)
+            for _ in range(10_000):
+                time.sleep(0.001)
+        outcomes.append(got is None)
+        # The delay settles where half the calls are interrupted, which is at their end.
+        delay *= 1.05 if got is None else 0.95
+        assert_same(me.recv("w", 0, timeout=0) if got is None else got, pattern(SMALL, seed))
+    with pytest.raises(rt.TransferTimeoutError):
+        me.recv("w", 0, timeout=0)
+    assert not all(outcomes)
+
+
+@pytest.mark.parametrize(
+    ("receive", "into"),
+    [(by_recv, "pool"), (by_recv, "out"), (by_wait, "pool"), (by_wait_all, "pool")],
+)
+def test_a_handler_that_raises_as_a_call_returns_loses_no_tensor(remote, receive, into):
+    remote(be_interrupted_around_the_return, receive, into).hear()
+
+
+def be_interrupted_on_a_queue(parent):
+    signal.signal(signal.SIGALRM, interrupt)
+    me, delays = rt.Endpoint(), random.Random(0)
+    queue = me.completion_queue()
+    for seed in range(4000 // SLOWNESS):
+        me.send("w", pattern(SMALL, seed), dst=0)
+        queue.add(me.irecv("w", 0, out=out_for("out", SMALL)))
+        ended = None
+        with contextlib.suppress(Interrupt):
+            signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-6, 2e-5))
+            ended = queue.wait()
+            for _ in range(10_000):
+                time.sleep(0.001)
+        [receive] = ended or queue.wait(10 * SLOWNESS)
+        assert_same(receive.result(), pattern(SMALL, seed))
+
+
+def test_a_handler_that_raises_as_a_queues_wait_returns_loses_no_transfer(remote):
+    remote(be_interrupted_on_a_queue).hear()
+
+
 @both_sizes
 def test_a_result_that_cannot_be_converted(pair, size, monkeypatch):
     def fail(self, array):

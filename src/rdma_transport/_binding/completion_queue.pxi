@@ -68,11 +68,10 @@ cdef class CompletionQueue:
             # The endpoint is closed, so the transfer has ended.
             self.ended.append(added)
 
-    def wait(self, timeout=None):
-        """Returns the transfers that have ended, either way. Only after `wake` are there none.
+    wait = _delivery.wait_on_queue
 
-        A time-out or Ctrl-C leaves them all in the queue.
-        """
+    def _wait(self, timeout):
+        """Returns this queue, once `_ended` has something to give."""
         cdef double seconds = self.engine.timeout_of(timeout)
         cdef double warn_after = self.engine.stall_warning
         cdef double started = monotonic()
@@ -86,7 +85,7 @@ cdef class CompletionQueue:
                 self.wake_core()
                 raise TransferCancelledError("the completion queue is closed")
             if self.ended or self.woken:
-                return self.hand_over()
+                return self
             if not more_can_end:
                 raise TransferCancelledError(
                     f"the completion queue is empty, and {self.engine.diagnosis.closure()}")
@@ -132,9 +131,13 @@ cdef class CompletionQueue:
                     self.ended.append(<object>contexts[index])
         return count >= 0
 
-    cdef list hand_over(self):
+    @property
+    def _ended(self):
+        """Takes them out of the queue. None if another thread has done so first."""
         cdef Transfer transfer
         cdef list ended = self.ended
+        if not (ended or self.woken):
+            return None
         self.ended = []
         self.woken = False
         for transfer in ended:

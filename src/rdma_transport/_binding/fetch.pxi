@@ -100,7 +100,7 @@ cdef object finish_fetch(Transfer transfer, double timeout):
     except BaseException:
         abandon((transfer,))
         raise
-    return finish(transfer, timeout)
+    return finish(transfer, timeout).take()
 
 
 cdef object fetch_subject(Transfer transfer, int peer):

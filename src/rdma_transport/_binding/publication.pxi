@@ -77,8 +77,8 @@ cdef dict snapshot(Engine engine, dict tensors):
     """Copies in the pool, from a transfer to itself."""
     cdef Scope scope = Scope(engine, "rdma_transport.snapshots")
     step = next(snapshot_numbers)
-    return wait_all([scope.irecv("copy", engine.rank, step=step),
-                     scope.isend("copy", tensors, engine.rank, step=step)])[0]
+    return finish_all([scope.irecv("copy", engine.rank, step=step),
+                       scope.isend("copy", tensors, engine.rank, step=step)], None).take()[0]
 
 
 cdef Publication start_publication(Scope scope, key, value, step, bint copy):

@@ -30,11 +30,11 @@ cdef class Scope:
         cdef double seconds = self.live_engine().timeout_of(timeout)
         if type(tensor) is np_ndarray and self.send_at_once(key, tensor, dst, step):
             return
-        finish(self.start_send(key, tensor, dst, step), seconds)
+        finish(self.start_send(key, tensor, dst, step), seconds).take()
 
-    def recv(self, key, src=None, *, step=None, out=None, framework="numpy", device=None,
-             timeout=None):
-        """Returns the next tensor of this key and step, or fills and returns `out`."""
+    recv = _delivery.recv
+
+    def _recv(self, key, src, step, out, framework, device, timeout):
         cdef double seconds = self.live_engine().timeout_of(timeout)
         return finish(self.start_receive(key, src, step, out, framework, device), seconds)
 

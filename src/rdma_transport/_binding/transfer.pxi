@@ -90,16 +90,14 @@ cdef class Transfer:
         """The member's or guest's name. None for a receive from anyone that has not matched."""
         return self.engine.diagnosis.peer_name(self.subject())
 
-    def wait(self, timeout=None):
-        """Returns the result, or raises the failure. A time-out leaves the transfer pending."""
+    wait = _delivery.wait
+    result = _delivery.result
+
+    def _wait(self, timeout):
         cdef double seconds = self.engine.timeout_of(timeout)
         if not wait_for_one(self, seconds, False):
             raise timeout_error((self,), seconds)
-        return self.collect()
-
-    def result(self):
-        """As `wait(0)`, under the name that asyncio's futures have for it."""
-        return self.wait(0)
+        return self.collect(False)
 
     def done(self):
         """Whether it has ended, either way."""
@@ -181,7 +179,7 @@ cdef class Transfer:
     def _peek(self):
         """For one that has ended. Its result, which is not the caller's until `_hand_over`."""
         self.reclaim()
-        return self.value() if self.status() == RT_OK else self.collect()
+        return self.value() if self.status() == RT_OK else self.hand_over()
 
     def _hand_over(self):
         self.see()
@@ -332,13 +330,9 @@ cdef class Transfer:
             raise self.failure()
         return 0
 
-    cdef object collect(self):
+    cdef Delivery collect(self, bint abandons):
         """For one that has ended."""
-        value = self.value() if self.status() == RT_OK else None
-        # A handler that is due would otherwise raise in the caller, before it has kept the value.
-        PyErr_CheckSignals()
-        self.hand_over()
-        return value
+        return deliver((self,), self.value() if self.status() == RT_OK else None, abandons)
 
     cdef inline void reclaim(self) noexcept:
         if self.restored:

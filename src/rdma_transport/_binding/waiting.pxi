@@ -155,18 +155,19 @@ cdef int time_out(tuple transfers, double timeout) except -1:
     return 0
 
 
-cdef object finish(Transfer transfer, double timeout):
+cdef Delivery finish(Transfer transfer, double timeout):
     """The result of a blocking call."""
     try:
         if not wait_for_one(transfer, timeout, transfer.sending):
             time_out((transfer,), timeout)
         if transfer.status() != RT_PENDING:
-            return transfer.collect()
+            return transfer.collect(True)
     except BaseException:
         abandon((transfer,))
         raise
     # A send that is still pending has a copy of its own.
     transfer.borrowed = None
+    return deliver((), None, False)
 
 
 cdef tuple as_transfers(object transfers):
@@ -185,11 +186,8 @@ cdef int raise_first_failure(tuple transfers) except -1:
     return 0
 
 
-def wait_all(transfers, timeout=None):
-    """Returns their results, in order.
-
-    On a failure, a time-out or Ctrl-C it cancels the rest, sees them end, and raises.
-    """
+cpdef Delivery finish_all(transfers, timeout):
+    """The results of `wait_all`."""
     cdef list started = []
     cdef Transfer transfer
     cdef double seconds = 0
@@ -204,7 +202,7 @@ def wait_all(transfers, timeout=None):
         raise
     cdef tuple listed = as_transfers(started)
     if not listed:
-        return []
+        return deliver((), [], False)
     try:
         for transfer in listed:
             transfer.reclaim()
@@ -214,14 +212,10 @@ def wait_all(transfers, timeout=None):
         if not in_time:
             time_out(listed, seconds)
             raise_first_failure(listed)
-        results = [transfer.value() for transfer in listed]
-        PyErr_CheckSignals()
-        for transfer in listed:
-            transfer.hand_over()
+        return deliver(listed, [transfer.value() for transfer in listed], True)
     except BaseException:
         abandon(listed)
         raise
-    return results
 
 
 def wait_any(transfers, timeout=None):
