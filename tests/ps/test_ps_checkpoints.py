@@ -92,12 +92,16 @@ def test_the_files_are_as_documented_and_only_the_newest_are_kept(job, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_job_resumes_with_more_servers_and_with_fewer(job, tmp_path):
+def test_a_job_resumes_with_more_servers_and_with_fewer(job, tmp_path, caplog):
     for servers, steps in [(2, 1), (3, 2), (1, 3)]:
         params = initial(MIXED, seed=steps - 1)
         trained = job(servers, 1).run(ps.Adam(0.01), params, steps, checkpoint_dir=tmp_path)
     assert_same_params(trained, train_alone(ps.Adam(0.01), initial(MIXED), [[0]] * 3))
     assert_same_params(ps.load_checkpoint(tmp_path), trained)
+    resumed = [it for it in caplog.messages if "in place of the workers' initial values" in it]
+    assert [it.split(" from ")[0] for it in resumed] == [
+        f"ps:0 resumes at step {n}" for n in (1, 2)
+    ]
 
 
 def die_while_saving(parent, cluster, settings, name, options):

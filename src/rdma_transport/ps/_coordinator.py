@@ -104,7 +104,11 @@ class Coordinator:
             self._applied = found.local_steps
             for member in self._membership.members.values():
                 self._membership.set_applied(member, self._applied.get(member.name, 0))
-            logger.info("%s resumes at step %d from %s", self._name, self._step, found.path)
+            logger.warning(
+                "%s resumes at step %d from %s, in place of the workers' initial values; to start "
+                "from those, give another checkpoint_dir",
+                *(self._name, self._step, found.path),
+            )
             if not found.is_finite:
                 logger.warning(
                     "%s has values that are not finite; move it away to resume from the one before",
