@@ -6,6 +6,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from training import index_of, results, start
 
@@ -213,6 +214,76 @@ def test_small_edits_through_data_are_kept(job, torch, tmp_path, dtype):
             saved = ps.load_checkpoint(tmp_path, framework="torch")
             torch.testing.assert_close(saved, dict(expected), rtol=0, atol=0)
     results(serving)
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["sparse", "frozen"])
+def test_writes_to_an_embedding_through_any_view_are_kept(job, torch, tmp_path, frozen):
+    model = torch.nn.Embedding(9001, 8, sparse=not frozen).requires_grad_(not frozen)
+    weight = model.weight
+    views = [
+        lambda: weight.data.numpy()[3],
+        lambda: weight.numpy(force=True)[4],
+        lambda: weight[5].detach().numpy(),
+        lambda: torch.detach(input=weight).numpy()[6],
+        lambda: weight.unbind()[7].detach().numpy(),
+        lambda: np.from_dlpack(model.state_dict()["weight"])[8],
+        *([lambda: np.asarray(weight)[9], lambda: np.from_dlpack(weight)[10]] if frozen else []),
+    ]
+    endpoint, serving = alone_with(job, ps.SGD(), checkpoint_dir=tmp_path, checkpoint_every=1)
+
+    def check(value):
+        worker.step()
+        worker.step()
+        assert (ps.load_checkpoint(tmp_path)["weight"] == value).sum() == 1
+
+    with ps.TorchWorker(endpoint, model) as worker:
+        for value, view in enumerate(views, 100):
+            view()[1] = value
+            check(value)
+        kept = views[0]()
+        for value in (200, 201):
+            worker.step()
+            kept[2] = value
+            check(value)
+    results(serving)
+    assert type(weight) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag", "compiled"])
+def test_a_step_reads_an_embedding_whole_only_while_it_has_a_view(job, torch, monkeypatch, kind):
+    from rdma_transport.ps import _torch_edits
+
+    model = getattr(torch.nn, kind, torch.nn.Embedding)(9001, 8, sparse=True)
+    alone, ids = copy.deepcopy(model), torch.tensor([[1, 5, 5]])
+    reference = torch.optim.SGD(alone.parameters(), 0.1)
+    forward = torch.compile(model, backend="eager") if kind == "compiled" else model
+    digest, whole = _torch_edits._digest, []
+    monkeypatch.setattr(
+        _torch_edits, "_digest", lambda it, sample: whole.append(not sample) or digest(it, sample)
+    )
+
+    def reads_whole():
+        whole.clear()
+        for it in (forward, alone):
+            it(ids).square().sum().backward()
+        worker.step()
+        reference.step()
+        reference.zero_grad()
+        return any(whole)
+
+    endpoint, serving = alone_with(job, ps.SGD(0.1))
+    with ps.TorchWorker(endpoint, model) as worker:
+        reads_whole()
+        assert not reads_whole()
+        state = model.state_dict()
+        assert [reads_whole(), reads_whole()] == [True, True]
+        del state
+        assert [reads_whole(), reads_whole()] == [True, False]
+        assert type(copy.deepcopy(model).weight) is torch.nn.Parameter
+        endpoint.send("weight", model.weight, dst=endpoint.name)
+        sent = endpoint.recv("weight", endpoint.name, framework="torch")
+    results(serving)
+    torch.testing.assert_close(sent, alone.weight.detach())
 
 
 def test_a_tables_weight_refuses_what_needs_its_values(job, torch, tmp_path):

@@ -43,7 +43,7 @@ class TorchWorker:
         from rdma_transport.ps._torch_edits import Edits
         from rdma_transport.ps._torch_embedding import TableWeight
 
-        self._module, self._edits = module, Edits(module)
+        self._module = module
         tensors, keys = self._survey()
         self._tables = {name: it for name, it in tensors.items() if isinstance(it, TableWeight)}
         self._names = list(tensors)
@@ -53,10 +53,11 @@ class TorchWorker:
         try:
             pulled = self._worker._join(params, keys, untrained)
         except BaseException as error:
-            self.__exit__(type(error), error, error.__traceback__)
+            self._worker.__exit__(type(error), error, error.__traceback__)
             raise
         for name, weight in self._tables.items():
             weight.source = self._worker, name
+        self._edits = Edits(module)
         self._adopt(tensors, pulled)
 
     @property
@@ -89,6 +90,7 @@ class TorchWorker:
         try:
             self._report_late_edits()
         finally:
+            self._edits.close()
             self._worker.close()
 
     def __enter__(self) -> Self:
@@ -103,6 +105,7 @@ class TorchWorker:
         if error is None:
             self.close()
         else:
+            self._edits.close()
             self._worker.__exit__(kind, error, traceback)
 
     def _report_late_edits(self) -> None:
@@ -156,10 +159,7 @@ class TorchWorker:
 
     def _adopt(self, tensors: Mapping[str, Any], pulled: dict[str, Any]) -> None:
         """The module then computes on the very memory that is received into."""
-        for name, value in pulled.items():
-            # The base class's setter, which leaves every tensor's version as it is.
-            sys.modules["torch"].Tensor.data.__set__(tensors[name], value)
-        names = self._worker._joined("step").names.of(self._worker._changed)
-        self._edits.record({name: tensors[name] for name in names})
+        changed = self._worker._joined("step").names.of(self._worker._changed)
+        self._edits.adopt(tensors, pulled, changed)
         for weight in self._tables.values():
             weight.step = self.global_step
