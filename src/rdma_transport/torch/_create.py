@@ -35,10 +35,10 @@ def _links_of_default_group() -> Links | None:
 
 
 def _wait_for_other_ranks(options: Any) -> None:
-    """An error destroys the half that torch has made, to which they may still be connecting."""
+    """An error destroys the Gloo half, to which they may still be connecting."""
     keys = [f"refused/{rank}" for rank in range(options.group_size)]
     # The store goes with the first process that exits.
-    with contextlib.suppress(dist.DistError):
+    with contextlib.suppress(RuntimeError):
         options.store.set(keys[options.group_rank], "")
         options.store.wait(keys, options.timeout)
 
@@ -47,7 +47,8 @@ def create(options: Any) -> Communicator:
     asked = _backends_asked_for()
     paired = any(name != "rdma" for name in asked.values())
     if paired and not can_be_half():
-        if next(iter(asked.values())) != "rdma":
+        # torch makes the halves in this order.
+        if next(iter(asked.values())) == "gloo":
             _wait_for_other_ranks(options)
         pair = ",".join(f"{device}:{name}" for device, name in asked.items())
         raise rt.ConfigError(
