@@ -12,7 +12,8 @@ def wait_all(transfers: Iterable[Transfer], timeout: float | None = None) -> lis
     On a failure, a time-out or Ctrl-C it cancels the rest, sees them end, and raises.
     """
     try:
-        results: list[Any] = finish_all(transfers, timeout).result
+        results: list[Any] = finish_all(transfers, timeout).handed_over
         return results
     finally:
+        # A traceback would keep the receives alive, and with them their tensors.
         del transfers

@@ -71,7 +71,6 @@ cdef class CompletionQueue:
     wait = _delivery.wait_on_queue
 
     def _wait(self, timeout):
-        """Returns this queue, once `_ended` has something to give."""
         cdef double seconds = self.engine.timeout_of(timeout)
         cdef double warn_after = self.engine.stall_warning
         cdef double started = monotonic()
@@ -85,7 +84,7 @@ cdef class CompletionQueue:
                 self.wake_core()
                 raise TransferCancelledError("the completion queue is closed")
             if self.ended or self.woken:
-                return self
+                return self.take_batch()
             if not more_can_end:
                 raise TransferCancelledError(
                     f"the completion queue is empty, and {self.engine.diagnosis.closure()}")
@@ -131,23 +130,11 @@ cdef class CompletionQueue:
                     self.ended.append(<object>contexts[index])
         return count >= 0
 
-    @property
-    def _ended(self):
-        """Takes them out of the queue. None if another thread has done so first."""
-        cdef Transfer transfer
-        cdef list ended = self.ended
-        if not (ended or self.woken):
-            return None
-        self.ended = []
-        self.woken = False
-        for transfer in ended:
-            del self.transfers[<uintptr_t><void *>transfer]
-            transfer.queued = False
-        for transfer in ended:
-            # A result stays unseen, so that it is restored if the caller never gets to it.
-            if transfer.sending or transfer.out is not None:
-                transfer.see()
-        return ended
+    cdef Batch take_batch(self):
+        cdef Batch batch = Batch.__new__(Batch)
+        batch.queue, batch.ended, batch.woken = self, self.ended, self.woken
+        self.ended, self.woken = [], False
+        return batch
 
     cdef list forget_all(self):
         """Returns the transfers, which may now be added to other queues."""
@@ -180,6 +167,37 @@ cdef class CompletionQueue:
             logger.warning("%s has waited %.3g s on an empty completion queue",
                            self.engine.members.name, waited)
         return 0
+
+
+@cython.final
+@cython.no_gc
+cdef class Batch:
+    """A queue's counterpart of `Delivery`. Unless it is handed over, it goes back to the queue."""
+
+    cdef CompletionQueue queue
+    cdef list ended
+    cdef bint woken
+
+    def __dealloc__(self):
+        if self.queue is not None and not self.queue.closed:
+            self.queue.ended[:0] = self.ended
+            self.queue.woken |= self.woken
+
+    @property
+    def handed_over(self):
+        cdef Transfer transfer
+        cdef CompletionQueue queue = self.queue
+        if queue is None or queue.closed:
+            raise TransferCancelledError("the completion queue is closed")
+        self.queue = None
+        for transfer in self.ended:
+            del queue.transfers[<uintptr_t><void *>transfer]
+            transfer.queued = False
+        for transfer in self.ended:
+            # A result stays unseen, so that it is restored if the caller never gets to it.
+            if transfer.sending or transfer.out is not None:
+                transfer.see()
+        return self.ended
 
 
 def open_completion_queue(Engine engine not None):

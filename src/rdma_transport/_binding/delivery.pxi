@@ -16,10 +16,11 @@ cdef class Delivery:
             abandon(self.transfers)
 
     @property
-    def result(self):
-        return self.take()
+    def handed_over(self):
+        return self.hand_over()
 
-    cdef object take(self):
+    cdef object hand_over(self):
+        """Returns the value, or raises the failure."""
         for transfer in self.transfers:
             (<Transfer>transfer).hand_over()
         self.transfers = ()

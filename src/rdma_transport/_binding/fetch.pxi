@@ -100,7 +100,7 @@ cdef object finish_fetch(Transfer transfer, double timeout):
     except BaseException:
         abandon((transfer,))
         raise
-    return finish(transfer, timeout).take()
+    return finish(transfer, timeout).hand_over()
 
 
 cdef object fetch_subject(Transfer transfer, int peer):

@@ -78,7 +78,7 @@ cdef dict snapshot(Engine engine, dict tensors):
     cdef Scope scope = Scope(engine, "rdma_transport.snapshots")
     step = next(snapshot_numbers)
     return finish_all([scope.irecv("copy", engine.rank, step=step),
-                       scope.isend("copy", tensors, engine.rank, step=step)], None).take()[0]
+                       scope.isend("copy", tensors, engine.rank, step=step)], None).hand_over()[0]
 
 
 cdef Publication start_publication(Scope scope, key, value, step, bint copy):

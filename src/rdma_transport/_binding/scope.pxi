@@ -30,7 +30,7 @@ cdef class Scope:
         cdef double seconds = self.live_engine().timeout_of(timeout)
         if type(tensor) is np_ndarray and self.send_at_once(key, tensor, dst, step):
             return
-        finish(self.start_send(key, tensor, dst, step), seconds).take()
+        finish(self.start_send(key, tensor, dst, step), seconds).hand_over()
 
     recv = _delivery.recv
 

@@ -97,7 +97,7 @@ cdef class Transfer:
         cdef double seconds = self.engine.timeout_of(timeout)
         if not wait_for_one(self, seconds, False):
             raise timeout_error((self,), seconds)
-        return self.collect(False)
+        return self.delivery(abandons=False)
 
     def done(self):
         """Whether it has ended, either way."""
@@ -330,7 +330,7 @@ cdef class Transfer:
             raise self.failure()
         return 0
 
-    cdef Delivery collect(self, bint abandons):
+    cdef Delivery delivery(self, bint abandons):
         """For one that has ended."""
         return deliver((self,), self.value() if self.status() == RT_OK else None, abandons)
 

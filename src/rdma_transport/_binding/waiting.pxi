@@ -161,13 +161,13 @@ cdef Delivery finish(Transfer transfer, double timeout):
         if not wait_for_one(transfer, timeout, transfer.sending):
             time_out((transfer,), timeout)
         if transfer.status() != RT_PENDING:
-            return transfer.collect(True)
+            return transfer.delivery(abandons=True)
     except BaseException:
         abandon((transfer,))
         raise
     # A send that is still pending has a copy of its own.
     transfer.borrowed = None
-    return deliver((), None, False)
+    return deliver((), None, abandons=False)
 
 
 cdef tuple as_transfers(object transfers):
@@ -202,7 +202,7 @@ cpdef Delivery finish_all(transfers, timeout):
         raise
     cdef tuple listed = as_transfers(started)
     if not listed:
-        return deliver((), [], False)
+        return deliver((), [], abandons=False)
     try:
         for transfer in listed:
             transfer.reclaim()
@@ -212,7 +212,7 @@ cpdef Delivery finish_all(transfers, timeout):
         if not in_time:
             time_out(listed, seconds)
             raise_first_failure(listed)
-        return deliver(listed, [transfer.value() for transfer in listed], True)
+        return deliver(listed, [transfer.value() for transfer in listed], abandons=True)
     except BaseException:
         abandon(listed)
         raise
