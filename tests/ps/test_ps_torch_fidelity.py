@@ -1,6 +1,7 @@
 """TorchWorker gives what torch.optim gives, or raises."""
 
 import copy
+import ctypes
 import os
 import pickle
 import shutil
@@ -229,6 +230,12 @@ def test_writes_to_an_embedding_through_any_view_are_kept(job, torch, tmp_path, 
         lambda: np.from_dlpack(model.state_dict()["weight"])[8],
         *([lambda: np.asarray(weight)[9], lambda: np.from_dlpack(weight)[10]] if frozen else []),
     ]
+    lasting = [
+        views[0],
+        views[-1],
+        lambda: torch.empty(0).set_(weight).detach().numpy()[11],
+        lambda: np.ctypeslib.as_array((ctypes.c_float * 8).from_address(weight.data_ptr())),
+    ]
     endpoint, serving = alone_with(job, ps.SGD(), checkpoint_dir=tmp_path, checkpoint_every=1)
 
     def check(value):
@@ -240,11 +247,13 @@ def test_writes_to_an_embedding_through_any_view_are_kept(job, torch, tmp_path, 
         for value, view in enumerate(views, 100):
             view()[1] = value
             check(value)
-        kept = views[0]()
-        for value in (200, 201):
+        for value, view in enumerate(lasting, 100):
+            kept = view()
+            for again in (100, 200):
+                kept[2] = value + again
+                check(value + again)
+            del kept
             worker.step()
-            kept[2] = value
-            check(value)
     results(serving)
     assert type(weight) is torch.nn.Parameter
 
@@ -279,11 +288,87 @@ def test_a_step_reads_an_embedding_whole_only_while_it_has_a_view(job, torch, mo
         assert [reads_whole(), reads_whole()] == [True, True]
         del state
         assert [reads_whole(), reads_whole()] == [True, False]
+        model.load_state_dict({"weight": model.weight.detach().clone()}, assign=True)
+        reads_whole()
+        model.to("cpu")
+        assert not reads_whole()
         assert type(copy.deepcopy(model).weight) is torch.nn.Parameter
         endpoint.send("weight", model.weight, dst=endpoint.name)
         sent = endpoint.recv("weight", endpoint.name, framework="torch")
     results(serving)
     torch.testing.assert_close(sent, alone.weight.detach())
+
+
+def test_a_sparse_embedding_works_with_subclasses_compiled_edits_and_swaps(job, torch, tmp_path):
+    class Marked(torch.Tensor):
+        pass
+
+    def edit():
+        model.weight.data[3, 1] = 100
+
+    def load_by_swapping():
+        state = {"weight": model.weight.detach().clone().index_fill(0, torch.tensor(4), 101)}
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        try:
+            model.load_state_dict(state)
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(False)
+
+    def edit_through_numpy():
+        model.weight.data.numpy()[5, 1] = 102
+
+    model = torch.nn.Embedding(9001, 8, sparse=True)
+    endpoint, serving = alone_with(job, ps.SGD(), checkpoint_dir=tmp_path, checkpoint_every=1)
+    with ps.TorchWorker(endpoint, model) as worker:
+        assert type(model(torch.tensor([1]).as_subclass(Marked))) is Marked
+        edits = [torch.compile(edit, backend="eager"), load_by_swapping, edit_through_numpy]
+        for row, it in enumerate(edits, 3):
+            it()
+            # A step's checkpoint is complete once the next step has returned.
+            worker.step()
+            worker.step()
+            assert ps.load_checkpoint(tmp_path)["weight"][row, 1] == 97 + row
+    results(serving)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_view_of_an_embedding_can_be_traced_and_transformed(job, torch):
+    model, x = torch.nn.Embedding(9001, 8).requires_grad_(False), torch.ones(8)
+
+    def total(x):
+        return (x @ model.weight.T).sum()
+
+    endpoint, serving = alone_with(job, ps.SGD())
+    with ps.TorchWorker(endpoint, model) as worker:
+        gradient = torch.func.grad(total)(x)
+        worker.step()
+        traced = torch.jit.trace(total, x)(x)
+    results(serving)
+    torch.testing.assert_close(gradient, model.weight.sum(0), rtol=1e-4, atol=1e-2)
+    torch.testing.assert_close(traced, total(x))
+
+
+def test_a_module_that_is_moved_to_shared_memory_goes_on_training(job, torch, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(9001, 8, sparse=True), torch.nn.Linear(8, 2))
+    alone = copy.deepcopy(model)
+    reference = torch.optim.SGD(alone.parameters(), 0.1)
+    endpoint, serving = alone_with(job, ps.SGD(0.1), checkpoint_dir=tmp_path)
+    with ps.TorchWorker(endpoint, model) as worker:
+        for step in range(4):
+            for it in (model, alone):
+                if step == 1:
+                    it.share_memory()
+                if step == 2:
+                    it[0].weight.data.numpy()[3, 1] = 7
+                it(torch.tensor([1, 5])).square().sum().backward()
+            worker.step()
+            reference.step()
+            reference.zero_grad()
+    results(serving)
+    assert all(it.is_shared() for it in model.parameters())
+    torch.testing.assert_close(model.state_dict(), alone.state_dict())
+    saved = ps.load_checkpoint(tmp_path, framework="torch")
+    torch.testing.assert_close(saved, dict(alone.state_dict()))
 
 
 def test_a_tables_weight_refuses_what_needs_its_values(job, torch, tmp_path):

@@ -66,7 +66,7 @@ class Replica:
             .reshape(entry[1])
             for name, entry in schema["model"].items()
         }
-        self.params = {
+        self.params: dict[str, Any] = {
             name: _tensors.as_torch(array) if _tensors.is_torch(examples[name]) else array
             for name, array in self.arrays.items()
         }
@@ -76,6 +76,11 @@ class Replica:
             if _tensors.is_on_gpu(examples[name])
         }
         self.params.update(self._on_gpu)
+        self._addresses = {
+            name: it.data_ptr()
+            for name, it in self.params.items()
+            if _tensors.is_torch(it) and name not in self._on_gpu
+        }
         # Small gradients are packed here. A server on this host would keep rt.empty's mapped.
         self.packs = {
             piece.index: np.empty(piece.size // piece.dtype.itemsize, piece.dtype)
@@ -92,6 +97,12 @@ class Replica:
         for name, tensor in self._on_gpu.items():
             if self.names.bits[name] & mask:
                 interop.copy_from_numpy(self.arrays[name], tensor, timeout=self.timeout)
+
+    def update_moved(self, mask: int) -> None:
+        """torch moves a tensor's memory to share it, as when it is put in a process's queue."""
+        for name, address in self._addresses.items():
+            if self.params[name].data_ptr() != address and self.names.bits[name] & mask:
+                self.params[name].detach().copy_(_tensors.as_torch(self.arrays[name]))
 
     def take_rows(self, name: str, ids: Array, values: Array) -> None:
         array = self.arrays[name]

@@ -120,6 +120,7 @@ class Requests:
             kind = {"done": "pull", "late": "pull", "seed": "seed", "again": kind}[reply["kind"]]
         whole, rows = int(reply["whole"], 16), int(reply["rows"], 16)
         replica.upload(whole)
+        replica.update_moved(whole | rows)
         if "mode" in reply:
             self.mode = reply["mode"]
             self.no_sparse = {why: int(mask, 16) for why, mask in reply["no_sparse"].items()}

@@ -72,11 +72,12 @@ class TorchWorker:
         """Stands for both `optimizer.step()` and `zero_grad()`."""
         self._worker._joined("step")
         tensors = self._current()
-        edited = self._edits.among(
-            {name: it for name, it in tensors.items() if name not in self._tables}
-        )
+        is_sync = self._worker._requests.mode == "sync"
+        own = {name: it for name, it in tensors.items() if name not in self._tables}
+        # In sync mode it does no harm to push values that the servers already have.
+        edited = self._edits.among(own, if_unknown=is_sync)
         for name, tensor in edited.items():
-            if tensor.requires_grad and self._worker._requests.mode != "sync":
+            if tensor.requires_grad and not is_sync:
                 raise rt.ConfigError(
                     f"{name!r} was changed since the last step, as by load_state_dict. Outside "
                     "sync mode, keeping that would undo other workers' steps, so nothing was pushed"

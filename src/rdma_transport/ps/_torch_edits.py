@@ -5,7 +5,6 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from rdma_transport.ps import _torch_views as views
 
@@ -30,13 +29,13 @@ def _digest(tensor: torch.Tensor, sample_only: bool) -> list[torch.Tensor]:
 
 
 def _fingerprints(
-    tensors: Mapping[str, torch.Tensor], sampled: Container[torch.Tensor] = ()
+    tensors: Mapping[str, torch.Tensor], sampled: Container[int]
 ) -> dict[str, tuple[Any, ...]]:
     """Autograd's version misses writes through `.data`, and batch normalization's."""
     found = {}
     by_device: dict[torch.device, dict[str, list[torch.Tensor]]] = {}
     for name, tensor in tensors.items():
-        by_device.setdefault(tensor.device, {})[name] = _digest(tensor, tensor in sampled)
+        by_device.setdefault(tensor.device, {})[name] = _digest(tensor, id(tensor) in sampled)
     for digests in by_device.values():
         joined, start = torch.cat([it for parts in digests.values() for it in parts]).cpu(), 0
         octets = joined.numpy()
@@ -50,30 +49,28 @@ def _fingerprints(
 
 def _needs_watching(module: torch.nn.Module) -> bool:
     """A step should not read all the rows of an embedding that is sparse or frozen."""
-    weight = getattr(module, "weight", None)
-    if type(weight) not in (torch.nn.Parameter, views.WatchedWeight):
-        return False
     is_embedding = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
     return getattr(module, "sparse", None) is True or (
         is_embedding and not module.weight.requires_grad
     )
 
 
+def _read_whole(tensor: torch.Tensor) -> object:
+    with views.unwatched():
+        return _fingerprints({"whole": tensor}, sampled=())
+
+
 class Edits:
-    """A watched weight is read whole only while it has a view. Other writes raise its version."""
+    """A watched weight is only sampled. Its version or its watch shows the other changes."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._seen: dict[str, tuple[Any, ...]] = {}
-        # For each watched weight: None, or its sharers and its fingerprint before it had a view.
-        self._watched = WeakIdKeyDictionary()
-        for it in filter(_needs_watching, module.modules()):
-            self._watched[it.weight] = None
-            views.watch(it.weight, self._on_view)
+        self._embeddings = list(filter(_needs_watching, module.modules()))
+        self._watches: dict[int, views.Watch] = {}
 
     def close(self) -> None:
-        for weight in list(self._watched):
-            views.unwatch(weight, self._on_view)
-        self._watched.clear()
+        while self._watches:
+            self._watches.popitem()[1].close()
 
     def adopt(
         self, tensors: Mapping[str, Any], values: Mapping[str, Any], changed: list[str]
@@ -84,25 +81,41 @@ class Edits:
                 # The base class's setter, which leaves every tensor's version as it is.
                 torch.Tensor.data.__set__(tensors[name], value)
             torch.autograd.graph.increment_version([tensors[name] for name in changed])
-            self._seen |= _fingerprints({name: tensors[name] for name in changed}, self._watched)
-            for weight, viewed in list(self._watched.items()):
-                self._watched[weight] = None
-                if viewed and views.count_sharers(weight) > viewed[0]:
-                    self._on_view(weight, viewed[0])
+            if self._renew_watches():
+                changed = list(values)
+            self._seen |= _fingerprints({name: tensors[name] for name in changed}, self._watches)
+            for watch in self._watches.values():
+                watch.begin_step()
 
-    def among(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def among(
+        self, tensors: Mapping[str, torch.Tensor], if_unknown: bool = False
+    ) -> dict[str, torch.Tensor]:
         with views.unwatched():
-            found = _fingerprints(tensors, self._watched)
+            watched = self._watched()
+            found = _fingerprints(tensors, watched)
             return {
                 name: it
                 for name, it in tensors.items()
-                if found[name] != self._seen[name] or self._differs_through_view(it)
+                if found[name] != self._seen[name]
+                or (id(it) in watched and watched[id(it)].has_changed(if_unknown))
             }
 
-    def _on_view(self, weight: torch.Tensor, sharers: int) -> None:
-        if self._watched[weight] is None:
-            self._watched[weight] = sharers, _fingerprints({"": weight})
+    def _renew_watches(self) -> bool:
+        """True if a weight is new, as after `load_state_dict(assign=True)`."""
+        found = (getattr(it, "weight", None) for it in self._embeddings)
+        kinds = torch.nn.Parameter, views.WatchedWeight
+        weights = {id(it): it for it in found if type(it) in kinds}
+        if weights.keys() == self._watched().keys() == self._watches.keys():
+            return False
+        kept = {key: self._watches.pop(key) for key in self._watched() if key in weights}
+        self.close()
+        self._watches = {
+            key: kept.get(key) or views.Watch(it, _read_whole) for key, it in weights.items()
+        }
+        return True
 
-    def _differs_through_view(self, tensor: torch.Tensor) -> bool:
-        viewed = self._watched.get(tensor)
-        return viewed is not None and viewed[1] != _fingerprints({"": tensor})
+    def _watched(self) -> dict[int, views.Watch]:
+        """`torch.utils.swap_tensors` gives a weight another class."""
+        return {
+            key: it for key, it in self._watches.items() if type(it.weight) is views.WatchedWeight
+        }
