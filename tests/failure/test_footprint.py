@@ -48,7 +48,8 @@ def test_a_peer_that_is_called_and_never_wakes_is_not_spun_for(member):
 
 # ---- A long run ----
 
-TRANSFERS = 1_000_000 if SLOWNESS == 1 else 2_500
+# The warm-up fills the core's cache of 2,048 topics, which keys that are used once do slowly.
+WARM_UP, TRANSFERS = (100_000, 1_000_000) if SLOWNESS == 1 else (25_000, 25_000)
 BATCH = 250
 
 
@@ -85,7 +86,7 @@ def test_a_million_transfers_under_unique_keys_and_steps_leave_memory_flat(membe
         consumer.order(consume, numbers)
         return np.array([producer.outcome(100), consumer.outcome(100)])
 
-    warm = run(range(TRANSFERS // 10))
+    warm = run(range(WARM_UP))
     growth = run(range(TRANSFERS, 2 * TRANSFERS)) - warm
     print(f"after {TRANSFERS} transfers, each side grew by {growth} bytes")
     # Room for two more pool buffers. One allocation for each transfer would be 32 bytes at least.
