@@ -258,6 +258,50 @@ def test_writes_to_an_embedding_through_any_view_are_kept(job, torch, tmp_path, 
     assert type(weight) is torch.nn.Parameter
 
 
+def write_unreported(torch, weight, row):
+    """As a C extension does. The second element of these rows is not in a step's sample."""
+    with torch._C.DisableTorchFunctionSubclass():
+        address = weight.data_ptr() + (row * weight.stride(0) + 1) * weight.element_size()
+    ctypes.memset(address, 0x41, weight.element_size())
+
+
+@pytest.mark.parametrize("then", ["its row is pulled", "all is pulled", "nothing", "close"])
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 32), ("bfloat16", 63)])
+def test_a_write_to_an_embedding_that_torch_does_not_report_raises(
+    job, torch, tmp_path, then, dtype, width
+):
+    model = torch.nn.Embedding(9001, width, sparse=True, dtype=getattr(torch, dtype))
+    endpoint, serving = alone_with(job, ps.SGD(0.1), checkpoint_dir=tmp_path)
+
+    def step(*ids):
+        if ids:
+            model(torch.tensor(ids)).square().sum().backward()
+        worker.step()
+
+    def go_on():
+        if then == "close":
+            worker.close()
+        if then == "all is pulled":
+            model.weight.sum().backward()
+        # A checksum of this weight is compared once in five steps.
+        for _ in range(5):
+            step(*[3] * (then == "its row is pulled"))
+
+    with ps.TorchWorker(endpoint, model) as worker:
+        for at in range(12):
+            step(3, 3, at, 9000 - at)
+        write_unreported(torch, model.weight, 3)
+        with pytest.raises(rt.ConfigError, match="'weight' has been written to through a view"):
+            go_on()
+        if then != "close":
+            go_on()
+    results(serving)
+    saved = ps.load_checkpoint(tmp_path, framework="torch")["weight"]
+    assert (saved != model.weight).sum() == (then == "close")
+    if then == "nothing":
+        assert saved[3, 1].item() == pytest.approx(12.07, abs=0.02)
+
+
 @pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag", "compiled"])
 def test_a_step_reads_an_embedding_whole_only_while_it_has_a_view(job, torch, monkeypatch, kind):
     from rdma_transport.ps import _torch_edits

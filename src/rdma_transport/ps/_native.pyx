@@ -5,6 +5,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 
 import numpy as np
 
@@ -138,6 +139,32 @@ def sum_rows(cnp.ndarray ids not None, cnp.ndarray rows not None, int64_t server
     with nogil:
         ps_add_rows(kind == cnp.NPY_FLOAT64, count, width, places, source, target)
     return distinct, sums, bounds
+
+
+def checksum_rows(cnp.ndarray octets not None, cnp.ndarray ids=None):
+    """The sum, modulo 2**64, of a hash of each row's id and bytes. By default the ids count up."""
+    cdef size_t count = len(octets), width = (<object>octets).shape[1], at, start
+    cdef const char *row = <const char *>data_of(octets, cnp.NPY_UINT8, count * width, False)
+    cdef const int64_t *given = NULL
+    cdef uint64_t total = 0, state, word
+    if ids is not None:
+        given = <const int64_t *>data_of(ids, cnp.NPY_INT64, count, False)
+    with nogil:
+        for at in range(count):
+            state = mix(<uint64_t>given[at] if given else at)
+            for start in range(0, width - width % 8, 8):
+                memcpy(&word, row + start, 8)
+                state = mix(state ^ word)
+            word = 0
+            memcpy(&word, row + width - width % 8, width % 8)
+            total += mix(state ^ word)
+            row += width
+    return total
+
+
+cdef inline uint64_t mix(uint64_t bits) noexcept nogil:
+    bits = (bits + 1) * 0x9e3779b97f4a7c15ULL
+    return bits ^ bits >> 32
 
 
 # ---- Tables ----

@@ -10,6 +10,7 @@ import numpy as np
 import rdma_transport as rt
 from rdma_transport import interop
 from rdma_transport.ps import _tensors
+from rdma_transport.ps._checksums import Checksums
 from rdma_transport.ps._layout import DTYPES, FLOATS, Array, Layout, Piece, aligned, size_of
 from rdma_transport.ps._schema import Schema, names_of
 from rdma_transport.ps._sparse import Table
@@ -59,13 +60,14 @@ class Replica:
         # Private pages, since a forked child would see rt.empty's change under it.
         spacious = np.empty(layout.size + aligned(1), np.uint8)
         self.memory = spacious[-spacious.ctypes.data % aligned(1) :][: layout.size]
-        self.targets = [piece.within(self.memory, piece.offset) for piece in layout.pieces]
+        self._targets = [piece.within(self.memory, piece.offset) for piece in layout.pieces]
         self.arrays = {
             name: self.memory[layout.offsets[name] :][: size_of(entry)]
             .view(DTYPES[entry[0]])
             .reshape(entry[1])
             for name, entry in schema["model"].items()
         }
+        self.checksums = Checksums(self.arrays)
         self.params: dict[str, Any] = {
             name: _tensors.as_torch(array) if _tensors.is_torch(examples[name]) else array
             for name, array in self.arrays.items()
@@ -92,6 +94,11 @@ class Replica:
     def _pieces_of(self, mask: int) -> list[Piece]:
         return [piece for piece in self._pieces if piece.mask & mask]
 
+    def begin_receive(self, piece: Piece) -> Array:
+        """Returns where the piece goes."""
+        self.checksums.check(run.name for run in piece.runs)
+        return self._targets[piece.index]
+
     def upload(self, mask: int) -> None:
         """Brings tensors that were received whole to their GPU."""
         for name, tensor in self._on_gpu.items():
@@ -105,7 +112,7 @@ class Replica:
                 self.params[name].detach().copy_(_tensors.as_torch(self.arrays[name]))
 
     def take_rows(self, name: str, ids: Array, values: Array) -> None:
-        array = self.arrays[name]
-        array[ids] = rows = values.reshape(len(ids), *array.shape[1:])
+        rows = values.reshape(len(ids), *self.arrays[name].shape[1:])
+        self.checksums.put_rows(name, ids, rows)
         if name in self._on_gpu:
             interop.copy_from_numpy(rows, rt.Rows(self._on_gpu[name], ids), timeout=self.timeout)

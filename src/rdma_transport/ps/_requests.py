@@ -175,7 +175,7 @@ class Requests:
         return reply, next((it for it in errors if not isinstance(it, rt.StepAbortedError)), None)
 
     def _receive(self, replica: Replica, ticket: int, piece: Piece) -> rt.Transfer:
-        server, target = self.servers[piece.server], replica.targets[piece.index]
+        server, target = self.servers[piece.server], replica.begin_receive(piece)
         return self.scope.irecv(piece.parameter_key, server, step=ticket, out=target)
 
     def _post(

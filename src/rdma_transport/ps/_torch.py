@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -82,6 +82,7 @@ class TorchWorker:
                     f"{name!r} was changed since the last step, as by load_state_dict. Outside "
                     "sync mode, keeping that would undo other workers' steps, so nothing was pushed"
                 )
+        self._refuse_unseen_writes(edited)
         grads = {name: _gradient_of(it) for name, it in tensors.items()}
         self._adopt(tensors, self._worker._push(grads, edited))
         for tensor in tensors.values():
@@ -120,6 +121,17 @@ class TorchWorker:
                 "%r was changed after the last step, so only this module has the change; for the "
                 "servers and their checkpoint to have it, call step() once more",
                 edited[0],
+            )
+        self._refuse_unseen_writes(edited, is_last=True)
+
+    def _refuse_unseen_writes(self, edited: Collection[str], is_last: bool = False) -> None:
+        """They may be many steps old, so pushing them now would not give torch.optim's result."""
+        if written := self._worker._joined("step").checksums.take_written(edited, is_last):
+            self._edits.mark(written)
+            raise rt.ConfigError(
+                f"{written[0]!r} has been written to through a view that torch does not report, "
+                "as by a C extension, and the servers lack that change. Nothing was pushed; give "
+                "such code the weight's .data"
             )
 
     def _survey(self) -> tuple[dict[str, Any], dict[str, str]]:
@@ -160,7 +172,8 @@ class TorchWorker:
 
     def _adopt(self, tensors: Mapping[str, Any], pulled: dict[str, Any]) -> None:
         """The module then computes on the very memory that is received into."""
-        changed = self._worker._joined("step").names.of(self._worker._changed)
-        self._edits.adopt(tensors, pulled, changed)
+        replica = self._worker._joined("step")
+        self._edits.adopt(tensors, pulled, replica.names.of(self._worker._changed))
+        replica.checksums.keep(self._edits.sampled(tensors))
         for weight in self._tables.values():
             weight.step = self.global_step

@@ -1,7 +1,7 @@
 """Notices which of a module's tensors the user has changed between steps."""
 
 import zlib
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -100,11 +100,19 @@ class Edits:
                 or (id(it) in watched and watched[id(it)].has_changed(if_unknown))
             }
 
+    def mark(self, names: Iterable[str]) -> None:
+        """They count as edited until a step has pushed them."""
+        self._seen |= dict.fromkeys(names, ())
+
+    def sampled(self, tensors: Mapping[str, torch.Tensor]) -> list[str]:
+        return [name for name, it in tensors.items() if id(it) in self._watches]
+
     def _renew_watches(self) -> bool:
         """True if a weight is new, as after `load_state_dict(assign=True)`."""
-        found = (getattr(it, "weight", None) for it in self._embeddings)
+        found: list[Any] = [getattr(it, "weight", None) for it in self._embeddings]
+        # Only host memory has the replica's checksums, which show what a watch misses.
         kinds = torch.nn.Parameter, views.WatchedWeight
-        weights = {id(it): it for it in found if type(it) in kinds}
+        weights = {id(it): it for it in found if type(it) in kinds and it.is_cpu}
         if weights.keys() == self._watched().keys() == self._watches.keys():
             return False
         kept = {key: self._watches.pop(key) for key in self._watched() if key in weights}
