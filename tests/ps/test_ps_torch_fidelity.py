@@ -476,6 +476,31 @@ def test_an_edit_after_the_last_step_is_reported(job, torch, caplog):
     assert "'bias' was changed after the last step" in caplog.text
 
 
+@pytest.mark.parametrize("both", [False, True], ids=["alone", "as the other does"])
+@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
+def test_an_edit_by_a_worker_that_is_left_behind_is_not_lost(job, torch, tmp_path, frozen, both):
+    cluster = job(2, 2)
+    serving = cluster.serve(ps.SGD(), min_workers=1, grace=0.05, checkpoint_dir=tmp_path)
+    models = [torch.nn.Embedding(50, 4, sparse=True).requires_grad_(not frozen) for _ in range(2)]
+    with ps.TorchWorker(cluster.worker(0), models[0]) as slow:
+        with ps.TorchWorker(cluster.worker(1), models[1]) as fast:
+            if both:
+                models[1].weight.data.fill_(8)
+            fast.step()
+            fast.step()
+        models[0].weight.data.fill_(7)
+        if frozen or both:
+            slow.step()
+        else:
+            with pytest.raises(rt.ConfigError, match=r"'weight' was changed.* left behind"):
+                slow.step()
+        assert (slow.global_step, slow.local_step) == (2, 0)
+        assert models[0].weight.unique().tolist() == [8 if both else 7]
+        slow.step()
+    results(serving)
+    assert np.unique(ps.load_checkpoint(tmp_path)["weight"]).tolist() == [8 if both else 7]
+
+
 def test_a_second_worker_on_an_endpoint_ends_the_first(job, torch):
     endpoint, serving = alone_with(job, ps.SGD())
     first, second = (ps.TorchWorker(endpoint, torch.nn.Linear(2, 2)) for _ in range(2))

@@ -224,8 +224,9 @@ class Coordinator:
                 self._decline(member)
 
     def _decline(self, member: Member) -> None:
+        unapplied = self._history.assigned_alone(_request_of(member))
         self._control.revoke(member, "the tensors came too late")
-        self._control.answer(member, "late")
+        self._control.answer(member, "late", unapplied=f"{unapplied:x}")
 
     def _pulls_of(
         self, members: list[Member], coming: tuple[int, int] = (0, 0)
@@ -254,7 +255,7 @@ class Coordinator:
             self._control.order("undo")
             return
         self._control.order("commit", scale=self._scale(reports), forget_before=self._history.first)
-        self._history.record(changes, _SPARE_HISTORY + 2 * len(self._membership.members))
+        self._history.record(requests, _SPARE_HISTORY + 2 * len(self._membership.members))
         self._step += 1
         for member, request in zip(pushing, requests, strict=True):
             self._membership.set_applied(member, member.applied + 1)

@@ -81,6 +81,11 @@ class Gradients:
         ]
         return [rt.Tree(pair) for pair in zip(values, rows, strict=True)]
 
+    def restore(self, mask: int) -> None:
+        """Puts assigned values back into the replica, after a pull has overwritten them."""
+        for name in self._replica.names.of(mask):
+            self._replica.arrays[name].reshape(-1)[:] = self._values[name]
+
     # ---- Checks ----
 
     def _as_arrays(self, tensors: Mapping[str, Any]) -> dict[str, Array]:

@@ -19,14 +19,23 @@ class History:
         self.first = step
         self._whole: collections.deque[int] = collections.deque()
         self._rows: collections.deque[int] = collections.deque()
+        # By name, the latest step in which a worker gave it new values.
+        self._assigned: dict[str, int] = {}
 
-    def record(self, changes: tuple[int, int], most: int) -> None:
+    def record(self, requests: list[Request], most: int) -> None:
+        changes, step = changes_of(requests), self.first + len(self._whole)
+        self._assigned |= dict.fromkeys(self._names.of(union(it.assigned for it in requests)), step)
         self._whole.append(changes[0])
         self._rows.append(changes[1])
         while len(self._whole) > most:
             self._whole.popleft()
             self._rows.popleft()
             self.first += 1
+
+    def assigned_alone(self, request: Request) -> int:
+        """The mask of what a declined push assigns, and no step since its basis has assigned."""
+        names = self._names.of(request.assigned)
+        return self._names.mask(it for it in names if self._assigned.get(it, -1) < request.basis)
 
     def needs(self, request: Request, coming: tuple[int, int] = (0, 0)) -> tuple[int, int]:
         """What a worker must pull, as a whole and by rows, after the changes that are `coming`."""

@@ -91,14 +91,15 @@ class Requests:
         gradients: Gradients,
         basis: int,
         fields: Mapping[str, Any],
-    ) -> tuple[int, int, int]:
+    ) -> tuple[int, int, int, int]:
         """Asks until the servers have taken or declined `gradients`, and their values are in.
 
-        Returns the global step, the local step, and the mask of the tensors that have changed.
+        Returns the global step, the local step, the mask of the tensors that have changed, and that
+        of the assigned values that were declined. The replica keeps those.
         """
         self._deadline = time.monotonic() + self._endpoint.timeout
         # Whether the replica has the values of `basis`, so that only later changes need come.
-        intact = kind == "push"
+        intact, unapplied = kind == "push", 0
         while True:
             request = {"kind": kind, "basis": basis, "intact": intact}
             if kind in ("join", "seed"):
@@ -116,15 +117,18 @@ class Requests:
             self._check_deadline(str(trouble or "the servers keep asking for it again"))
             if lost:
                 time.sleep(_PAUSE)
+            if kind == "push" and reply["kind"] == "late":
+                unapplied = int(reply["unapplied"], 16)
             intact = intact and reply["kind"] == "late" and not gradients.assigned
             kind = {"done": "pull", "late": "pull", "seed": "seed", "again": kind}[reply["kind"]]
         whole, rows = int(reply["whole"], 16), int(reply["rows"], 16)
+        gradients.restore(unapplied)
         replica.upload(whole)
         replica.update_moved(whole | rows)
         if "mode" in reply:
             self.mode = reply["mode"]
             self.no_sparse = {why: int(mask, 16) for why, mask in reply["no_sparse"].items()}
-        return reply["step"], reply["applied"], whole | rows
+        return reply["step"], reply["applied"], whole | rows, unapplied
 
     def watch_delay(self) -> Callable[[float, str], None]:
         """Returns what to call while a wait that is no request goes on."""

@@ -87,6 +87,7 @@ class TorchWorker:
         self._adopt(tensors, self._worker._push(grads, edited))
         for tensor in tensors.values():
             tensor.grad = None
+        self._keep_unapplied_edits(tensors)
 
     def close(self) -> None:
         try:
@@ -110,6 +111,17 @@ class TorchWorker:
             self._edits.close()
             self._worker.__exit__(kind, error, traceback)
 
+    def _keep_unapplied_edits(self, tensors: Mapping[str, Any]) -> None:
+        """A worker that was left behind pushes them again with its next step."""
+        names = self._worker._joined("step").names.of(self._worker._unapplied)
+        self._edits.mark(names)
+        if trained := [name for name in names if tensors[name].requires_grad]:
+            raise rt.ConfigError(
+                f"{trained[0]!r} was changed, as by load_state_dict, but this worker was left "
+                "behind, so only its module has the change. Another step() would push it, and "
+                "undo the other workers' steps since then"
+            )
+
     def _report_late_edits(self) -> None:
         """To push them would take a step, which other workers' gradients would be averaged with."""
         if self._worker._replica is None:
@@ -130,8 +142,8 @@ class TorchWorker:
             self._edits.mark(written)
             raise rt.ConfigError(
                 f"{written[0]!r} has been written to through a view that torch does not report, "
-                "as by a C extension, and the servers lack that change. Nothing was pushed; give "
-                "such code the weight's .data"
+                "as by a C extension, and the servers lack that change. Give such code the "
+                "weight's .data"
             )
 
     def _survey(self) -> tuple[dict[str, Any], dict[str, str]]:

@@ -34,8 +34,8 @@ class Worker:
         self._endpoint = endpoint
         self._replica: Replica | None = None
         self._global_step = self._local_step = 0
-        # The mask of the tensors that the last step changed.
-        self._changed = 0
+        # The masks of the tensors that the last step changed, and of its declined assignments.
+        self._changed = self._unapplied = 0
         self._prefetched: list[tuple[str, Lookup]] = []
         # Why it can no longer be used.
         self._closed = ""
@@ -142,7 +142,7 @@ class Worker:
         self, replica: Replica, kind: str, gradients: Gradients, **fields: Any
     ) -> dict[str, Any]:
         outcome = self._requests.settle(replica, kind, gradients, self._global_step, fields)
-        self._global_step, self._local_step, self._changed = outcome
+        self._global_step, self._local_step, self._changed, self._unapplied = outcome
         self._replica = replica
         return dict(replica.params)
 
