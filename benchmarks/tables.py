@@ -101,10 +101,15 @@ def markdown(table: Table) -> str:
 
 
 def update_page(page: Path, tables: Iterable[Table]) -> None:
+    """Replaces rows by their first cells, in order. Other suites' rows of a table stay."""
     text = page.read_text()
     for table in tables:
         old = re.search(rf"(?<=\n\n)\| {re.escape(table[0][0])} \|.*(\n\|.*)*", text)
         if not old:
             raise BenchError(f"{page} has no table that begins with {table[0][0]!r}")
-        text = text[: old.start()] + markdown(table) + text[old.end() :]
+        new, lines = markdown(table).splitlines(), []
+        for line in old.group().splitlines():
+            same = [it for it in new if it.split("|")[1] == line.split("|")[1]]
+            lines.append(new.pop(new.index(same[0])) if same else line)
+        text = text[: old.start()] + "\n".join(lines + new) + text[old.end() :]
     page.write_text(text)

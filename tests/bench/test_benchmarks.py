@@ -79,16 +79,19 @@ def test_a_ratio_is_against_the_best_median_and_turn_by_turn():
 
 
 def test_the_page_has_the_tables_and_rows_of_every_suite(tmp_path):
-    suites = (importlib.import_module(f"benchmarks.suites.{name}") for name in SUITES)
+    suites = [importlib.import_module(f"benchmarks.suites.{name}") for name in SUITES]
     blank = tables.merge(table for suite in suites for table in suite.tables({}))
     page, text = tmp_path / "page.md", (CHECKOUT / "docs/performance.md").read_text()
     page.write_text(text)
-    tables.update_page(page, blank)
 
     def without_figures(text):
         return re.sub(r"(?m)^(\|[^|]*)\|.*", r"\1", text)
 
-    assert without_figures(page.read_text()) == without_figures(text)
+    # Some tables have the rows of several suites.
+    for suite in suites:
+        tables.update_page(page, tables.merge(suite.tables({})))
+        assert without_figures(page.read_text()) == without_figures(text)
+    assert all(f"{tables.markdown(it)}\n\n" in f"{page.read_text()}\n" for it in blank)
     assert not re.search(r"(?m)^\|.*\d (µs|ms|GB/s)", page.read_text())
     with pytest.raises(BenchError, match="no table that begins with 'Unknown'"):
         tables.update_page(page, [[["Unknown", "heading"]]])
