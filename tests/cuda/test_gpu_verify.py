@@ -42,9 +42,11 @@ def test_a_driver_that_corrupts_copies_fails_every_gpu_path(tmp_path):
 
 @only_on_double
 @pytest.mark.parametrize(("setting", "result"), [("off", "not run"), ("on", "failed")])
-def test_ipc_that_falls_back_to_staging_is_no_pass(setting, result):
-    _, paths = verify("refusal:ipc,only:IPC", RDMA_TRANSPORT_CUDA_IPC=setting)
-    assert paths[PATHS[1]]["status"] == result
+@pytest.mark.parametrize("slow", ["leader", "follower"])
+def test_ipc_that_falls_back_to_staging_is_no_pass(setting, result, slow):
+    """The other end must not give up before the slow one has looked at its link."""
+    _, paths = verify(f"refusal:ipc,only:IPC,slow:{slow}", RDMA_TRANSPORT_CUDA_IPC=setting)
+    assert paths[PATHS[1]]["status"] == result, paths[PATHS[1]]
     assert "cuIpcOpenMemHandle" in paths[PATHS[1]]["detail"]
 
 

@@ -47,6 +47,11 @@ class Faulty(rt.Endpoint):
             self.receives.append((receive, out))
         return receive
 
+    def stats(self):
+        if ("slow", self.name.partition(":")[0]) in FAULTS:
+            time.sleep(0.2)
+        return super().stats()
+
     def close(self, timeout=None):
         for receive, out in self.receives:
             if receive.cancelled():

@@ -88,9 +88,17 @@ class Checks:
         self._facts["transfers"] += 1
 
     def _prove_path(self, link: Link) -> None:
+        """One way at a time, since a link keeps only its latest reason for a GPU's path."""
         self._parent.begin("sending the first tensor")
-        self._exchange(link, Shape(_MIB), "rt.empty", "rt.empty")
-        link.prove_gpu_path(2 * _MIB, first=True)
+        shape = Shape(_MIB)
+        content = pattern(shape, 2 * next(self._serials))
+        for count, receives in enumerate([self._leads, not self._leads], 1):
+            buffer = link.buffer(shape, "rt.empty").fill(None if receives else content)
+            (link.receive if receives else link.send)(buffer).wait()
+            if receives:
+                buffer.check(content, _WRONG)
+            link.prove_gpu_path(count * _MIB, first=True)
+        self._facts["transfers"] += 1
         link.prove_route(rails=1)
         stats = link.stats()
         if stats["transport"] == "verbs" and link.gpu is None and stats["bytes_staged"] >= _MIB:

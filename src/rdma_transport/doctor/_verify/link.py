@@ -58,8 +58,10 @@ def _greet(endpoint: rt.Endpoint, job: Job) -> str:
         greeting = endpoint.irecv("hello")
         greeting.wait()
         return str(greeting.peer)
-    endpoint.send("hello", True, endpoint.guests[0])
-    return endpoint.guests[0]
+    if not (guests := endpoint.guests):
+        raise rt.PeerLostError("the other end has left")
+    endpoint.send("hello", True, guests[0])
+    return guests[0]
 
 
 class Link:
@@ -91,7 +93,9 @@ class Link:
         return self.endpoint.irecv("tensor", self.peer, step=step, out=out and out.tensor)
 
     def stats(self) -> dict[str, Any]:
-        return dict(self.endpoint.stats()["peers"][self.peer])
+        if (stats := self.endpoint.stats()["peers"].get(self.peer)) is None:
+            raise rt.PeerLostError("the other end has left")
+        return dict(stats)
 
     def gpu_bytes(self) -> int:
         """Those that have taken the GPU path that is being verified."""
@@ -101,8 +105,11 @@ class Link:
     def prove_gpu_path(self, expected: int, *, first: bool = False) -> None:
         """A path that the very first tensor cannot take is one that the hardware lacks."""
         wanted = self._job["gpu_path"]
-        if wanted and self.gpu_bytes() < expected:
-            gpu = self.stats()["gpu"]
+        gpu = self.stats()["gpu"] if wanted and self.gpu_bytes() < expected else None
+        if wanted and first:
+            # Either end may have the reason, and loses it once the other has left.
+            self._control.swap()
+        if gpu:
             if first and wanted != "staged":
                 raise Absent(gpu["why"])
             raise Failure(f"a tensor did not go by {wanted}, but by {gpu['path']}: {gpu['why']}")
