@@ -1,15 +1,17 @@
 """Clusters on loopback, and tensors to send through them."""
 
 import contextlib
-import random
+import os
 import socket
+import tempfile
 from typing import NamedTuple
 
 import numpy as np
 
 import rdma_transport as rt
 
-_random = random.SystemRandom()
+# Its length counts the ports that this user's tests have been given, in any process.
+_PORT_COUNTER = f"{tempfile.gettempdir()}/rdma_transport-test-ports-{os.getuid()}"
 
 
 class Pair(NamedTuple):
@@ -18,11 +20,18 @@ class Pair(NamedTuple):
     link: str
 
 
+def _next_port():
+    """Suites that run side by side never get the same one. The prime keeps neighbours apart."""
+    with open(_PORT_COUNTER, "ab", buffering=0) as counter:
+        counter.write(b".")
+        return 10000 + (os.fstat(counter.fileno()).st_ino + counter.tell()) * 7919 % 22000
+
+
 def free_ports(count):
     """From below the range in which outgoing connections take theirs."""
     ports = set()
     for _ in range(100 * count):
-        port = _random.randrange(10000, 32000)
+        port = _next_port()
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             ports.add(port)
         if len(ports) == count:
