@@ -128,7 +128,7 @@ def test_names_that_another_user_took_are_passed_over(home, host):
 
 
 def _in_a_read_only_container(parent, rank):
-    rt.Endpoint(loopback_cluster(), rank=0).close()
+    rt.Endpoint({"worker": [f"127.0.0.1:{5001 + rank}", "127.0.0.1:5003"]}, rank=0).close()
     os.setuid(OTHER_USER)
     os.environ.pop("HOME")
     with rt.Endpoint(rank=rank, size=2, root="127.0.0.1:5000", timeout=30 * SLOWNESS) as me:
