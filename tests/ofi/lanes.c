@@ -4,6 +4,7 @@
  *
  *     lanes CASE PROVIDER DEVICE HOST
  */
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include "base/clock.h"
@@ -175,6 +176,42 @@ static void efa_gives_no_lane_an_address_that_a_writer_knows(void)
     EXPECT(settle() && !address_comes_again());
 }
 
+/* ---- Threads ---- */
+
+static atomic_int registering;
+
+static void *register_and_deregister(void *domain)
+{
+    char bytes[64];
+    struct fid_mr *mrs[4];
+    for (int round = 0; round < 20000; round++) {
+        for (int index = 0; index < 4; index++)
+            EXPECT(!rt_ofi_register(domain, (rt_buffer){bytes, sizeof bytes}, FI_REMOTE_WRITE,
+                                    &mrs[index]));
+        for (int index = 0; index < 4; index++)
+            EXPECT(!fi_close(&mrs[index]->fid));
+    }
+    registering--;
+    return NULL;
+}
+
+static void puts_land_while_other_threads_register(void)
+{
+    EXPECT(settle());
+    pthread_t threads[2];
+    registering = 2;
+    for (int index = 0; index < 2; index++)
+        EXPECT(!pthread_create(&threads[index], NULL, register_and_deregister, inside(&b)->domain));
+    do {
+        b.landed[0] = a.done[0] = 0;
+        put(put_of(0, 0, 64));
+        AWAIT(b.landed[0] && a.done[0]);
+    } while (registering);
+    for (int index = 0; index < 2; index++)
+        pthread_join(threads[index], NULL);
+    EXPECT(matches(target->buffer.data, 0, 0, 64));
+}
+
 /* ---- EFA's limits ---- */
 
 static void efa_wakes_an_idle_lane_ever_more_seldom(void)
@@ -276,6 +313,7 @@ static const struct {
     CASE(a_wrong_address_is_refused),
     CASE(datagrams_for_an_earlier_lane_are_dropped),
     CASE(efa_gives_no_lane_an_address_that_a_writer_knows),
+    CASE(puts_land_while_other_threads_register),
     CASE(efa_wakes_an_idle_lane_ever_more_seldom),
     CASE(efa_streams_unless_both_ends_can_write),
     CASE(verbs_keeps_no_registration_in_its_cache),

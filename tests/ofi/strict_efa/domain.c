@@ -1,16 +1,14 @@
 /* Domains, with their regions and address vectors. */
-#include <pthread.h>
-
 #include "strict.h"
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+pthread_mutex_t regions_lock = PTHREAD_MUTEX_INITIALIZER;
 static rt_list regions = {&regions, &regions};
 static _Atomic uint64_t region_count;
 
 /* A child never uses its parent's regions, and another thread may have held the lock. */
 static void forget_regions(void)
 {
-    pthread_mutex_init(&lock, NULL);
+    pthread_mutex_init(&regions_lock, NULL);
     rt_list_init(&regions);
 }
 
@@ -24,10 +22,10 @@ __attribute__((constructor)) static void watch_forks(void)
 region *use_region(domain *owner, void *descriptor, const void *data, size_t size, uint64_t access)
 {
     region *found = NULL;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&regions_lock);
     for (rt_list *node = regions.next; node != &regions && !found; node = node->next)
         found = RT_OWNER(node, region, node) == descriptor ? descriptor : NULL;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&regions_lock);
     if (!found || found->domain != owner)
         violation("a buffer has no descriptor of this domain");
     size_t offset = (uintptr_t)data - (uintptr_t)found->data;
@@ -44,10 +42,10 @@ static int close_region(struct fid *fid)
     region *self = (region *)fid;
     if (self->users)
         violation("a region is closed while it is in use");
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&regions_lock);
     rt_list_remove(&self->node);
-    pthread_mutex_unlock(&lock);
     int code = fi_close(&self->real->fid);
+    pthread_mutex_unlock(&regions_lock);
     free(self);
     return code;
 }
@@ -62,14 +60,14 @@ static int open_region(struct fid *fid, const void *data, size_t size, uint64_t 
     if (flags)
         return -FI_EBADFLAGS;
     key = ++region_count << ADDRESS_BITS | (uintptr_t)data;
-    int code = fi_mr_reg(owner->real, data, size, access, offset, key, 0, &real, context);
+    int code = LOCKED(fi_mr_reg(owner->real, data, size, access, offset, key, 0, &real, context));
     if (code)
         return code;
     region *self = malloc(sizeof *self);
     *self = (region){{{.ops = &closing}, self, key}, {0}, real, owner, data, size, access, 0};
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&regions_lock);
     rt_list_prepend(&regions, &self->node);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&regions_lock);
     *made = &self->facade;
     return 0;
 }

@@ -132,7 +132,7 @@ static ssize_t post_send(struct fid_ep *facade, const void *data, size_t size, v
     if (is_busy(self))
         return -FI_EAGAIN;
     operation *op = begin(self, FI_SEND, (struct iovec){(void *)data, size}, descriptor, context);
-    ssize_t code = has("blocked") ? 0 : fi_send(self->real, data, size, NULL, peer, op);
+    ssize_t code = has("blocked") ? 0 : LOCKED(fi_send(self->real, data, size, NULL, peer, op));
     if (code)
         end(self, op);
     return code;
@@ -141,7 +141,7 @@ static ssize_t post_send(struct fid_ep *facade, const void *data, size_t size, v
 static ssize_t write_now(endpoint *self, operation *op)
 {
     struct fi_msg_rma write = {&op->bytes, NULL, 1, op->peer, &op->target, 1, op, op->data};
-    return fi_writemsg(self->real, &write, op->flags);
+    return LOCKED(fi_writemsg(self->real, &write, op->flags));
 }
 
 static ssize_t post_write(struct fid_ep *facade, const struct fi_msg_rma *write, uint64_t flags)
@@ -202,7 +202,7 @@ static struct fi_cq_data_entry translate(endpoint *self, struct fi_cq_data_entry
         if (done.len > receive->bytes.iov_len)
             violation("a message is longer than its receive");
         memcpy(receive->bytes.iov_base, done.op_context, done.len);
-        fi_recv(self->real, done.op_context, MTU, NULL, FI_ADDR_UNSPEC, done.op_context);
+        LOCKED(fi_recv(self->real, done.op_context, MTU, NULL, FI_ADDR_UNSPEC, done.op_context));
         done.op_context = end(self, receive);
     } else {
         done.op_context = end(self, done.op_context);
@@ -216,7 +216,8 @@ static ssize_t read_queue(struct fid_cq *facade, void *entries, size_t capacity)
     release_a_write(self);
     ssize_t got = 1;
     while (got > 0 && self->done_count < sizeof self->done / sizeof *self->done)
-        self->done_count += (got = fi_cq_read(self->real_cq, self->done + self->done_count, 1)) > 0;
+        self->done_count +=
+            (got = LOCKED(fi_cq_read(self->real_cq, self->done + self->done_count, 1))) > 0;
     check_overrun(self);
     size_t count = 0;
     for (; count < capacity && self->done_count; count++) {
@@ -344,7 +345,7 @@ static int close_endpoint(struct fid *fid)
     struct sockaddr_in name;
     if (self->real) {
         get_name(fid, &name, &(size_t){sizeof name});
-        fi_close(&self->real->fid);
+        LOCKED(fi_close(&self->real->fid));
         fi_close(&self->real_cq->fid);
         last_port = name.sin_port;
     }

@@ -11,6 +11,7 @@
 #ifndef TESTS_OFI_STRICT_H
 #define TESTS_OFI_STRICT_H
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -55,6 +56,15 @@ bool has(const char *trait);
 void violation(const char *format, ...) __attribute__((noreturn, format(printf, 1, 2)));
 
 /* domain.c */
+extern pthread_mutex_t regions_lock;
+/* For each real call that may use the real provider's regions, which it locks only from 1.19 on. */
+#define LOCKED(call)                                                                               \
+    ({                                                                                             \
+        pthread_mutex_lock(&regions_lock);                                                         \
+        __auto_type result = (call);                                                               \
+        pthread_mutex_unlock(&regions_lock);                                                       \
+        result;                                                                                    \
+    })
 int open_domain(struct fid_domain *real, const struct fi_info *, struct fid_domain **);
 /* Checks a descriptor, and counts one more user of its region. */
 region *use_region(domain *, void *descriptor, const void *data, size_t size, uint64_t access);
