@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from support import libfabric
+
 pytestmark = [pytest.mark.ofi, pytest.mark.slow]
 
 HANDLERS = """
@@ -40,16 +42,23 @@ def python(program, *arguments, **variables):
     return subprocess.check_output(command, text=True, env=os.environ | variables).strip()
 
 
+def build_library(path, source, *needed):
+    shared = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-x", "none", "-Wl,--no-as-needed"]
+    subprocess.run([*shared, "-o", path, *needed], input=source.encode(), check=True)
+
+
+@pytest.fixture
+def wrapper(as_efa):
+    return os.environ["LD_LIBRARY_PATH"].split(":")[0] + "/libfabric.so.1"
+
+
 def test_the_applications_signal_handlers_stay():
     assert python(HANDLERS, "ours") == "True"
 
 
-def test_even_where_a_library_of_libfabrics_takes_them(as_efa, tmp_path):
-    wrapper = os.environ["LD_LIBRARY_PATH"].split(":")[0]
-    shared = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-x", "none", "-Wl,--no-as-needed", "-o"]
-    subprocess.run([*shared, tmp_path / "libinfinipath.so"], input=INFINIPATH.encode(), check=True)
-    needed = [tmp_path / "libinfinipath.so", f"{wrapper}/libfabric.so.1"]
-    subprocess.run([*shared, tmp_path / "libfabric.so.1", *needed], input=b"", check=True)
+def test_even_where_a_library_of_libfabrics_takes_them(wrapper, tmp_path):
+    build_library(tmp_path / "libinfinipath.so", INFINIPATH)
+    build_library(tmp_path / "libfabric.so.1", "", tmp_path / "libinfinipath.so", wrapper)
     program = HANDLERS.replace('"tcp", "127.0.0.1"', '"efa"')
     assert python(program, "bare", LD_LIBRARY_PATH=str(tmp_path)) == "False"
     assert python(program, "ours", LD_LIBRARY_PATH=str(tmp_path)) == "True"
@@ -69,3 +78,21 @@ def test_a_library_that_cannot_be_loaded_is_named_with_the_cure(tmp_path):
     message = python(ASK, LD_LIBRARY_PATH=str(tmp_path))
     assert f"libfabric cannot be loaded ({tmp_path}" in message
     assert "apt-get install libfabric1" in message
+
+
+@pytest.mark.parametrize(
+    ("minor", "provider", "complaint"),
+    [
+        (17, "net", "'net' of libfabric 1.17 is not thread-safe; install 1.19"),
+        (17, "Net;ofi_rxm", "'net' of libfabric 1.17 is not thread-safe"),
+        (18, "tcp", "'tcp' of libfabric 1.18 is not thread-safe"),
+        (19, "tcp", "libfabric 1.19 has no device for the provider 'tcp'"),
+    ],
+)
+def test_a_provider_is_refused_in_the_versions_that_are_not_thread_safe(
+    wrapper, tmp_path, minor, provider, complaint
+):
+    version = f"unsigned fi_version(void) {{ return 1 << 16 | {minor}; }}"
+    build_library(tmp_path / "libfabric.so.1", version, wrapper)
+    variables = {"LD_LIBRARY_PATH": str(tmp_path), libfabric.VARIABLE: provider}
+    assert complaint in python(ASK, **variables)

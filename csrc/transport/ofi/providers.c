@@ -47,12 +47,26 @@ static int query(const char *provider, const char *host, bool writes, struct fi_
     return code;
 }
 
+/* net became tcp in 1.18. Before 1.19 it does not lock its table of registrations. */
+static rt_status check_thread_safety(const char *provider, rt_error *error)
+{
+    uint32_t version = rt_fi.version();
+    const char *unsafe = version < FI_VERSION(1, 18) ? "net" : "tcp";
+    if (version >= FI_VERSION(1, 19) || !rt_ofi_provider_is(provider, unsafe))
+        return RT_OK;
+    return rt_fail(error, RT_UNAVAILABLE,
+                   "the provider '%s' of libfabric %u.%u is not thread-safe; "
+                   "install 1.19 or later, or use the tcp transport",
+                   unsafe, FI_MAJOR(version), FI_MINOR(version));
+}
+
 static struct fi_info *list_infos(const char *provider, const char *host, bool *hides_pages,
                                   rt_error *error)
 {
     bool on_verbs = rt_ofi_provider_is(provider, "efa") || rt_ofi_provider_is(provider, "verbs");
     *hides_pages = false;
-    if (rt_ofi_load(error) || (on_verbs && rt_ofi_protect_forks(hides_pages, error)))
+    if (rt_ofi_load(error) || check_thread_safety(provider, error) ||
+        (on_verbs && rt_ofi_protect_forks(hides_pages, error)))
         return NULL;
     struct fi_info *list = NULL;
     int code = query(provider, host, true, &list);

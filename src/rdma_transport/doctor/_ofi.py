@@ -15,6 +15,7 @@ _FIXES = {
     "no EFA device": "attach an EFA interface to the instance, and load the efa driver",
     "the kernel has": "run AWS's EFA installer; in Kubernetes, request vpc.amazonaws.com/efa",
     "has no device": "correct or unset RDMA_TRANSPORT_OFI_PROVIDER",
+    "not thread-safe": "install libfabric 1.19 or later",
     "between hosts": "correct or unset RDMA_TRANSPORT_OFI_PROVIDER",
     "security group": "let the security group allow all traffic to and from itself",
     "ulimit -l": "raise 'ulimit -l'",
