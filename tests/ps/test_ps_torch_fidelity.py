@@ -302,6 +302,24 @@ def test_a_write_to_an_embedding_that_torch_does_not_report_raises(
         assert saved[3, 1].item() == pytest.approx(12.07, abs=0.02)
 
 
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_the_endpoints_end_reports_changes_that_the_servers_lack(torch, job, caplog, is_dropped):
+    model = torch.nn.Sequential(torch.nn.Embedding(9001, 32, sparse=True), torch.nn.Linear(32, 1))
+    endpoint, serving = alone_with(job, ps.SGD(0.1))
+    worker = ps.TorchWorker(endpoint, model)
+    model(torch.tensor([3])).sum().backward()
+    worker.step()
+    write_unreported(torch, model[0].weight, 3)
+    model[1].bias.data.add_(1)
+    if is_dropped:
+        del worker
+    endpoint.close()
+    results(serving)
+    assert "'0.weight' has been written to through a view" in caplog.text
+    assert "'1.bias' was changed after the last step" in caplog.text
+    assert type(model[0].weight) is torch.nn.Parameter
+
+
 @pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag", "compiled"])
 def test_a_step_reads_an_embedding_whole_only_while_it_has_a_view(job, torch, monkeypatch, kind):
     from rdma_transport.ps import _torch_edits

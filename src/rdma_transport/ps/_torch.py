@@ -59,6 +59,7 @@ class TorchWorker:
             weight.source = self._worker, name
         self._edits = Edits(module)
         self._adopt(tensors, pulled)
+        self._worker._close_owner = self.close
 
     @property
     def global_step(self) -> int:

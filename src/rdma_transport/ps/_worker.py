@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -41,6 +41,8 @@ class Worker:
         self._closed = ""
         # A worker that is made inside an `except` block has not failed by that exception.
         self._earlier_error = sys.exception()
+        # The `close` of the TorchWorker that uses it, for when the endpoint closes first.
+        self._close_owner: Callable[[], None] | None = None
         endpoint.add_close_callback(self._on_endpoint_close)
 
     @property
@@ -195,7 +197,7 @@ class Worker:
         """`finally: rt.shutdown()` closes the endpoint on the way out of an exception too."""
         error = sys.exception()
         if error is self._earlier_error or not interop.is_failure(error):
-            self.close()
+            (self._close_owner or self.close)()
 
     def _part(self, kind: str, **fields: Any) -> None:
         if self._closed:
@@ -205,7 +207,7 @@ class Worker:
             self._requests.tell(kind, **fields)
 
     def _end(self, reason: str) -> None:
-        self._closed, self._replica = reason, None
+        self._closed, self._replica, self._close_owner = reason, None, None
         self._endpoint.remove_close_callback(self._on_endpoint_close)
         self._prefetched.clear()
         self._requests.end_session()
