@@ -27,6 +27,7 @@ def build_wrapper(folder):
     flags = ["-std=c11", "-D_GNU_SOURCE", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-shared"]
     flags += ["-fPIC", "-fvisibility=hidden", f"-I{CORE}", f"-I{CORE / 'include'}"]
     sources = [f'-DREAL_LIBRARY="{real}"', *sorted(HERE.glob("strict_efa/*.c"))]
+    sources.append(CORE / "transport/ofi/callers.c")
     subprocess.run(["gcc", *flags, *sources, "-o", folder / "libfabric.so.1"], check=True)
     paths = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
     # The real provider under the wrapper leaks a little for each endpoint in 1.17.

@@ -136,6 +136,30 @@ static void a_wrong_address_is_refused(void)
     expect_refusal(change_protocol, "the same provider and version");
 }
 
+/* ---- Closing ---- */
+
+/* Each poll of the caller's takes the provider's connection a little further. */
+static void a_lane_can_be_closed_while_it_is_being_called(void)
+{
+    for (int polls = 1; polls <= 6; polls++) {
+        rt_address addresses[2] = {0};
+        rt_error error;
+        open_ends();
+        for (int step = 0; step < 2; step++)
+            EXPECT(step_lanes((rt_lane *[]){a.lane, b.lane}, addresses, &error) == RT_OK);
+        rt_lane *caller = inside(&a)->calling ? a.lane : b.lane;
+        for (int poll = 0; poll < polls + 20; poll++) {
+            if (poll == polls)
+                drop_lane(caller == a.lane ? &b : &a);
+            if (transport->connect(caller, (rt_bytes){0}, addresses, &error) != RT_PENDING)
+                break;
+            usleep(200);
+        }
+        close_ends();
+    }
+    settle();
+}
+
 /* ---- Addresses that come again ---- */
 
 static void datagrams_for_an_earlier_lane_are_dropped(void)
@@ -311,6 +335,7 @@ static const struct {
     CASE(a_send_without_credit_fails_the_lane),
     CASE(a_put_without_credit_fails_the_lane),
     CASE(a_wrong_address_is_refused),
+    CASE(a_lane_can_be_closed_while_it_is_being_called),
     CASE(datagrams_for_an_earlier_lane_are_dropped),
     CASE(efa_gives_no_lane_an_address_that_a_writer_knows),
     CASE(puts_land_while_other_threads_register),

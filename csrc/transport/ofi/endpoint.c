@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "transport/ofi/callers.h"
 #include "transport/ofi/ofi.h"
 
 enum {
@@ -196,6 +197,10 @@ void rt_ofi_endpoint_stop(rt_ofi_lane *self)
         self->domain->retired[self->domain->retired_count++ % RT_OFI_RETIRED] = hash_of_name(self);
     if (self->state >= RT_OFI_PROBING && rt_ofi_provider_is(self->domain->device.provider, "verbs"))
         read_until_quiet(self);
+    /* The peer has its address, and may be connecting. */
+    if (self->state > RT_OFI_OPEN && self->state < RT_OFI_STARTED &&
+        strcmp(self->domain->device.provider, "tcp") == 0)
+        rt_ofi_drop_callers(self->endpoint, self->cq);
     rt_stop_or_abort(&self->lane, close_endpoint, self->lane.device, "cannot close an endpoint");
     self->endpoint = NULL;
 }

@@ -47,7 +47,7 @@ static int query(const char *provider, const char *host, bool writes, struct fi_
     return code;
 }
 
-/* net became tcp in 1.18. Before 1.19 it does not lock its table of registrations. */
+/* net became tcp in 1.18. Before 1.18.2 it does not lock its table of registrations. */
 static rt_status check_thread_safety(const char *provider, rt_error *error)
 {
     uint32_t version = rt_fi.version();
@@ -56,7 +56,7 @@ static rt_status check_thread_safety(const char *provider, rt_error *error)
         return RT_OK;
     return rt_fail(error, RT_UNAVAILABLE,
                    "the provider '%s' of libfabric %u.%u is not thread-safe; "
-                   "install 1.19 or later, or use the tcp transport",
+                   "install 1.19 or later, or set transport to tcp",
                    unsafe, FI_MAJOR(version), FI_MINOR(version));
 }
 

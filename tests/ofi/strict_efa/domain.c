@@ -59,6 +59,7 @@ static int open_region(struct fid *fid, const void *data, size_t size, uint64_t 
     struct fid_mr *real;
     if (flags)
         return -FI_EBADFLAGS;
+    /* The count wraps. If a key comes twice, the real provider refuses it, and the user retries. */
     key = ++region_count << ADDRESS_BITS | (uintptr_t)data;
     int code = LOCKED(fi_mr_reg(owner->real, data, size, access, offset, key, 0, &real, context));
     if (code)

@@ -2,6 +2,7 @@
 #include <netinet/in.h>
 
 #include "strict.h"
+#include "transport/ofi/callers.h"
 
 enum {
     SCRIBBLE = 0xa5,
@@ -44,6 +45,7 @@ typedef struct endpoint {
     char bounces[BOUNCES][MTU];
 } endpoint;
 
+/* That of the last endpoint closed, until another takes it. */
 static _Atomic in_port_t last_port;
 
 static bool by_chance(endpoint *self, int one_in)
@@ -215,9 +217,10 @@ static ssize_t read_queue(struct fid_cq *facade, void *entries, size_t capacity)
     endpoint *self = ((queue *)facade)->endpoint;
     release_a_write(self);
     ssize_t got = 1;
-    while (got > 0 && self->done_count < sizeof self->done / sizeof *self->done)
-        self->done_count +=
-            (got = LOCKED(fi_cq_read(self->real_cq, self->done + self->done_count, 1))) > 0;
+    while (got > 0 && self->done_count < sizeof self->done / sizeof *self->done) {
+        got = LOCKED(fi_cq_read(self->real_cq, self->done + self->done_count, 1));
+        self->done_count += got > 0;
+    }
     check_overrun(self);
     size_t count = 0;
     for (; count < capacity && self->done_count; count++) {
@@ -329,11 +332,12 @@ static int enable(struct fid *fid, int command, void *argument)
         violation("an endpoint would use shared memory");
     struct fi_cq_attr attributes = {.size = 4 * QUEUE, .format = FI_CQ_FORMAT_DATA};
     int code = fi_cq_open(self->domain->real, &attributes, &self->real_cq, NULL);
-    if (!code && enable_at(self, __atomic_exchange_n(&last_port, 0, __ATOMIC_SEQ_CST)))
-        code = enable_at(self, 0);
+    in_port_t port = __atomic_exchange_n(&last_port, 0, __ATOMIC_SEQ_CST);
+    if (!code && LOCKED(enable_at(self, port)))
+        code = LOCKED(enable_at(self, 0));
     for (int index = 0; index < BOUNCES && !code; index++)
-        code = (int)fi_recv(self->real, self->bounces[index], MTU, NULL, FI_ADDR_UNSPEC,
-                            self->bounces[index]);
+        code = (int)LOCKED(fi_recv(self->real, self->bounces[index], MTU, NULL, FI_ADDR_UNSPEC,
+                                   self->bounces[index]));
     if (code)
         violation("the real provider has no endpoint to give: %d", code);
     return 0;
@@ -345,7 +349,10 @@ static int close_endpoint(struct fid *fid)
     struct sockaddr_in name;
     if (self->real) {
         get_name(fid, &name, &(size_t){sizeof name});
-        LOCKED(fi_close(&self->real->fid));
+        pthread_mutex_lock(&regions_lock);
+        rt_ofi_drop_callers(self->real, self->real_cq);
+        fi_close(&self->real->fid);
+        pthread_mutex_unlock(&regions_lock);
         fi_close(&self->real_cq->fid);
         last_port = name.sin_port;
     }

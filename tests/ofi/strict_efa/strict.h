@@ -57,7 +57,7 @@ void violation(const char *format, ...) __attribute__((noreturn, format(printf, 
 
 /* domain.c */
 extern pthread_mutex_t regions_lock;
-/* For each real call that may use the real provider's regions, which it locks only from 1.19 on. */
+/* For each real call that can make progress or register. Before 1.18.2 its regions have no lock. */
 #define LOCKED(call)                                                                               \
     ({                                                                                             \
         pthread_mutex_lock(&regions_lock);                                                         \
