@@ -302,8 +302,8 @@ def test_a_write_to_an_embedding_that_torch_does_not_report_raises(
         assert saved[3, 1].item() == pytest.approx(12.07, abs=0.02)
 
 
-@pytest.mark.parametrize("is_dropped", [False, True])
-def test_the_endpoints_end_reports_changes_that_the_servers_lack(torch, job, caplog, is_dropped):
+@pytest.mark.parametrize("worker_is", ["kept", "dropped", "replaced"])
+def test_a_worker_that_is_never_closed_logs_what_the_servers_lack(torch, job, caplog, worker_is):
     model = torch.nn.Sequential(torch.nn.Embedding(9001, 32, sparse=True), torch.nn.Linear(32, 1))
     endpoint, serving = alone_with(job, ps.SGD(0.1))
     worker = ps.TorchWorker(endpoint, model)
@@ -311,12 +311,15 @@ def test_the_endpoints_end_reports_changes_that_the_servers_lack(torch, job, cap
     worker.step()
     write_unreported(torch, model[0].weight, 3)
     model[1].bias.data.add_(1)
-    if is_dropped:
+    if worker_is == "dropped":
         del worker
+    if worker_is == "replaced":
+        ps.TorchWorker(endpoint, model).step()
     endpoint.close()
     results(serving)
+    assert "Traceback" not in caplog.text
     assert "'0.weight' has been written to through a view" in caplog.text
-    assert "'1.bias' was changed after the last step" in caplog.text
+    assert "'1.bias' was written to after the last step" in caplog.text
     assert type(model[0].weight) is torch.nn.Parameter
 
 
@@ -484,6 +487,16 @@ def test_an_embedding_that_is_given_values_trains_from_them(job, torch, tmp_path
         ps.Server(job(1, 1).member("ps:0"), ps.SGD(), checkpoint_dir=tmp_path / "step-000000001")
 
 
+def test_a_module_may_be_emptied_after_the_last_step(job, torch, caplog):
+    endpoint, serving = alone_with(job, ps.SGD())
+    model = torch.nn.Sequential(torch.nn.Embedding(9001, 2, sparse=True), torch.nn.Linear(2, 2))
+    with ps.TorchWorker(endpoint, model) as worker:
+        worker.step()
+        model.to("meta")
+    results(serving)
+    assert caplog.text == ""
+
+
 def test_an_edit_after_the_last_step_is_reported(job, torch, caplog):
     endpoint, serving = alone_with(job, ps.SGD())
     model = torch.nn.Linear(2, 2)
@@ -491,7 +504,7 @@ def test_an_edit_after_the_last_step_is_reported(job, torch, caplog):
         worker.step()
         model.bias.data.zero_()
     results(serving)
-    assert "'bias' was changed after the last step" in caplog.text
+    assert "'bias' was written to after the last step" in caplog.text
 
 
 @pytest.mark.parametrize("both", [False, True], ids=["alone", "as the other does"])

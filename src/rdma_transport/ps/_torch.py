@@ -59,7 +59,7 @@ class TorchWorker:
             weight.source = self._worker, name
         self._edits = Edits(module)
         self._adopt(tensors, pulled)
-        self._worker._close_owner = self.close
+        self._worker._before_end = self._log_late_edits
 
     @property
     def global_step(self) -> int:
@@ -123,17 +123,26 @@ class TorchWorker:
                 "undo the other workers' steps since then"
             )
 
+    def _log_late_edits(self) -> None:
+        try:
+            self._report_late_edits()
+        except rt.ConfigError as error:
+            logger.error("%s", error)
+        finally:
+            self._edits.close()
+
     def _report_late_edits(self) -> None:
         """To push them would take a step, which other workers' gradients would be averaged with."""
         if self._worker._replica is None:
             return
         own = set(self._names).difference(self._tables)
-        params = {name: it for name, it in self._module.named_parameters() if name in own}
+        found = self._module.named_parameters()
+        params = {name: it for name, it in found if name in own and not it.is_meta}
         if edited := list(self._edits.among(params)):
             logger.warning(
-                "%r was changed after the last step, so only this module has the change; for the "
-                "servers and their checkpoint to have it, call step() once more",
-                edited[0],
+                "%r%s was written to after the last step, so the servers and their checkpoint lack "
+                "any change to it. In sync mode, one more step() pushes new values",
+                *(edited[0], f", like {len(edited) - 1} more," if edited[1:] else ""),
             )
         self._refuse_unseen_writes(edited, is_last=True)
 

@@ -23,6 +23,10 @@ from rdma_transport.ps._sparse import check_ids
 _newest: "weakref.WeakValueDictionary[tuple[int, str], Worker]" = weakref.WeakValueDictionary()
 
 
+def _nothing() -> None:
+    pass
+
+
 class Worker:
     """Every member of the job "worker" makes one. Any other endpoint gives a server's `address`.
 
@@ -41,8 +45,8 @@ class Worker:
         self._closed = ""
         # A worker that is made inside an `except` block has not failed by that exception.
         self._earlier_error = sys.exception()
-        # The `close` of the TorchWorker that uses it, for when the endpoint closes first.
-        self._close_owner: Callable[[], None] | None = None
+        # A TorchWorker's last check, for when its endpoint closes or another worker replaces it.
+        self._before_end: Callable[[], None] = _nothing
         endpoint.add_close_callback(self._on_endpoint_close)
 
     @property
@@ -187,6 +191,7 @@ class Worker:
         """The servers know a worker by its endpoint, so they would take two for one."""
         key = id(self._endpoint), self._requests.servers[0]
         if (earlier := _newest.get(key, self)) is not self and not earlier._closed:
+            earlier._before_end()
             earlier._end(
                 f"another worker has joined as {self._endpoint.name}, and replaced this one; "
                 "give one worker all the parameters"
@@ -197,7 +202,10 @@ class Worker:
         """`finally: rt.shutdown()` closes the endpoint on the way out of an exception too."""
         error = sys.exception()
         if error is self._earlier_error or not interop.is_failure(error):
-            (self._close_owner or self.close)()
+            try:
+                self._before_end()
+            finally:
+                self.close()
 
     def _part(self, kind: str, **fields: Any) -> None:
         if self._closed:
@@ -207,7 +215,7 @@ class Worker:
             self._requests.tell(kind, **fields)
 
     def _end(self, reason: str) -> None:
-        self._closed, self._replica, self._close_owner = reason, None, None
+        self._closed, self._replica, self._before_end = reason, None, _nothing
         self._endpoint.remove_close_callback(self._on_endpoint_close)
         self._prefetched.clear()
         self._requests.end_session()
