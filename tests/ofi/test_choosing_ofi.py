@@ -9,6 +9,7 @@ import pytest
 
 import rdma_transport as rt
 from rdma_transport._cluster import ofi, topology
+from rdma_transport._settings import read_settings
 from support import libfabric, loopback_cluster
 
 pytestmark = [pytest.mark.ofi, pytest.mark.slow]
@@ -33,6 +34,17 @@ def test_efa_cards_are_known_by_their_driver(tmp_path, monkeypatch):
     invent_cards(tmp_path, rdmap16s27="efa", efa_0="efa", mlx5_0="mlx5_core")
     monkeypatch.setattr(topology, "ROOT", tmp_path)
     assert ofi.efa_devices() == ["efa_0", "rdmap16s27"]
+
+
+def test_tcp_takes_the_handshakes_address_where_it_lists_none(monkeypatch):
+    """These are the answers of libfabric 2.6 on a host with loopback alone."""
+    listed = {
+        "": [ofi.Port("tcp", 0, "tcp", "", None)],
+        "127.0.0.1": [ofi.Port("tcp", 4, "lo", "127.0.0.1", None)],
+    }
+    monkeypatch.setattr(ofi, "_list_ports", lambda _, host="": listed[host])
+    settings = read_settings({"ofi_provider": "tcp"})
+    assert ofi.usable_ports(settings, "127.0.0.1") == listed["127.0.0.1"]
 
 
 @pytest.mark.parametrize("trait", ["", "no-write", "old-kernel"])

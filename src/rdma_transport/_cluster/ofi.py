@@ -85,7 +85,9 @@ def usable_ports(settings: Settings, local_host: str = "") -> list[Port]:
             f"the kernel has {', '.join(efa_devices())}, but {error}. Use the libfabric of AWS's "
             "EFA installer, and in a container pass /dev/infiniband in"
         ) from None
-    if local_host and all(port.host and not port.is_card for port in ports):
+    # With loopback alone, the tcp provider of libfabric 2 lists one device with no address.
+    is_on_sockets = provider == "tcp" or all(port.host and not port.is_card for port in ports)
+    if local_host and is_on_sockets:
         # On sockets, the handshake's address is known to reach the peer, and others add nothing.
         with contextlib.suppress(ConfigError):
             return _list_ports(provider, str(as_ip(local_host)))[:1]
