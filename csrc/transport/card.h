@@ -11,9 +11,12 @@ typedef struct rt_memlock {
 } rt_memlock;
 
 rt_memlock rt_memlock_read(void);
-/* Whether a tensor may be registered. One that is not is merely copied, but a link needs buffers.
+/*
+ * Calls `pin`, or returns ENOMEM if that would leave no room for links. A tensor that is not
+ * registered is merely copied, but a link needs buffers.
  */
-bool rt_memlock_leaves_room_for_links(uint64_t size);
+int rt_register_within_memlock(rt_domain *, const rt_region *, rt_mr *,
+                               int (*pin)(rt_domain *, const rt_region *, rt_mr *));
 
 /* costs.c: the size from which registering for one use costs less than copying. */
 uint64_t rt_measure_worth_registering(rt_domain *domain);

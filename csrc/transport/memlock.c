@@ -1,5 +1,7 @@
 /* How much more memory the kernel will let this process register. */
+#include <errno.h>
 #include <linux/capability.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -33,12 +35,18 @@ static uint64_t pinned_bytes(void)
     return kibibytes << 10;
 }
 
-rt_memlock rt_memlock_read(void)
+static uint64_t memlock_limit(void)
 {
     struct rlimit limit;
     if (getrlimit(RLIMIT_MEMLOCK, &limit) || limit.rlim_cur == RLIM_INFINITY || is_exempt())
-        return (rt_memlock){.limit = UINT64_MAX, .left = UINT64_MAX};
-    return (rt_memlock){limit.rlim_cur, limit.rlim_cur - rt_min(limit.rlim_cur, pinned_bytes())};
+        return UINT64_MAX;
+    return limit.rlim_cur;
+}
+
+rt_memlock rt_memlock_read(void)
+{
+    uint64_t limit = memlock_limit();
+    return (rt_memlock){limit, limit == UINT64_MAX ? limit : limit - rt_min(limit, pinned_bytes())};
 }
 
 uint64_t rt_lockable_bytes(void)
@@ -46,8 +54,28 @@ uint64_t rt_lockable_bytes(void)
     return rt_memlock_read().left;
 }
 
-bool rt_memlock_leaves_room_for_links(uint64_t size)
+/* Held from the check to the registration, or several threads would each take the same room. */
+static pthread_mutex_t registering = PTHREAD_MUTEX_INITIALIZER;
+
+static void reset_in_child(void)
 {
-    rt_memlock memlock = rt_memlock_read();
-    return size + rt_min(memlock.limit / 8, MOST_KEPT_FOR_LINKS) <= memlock.left;
+    pthread_mutex_init(&registering, NULL);
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, reset_in_child);
+}
+
+int rt_register_within_memlock(rt_domain *domain, const rt_region *region, rt_mr *mr,
+                               int (*pin)(rt_domain *, const rt_region *, rt_mr *))
+{
+    uint64_t limit = memlock_limit();
+    if (limit == UINT64_MAX)
+        return pin(domain, region, mr);
+    uint64_t needed = region->buffer.capacity + rt_min(limit / 8, MOST_KEPT_FOR_LINKS);
+    pthread_mutex_lock(&registering);
+    int code = needed <= rt_lockable_bytes() ? pin(domain, region, mr) : ENOMEM;
+    pthread_mutex_unlock(&registering);
+    return code;
 }

@@ -38,14 +38,10 @@ int rt_ofi_register(rt_ofi_domain *domain, rt_buffer buffer, uint64_t access, st
     return code;
 }
 
-static int register_with_provider(rt_domain *base, const rt_region *region, rt_mr *mr)
+static int pin(rt_domain *base, const rt_region *region, rt_mr *mr)
 {
     rt_ofi_domain *domain = RT_OWNER(base, rt_ofi_domain, base);
     int mode = domain->info->domain_attr->mr_mode;
-    if (region->gpu)
-        return EOPNOTSUPP;
-    if (mode & FI_MR_ALLOCATED && !rt_memlock_leaves_room_for_links(region->buffer.capacity))
-        return ENOMEM;
     struct fid_mr *handle;
     uint64_t access = FI_WRITE | (region->writable ? FI_REMOTE_WRITE : 0);
     int code = -rt_ofi_register(domain, region->buffer, access, &handle);
@@ -57,6 +53,15 @@ static int register_with_provider(rt_domain *base, const rt_region *region, rt_m
         .origin = mode & FI_MR_VIRT_ADDR ? 0 : (uintptr_t)region->buffer.data,
     };
     return 0;
+}
+
+static int register_with_provider(rt_domain *base, const rt_region *region, rt_mr *mr)
+{
+    if (region->gpu)
+        return EOPNOTSUPP;
+    if (RT_OWNER(base, rt_ofi_domain, base)->info->domain_attr->mr_mode & FI_MR_ALLOCATED)
+        return rt_register_within_memlock(base, region, mr, pin);
+    return pin(base, region, mr);
 }
 
 static void deregister_with_provider(rt_mr *mr)

@@ -28,10 +28,8 @@ static struct ibv_mr *register_dma_buf(rt_device *device, const rt_region *regio
     return key;
 }
 
-static int register_region(rt_domain *domain, const rt_region *region, rt_mr *mr)
+static int pin(rt_domain *domain, const rt_region *region, rt_mr *mr)
 {
-    if (!region->gpu && !rt_memlock_leaves_room_for_links(region->buffer.capacity))
-        return ENOMEM;
     rt_device *device = RT_OWNER(domain, rt_device, domain);
     /* Completions, never payload bytes, tell us what has arrived, so ordering may be relaxed. */
     unsigned access = IBV_ACCESS_RELAXED_ORDERING;
@@ -47,6 +45,12 @@ static int register_region(rt_domain *domain, const rt_region *region, rt_mr *mr
         return errno ? errno : ENOMEM;
     *mr = (rt_mr){.handle = key, .lkey = key->lkey, .rkey = key->rkey, .by_dma_buf = by_dma_buf};
     return 0;
+}
+
+static int register_region(rt_domain *domain, const rt_region *region, rt_mr *mr)
+{
+    return region->gpu ? pin(domain, region, mr)
+                       : rt_register_within_memlock(domain, region, mr, pin);
 }
 
 static void deregister_region(rt_mr *mr)
